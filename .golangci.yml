@@ -1,0 +1,12 @@
+version: "2"
+linters:
+  enable:
+    - errorlint
+    - misspell
+    - unconvert
+  exclusions:
+    presets:
+      - std-error-handling
+formatters:
+  enable:
+    - gofmt
