@@ -6,7 +6,14 @@
 // Every bandwidth is in bytes a second, in one direction; zero means unknown.
 package topology
 
-import "strings"
+import (
+	"errors"
+	"strings"
+)
+
+// ErrAbsent is in the chain of a probe's error where the host has no library,
+// no driver or no device of that vendor. Any other error is a fault.
+var ErrAbsent = errors.New("absent")
 
 // MaxRanks is the largest job that can be described. A job takes two bytes of
 // memory for each pair of ranks.

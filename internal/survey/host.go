@@ -1,0 +1,49 @@
+// Package survey finds out what a rank has: its host, its GPUs, and how fast
+// they encode.
+package survey
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"os"
+
+	"github.com/mxcomm/mxcomm/compress"
+	"github.com/mxcomm/mxcomm/topology"
+)
+
+// Host describes this host as a job of one rank in host memory. Libraries that
+// are absent or failing are noted in the host's Probes, and are no error.
+func Host() (*topology.Job, error) {
+	kernel, err := compress.Kernel()
+	if err != nil {
+		return nil, err
+	}
+	name, err := os.Hostname()
+	if err != nil {
+		return nil, err
+	}
+	devices, probes := gpus()
+	host := topology.Host{Name: name, ID: hostID(), Kernel: kernel, NICs: nics("/sys/class"), Probes: probes}
+	return &topology.Job{Kernel: kernel, Hosts: []topology.Host{host}, Devices: devices, Ranks: []topology.Rank{{}}}, nil
+}
+
+// hostID is equal among processes that share a kernel and a loopback interface,
+// unless NCCL is told to take them for different hosts.
+func hostID() string {
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	namespace, _ := os.Readlink("/proc/self/ns/net")
+	sum := sha256.Sum256(fmt.Appendf(boot, "%s\n%s", namespace, os.Getenv("NCCL_HOSTID")))
+	return fmt.Sprintf("%x", sum[:8])
+}
+
+// UseDevice puts the job's only rank on the GPU that the compute driver knows
+// by this platform and index.
+func UseDevice(part *topology.Job, platform string, index int) error {
+	for i, d := range part.Devices {
+		if d.Platform == platform && d.Index == index {
+			part.Ranks[0].Device = &i
+			return nil
+		}
+	}
+	return fmt.Errorf(`there is no device %s:%d; "mxcomm topology" lists the devices`, platform, index)
+}
