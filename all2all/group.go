@@ -1,0 +1,63 @@
+// Package all2all has compressed collectives for buffers in host memory:
+// all-to-all, TorchRec's pooled all-to-all, and reductions. Get a [Group] from
+// mxcomm.Join, or from [NewGroup] with a transport of your choice.
+//
+// Every rank makes the same calls in the same order, one at a time. A call
+// gives the right result, or by its deadline a *transport.Error that names the
+// rank at fault; the destination is then undefined, and the group stays failed.
+// Calls finish on return, and keep neither buffer.
+//
+// A rank's own data passes through the codec like any other, so results do not
+// depend on where a piece was placed.
+package all2all
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"github.com/mxcomm/mxcomm/internal/exchange"
+	"github.com/mxcomm/mxcomm/transport"
+)
+
+// Config holds the settings of a group. The zero value is ready to use.
+type Config struct {
+	// Timeout bounds each call, waiting for slower ranks included; a context's
+	// earlier deadline holds too. The default is 5 minutes.
+	Timeout time.Duration
+	// Logger gets a line for each call, at debug level. The default is none.
+	Logger *slog.Logger
+}
+
+// Group is this rank's place in a fixed set of ranks. Rank, Size, Stats, Err
+// and Close may be called from any goroutine at any time.
+type Group exchange.Group
+
+// NewGroup returns a group that owns t.
+func NewGroup(t transport.Transport, cfg Config) *Group {
+	return (*Group)(exchange.New(t, cfg.Timeout, cfg.Logger))
+}
+
+func (g *Group) core() *exchange.Group { return (*exchange.Group)(g) }
+
+// Rank is this rank's number, from 0.
+func (g *Group) Rank() int { return g.core().Link().Rank() }
+
+// Size is the number of ranks.
+func (g *Group) Size() int { return g.core().Link().Size() }
+
+// Err is nil while the group works, and then the *transport.Error that ended it.
+func (g *Group) Err() error { return g.core().Link().Err() }
+
+// Close frees the group and its transport. It takes a bounded time and needs no
+// other rank; a call in progress fails.
+func (g *Group) Close() error { return g.core().Close() }
+
+// Barrier returns once every rank has called it.
+func (g *Group) Barrier(ctx context.Context) error { return g.core().Barrier(ctx, "barrier") }
+
+// Share returns every rank's data exactly, in rank order. It is for settings
+// and results: up to 1 MiB a rank, of any length.
+func (g *Group) Share(ctx context.Context, data []byte) ([][]byte, error) {
+	return g.core().Share(ctx, data)
+}

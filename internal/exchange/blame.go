@@ -1,0 +1,66 @@
+package exchange
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/mxcomm/mxcomm/transport"
+)
+
+// wait is what a rank was waiting for. The later ones say more about who is
+// at fault: a peer may stop reading because it waits for a third rank, but it
+// sends its first message before it waits for anyone.
+type wait int
+
+const (
+	toSend wait = iota
+	toReceive
+	toStart
+)
+
+var waitTexts = [...]string{toSend: "take our data", toReceive: "send the rest of its data", toStart: "start the call"}
+
+// stall is a wait that the call's deadline ended.
+type stall struct {
+	peer int
+	wait wait
+}
+
+func (s stall) Error() string { return "it did not " + waitTexts[s.wait] }
+
+// waited turns the error of a wait on peer into a stall if the deadline caused it.
+func (c *Call) waited(err error, peer int, w wait) error {
+	if errors.Is(err, context.DeadlineExceeded) && c.g.link.Err() == nil {
+		return stall{peer, w}
+	}
+	return err
+}
+
+// weightiest picks, from the errors of a call's workers, the one to report.
+func weightiest(errs []error) error {
+	var worst error
+	for _, err := range errs {
+		var this, that stall
+		if worst == nil || errors.As(err, &this) && errors.As(worst, &that) && this.wait > that.wait {
+			worst = err
+		}
+	}
+	return worst
+}
+
+// settle ends the group over err, and returns the group's first failure.
+func (c *Call) settle(err error) error {
+	g := c.g
+	var s stall
+	switch {
+	case errors.As(err, &s):
+		return g.fail(transport.Timeout, s.peer, fmt.Sprintf("%s: %v within %v", c.op.name, s, time.Since(c.start).Round(time.Millisecond)))
+	case errors.Is(err, context.DeadlineExceeded):
+		return g.fail(transport.Timeout, g.rank, c.op.name+": "+err.Error())
+	case errors.Is(err, context.Canceled):
+		return g.fail(transport.Canceled, g.rank, c.op.name+": "+err.Error())
+	}
+	return g.Abort(c.op.name, err)
+}
