@@ -1,0 +1,6 @@
+// Command libmxcomm is the codecs as a shared library, declared in mxcomm.h:
+//
+//	go build -buildmode=c-shared -o libmxcomm.so ./cmd/libmxcomm
+package main
+
+func main() {}

@@ -1,0 +1,42 @@
+import shutil
+import subprocess
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+import support  # noqa: E402
+
+
+def pytest_sessionstart():
+    # Without Go, the tests use a library that was built elsewhere.
+    if shutil.which("go"):
+        command = [
+            "go",
+            "build",
+            "-buildvcs=false",
+            "-buildmode=c-shared",
+            "-o",
+            "python/mxcomm/libmxcomm.so",
+        ]
+        subprocess.run([*command, "./cmd/libmxcomm"], cwd=support.ROOT, check=True)
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(2).run(function, *args)` calls a module-level function on two ranks that tests share."""
+    jobs = {}
+
+    def get(size, backend="gloo"):
+        if (size, backend) not in jobs or not jobs[size, backend].processes:
+            jobs[size, backend] = support.Ranks(size, backend)
+        return jobs[size, backend]
+
+    yield get
+    for job in jobs.values():
+        job.close()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    support.reset()
