@@ -37,14 +37,14 @@ type Link struct {
 	// Pairs joins, in each entry, every rank on one side with every rank on
 	// the other. A side reads like "0-3,8".
 	Pairs [][2]string `json:"pairs"`
-
-	peers int // the most that any rank has on this link
+	// Peers is the most that any rank has on this link. Connect sets it.
+	Peers int `json:"peers"`
 }
 
 // RankBandwidth is what a rank can send to all its peers on this link together.
 func (l Link) RankBandwidth() float64 {
 	if l.PerPair {
-		return l.Bandwidth * float64(l.peers)
+		return l.Bandwidth * float64(l.Peers)
 	}
 	return l.Bandwidth
 }
@@ -106,7 +106,7 @@ func (j *Job) Connect() error {
 	}
 	j.listPairs()
 	for i, l := range j.Links {
-		if l.peers == 0 {
+		if l.Peers == 0 {
 			return fmt.Errorf("links[%d] joins no two ranks", i)
 		}
 	}

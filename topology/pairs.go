@@ -101,7 +101,7 @@ func (j *Job) listPairs() {
 	blocks := make([][]*block, len(j.Links))
 	byPeers := make([]map[string]*block, len(j.Links))
 	for i := range j.Links {
-		j.Links[i].peers = 0
+		j.Links[i].Peers = 0
 		byPeers[i] = map[string]*block{}
 	}
 	peers, counts := make([][]span, len(j.Links)), make([]int, len(j.Links))
@@ -116,7 +116,7 @@ func (j *Job) listPairs() {
 			}
 		}
 		for _, i := range used {
-			j.Links[i].peers = max(j.Links[i].peers, counts[i])
+			j.Links[i].Peers = max(j.Links[i].Peers, counts[i])
 			to := withSelf(peers[i], a, j.Links[i].Class)
 			key := formatRanks(to)
 			if byPeers[i][key] == nil {

@@ -113,7 +113,7 @@ func (l Link) seconds(c Codec, values int) float64 {
 	perValue := 4/c.Encode + c.BytesPerValue/l.RankBandwidth() + 4/c.Decode
 	// The conversion forbids a fused multiply-add, with which an arm64 rank
 	// could round its way to another choice.
-	return cmp.Or(l.Latency, assumedLatency) + float64(float64(l.peers)*float64(values)*perValue)
+	return cmp.Or(l.Latency, assumedLatency) + float64(float64(l.Peers)*float64(values)*perValue)
 }
 
 func explain(allowed []Codec, times []float64, pick, values int) string {
