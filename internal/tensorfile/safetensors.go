@@ -22,9 +22,9 @@ var safetensorsTypes = map[string]struct {
 	"BOOL": {"bool", 1}, "C64": {"complex64", 8},
 }
 
-// looksLikeSafetensors stands in for the magic number that the format lacks: a
+// isSafetensors stands in for the magic number that the format lacks: a
 // small length, then a JSON object.
-func looksLikeSafetensors(head []byte) bool {
+func isSafetensors(head []byte) bool {
 	if len(head) < 10 || head[8] != '{' || (head[9] != '"' && head[9] != '}') {
 		return false
 	}

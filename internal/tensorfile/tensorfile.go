@@ -25,18 +25,11 @@ type File struct {
 // Open reads the file's headers and checks them against its size. The contents
 // tell the format, except for raw float32 values, which need the suffix .f32.
 func Open(path string) (*File, error) {
-	info, err := os.Stat(path) // before opening, which waits forever on a pipe with no writer
+	file, size, err := openRegular(path)
 	if err != nil {
 		return nil, err
 	}
-	if !info.Mode().IsRegular() {
-		return nil, fmt.Errorf("%s is not a regular file", path)
-	}
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	tensors, err := parse(file, info.Size(), filepath.Base(path))
+	tensors, err := parse(file, size, filepath.Base(path))
 	if err != nil {
 		file.Close()
 		return nil, fmt.Errorf("%s: %w", path, err)
@@ -46,6 +39,35 @@ func Open(path string) (*File, error) {
 		tensors[i].file, tensors[i].index = f, i
 	}
 	return f, nil
+}
+
+// OpenBare opens a file that must have no header, and returns its size.
+func OpenBare(path string) (*os.File, int64, error) {
+	file, size, err := openRegular(path)
+	if err != nil {
+		return nil, 0, err
+	}
+	head, err := readHead(file, size)
+	if err == nil && hasHeader(head) {
+		err = errors.New("it starts with a NumPy, zip or safetensors header, where bare bytes were expected")
+	}
+	if err != nil {
+		file.Close()
+		return nil, 0, fmt.Errorf("%s: %w", path, err)
+	}
+	return file, size, nil
+}
+
+func openRegular(path string) (*os.File, int64, error) {
+	info, err := os.Stat(path) // before opening, which waits forever on a pipe with no writer
+	if err != nil {
+		return nil, 0, err
+	}
+	if !info.Mode().IsRegular() {
+		return nil, 0, fmt.Errorf("%s is not a regular file", path)
+	}
+	file, err := os.Open(path)
+	return file, info.Size(), err
 }
 
 // Close releases the file and its scratch space. Reads under way fail promptly.
@@ -103,18 +125,15 @@ var errPickle = errors.New("it is a pickle, which can run code when it is loaded
 
 // parse lists the tensors of a file with the base name given.
 func parse(r io.ReaderAt, size int64, base string) ([]Tensor, error) {
-	head := make([]byte, min(size, 32))
-	if _, err := io.ReadFull(io.NewSectionReader(r, 0, size), head); err != nil {
+	head, err := readHead(r, size)
+	if err != nil {
 		return nil, err
 	}
 	name, suffix := strings.TrimSuffix(base, filepath.Ext(base)), strings.ToLower(filepath.Ext(base))
-	starts := func(magic string) bool { return bytes.HasPrefix(head, []byte(magic)) }
-	isNPY, isZip, isSafetensors := starts(npyMagic), starts("PK\x03\x04") || starts("PK\x05\x06"), looksLikeSafetensors(head)
-
 	switch {
-	case starts("version https://git-lfs"):
+	case bytes.HasPrefix(head, []byte("version https://git-lfs")):
 		return nil, errors.New("it is a Git LFS pointer; fetch the file with `git lfs pull`")
-	case suffix == ".f32" && (isNPY || isZip || isSafetensors):
+	case suffix == ".f32" && hasHeader(head):
 		return nil, errors.New("its name promises raw float32 values, but it starts with a NumPy, zip or safetensors header; rename it")
 	case suffix == ".f32" && size%4 != 0:
 		return nil, fmt.Errorf("truncated or not raw float32: %d bytes are no whole number of 4-byte values", size)
@@ -122,15 +141,15 @@ func parse(r io.ReaderAt, size int64, base string) ([]Tensor, error) {
 		return []Tensor{{Name: name, Shape: []int{int(size / 4)}, DType: "float32", Bytes: size, element: element{kind: float32Kind}}}, nil
 	case size == 0:
 		return nil, errors.New("the file is empty")
-	case isNPY:
+	case isNPY(head):
 		t, err := parseNPY(io.NewSectionReader(r, 0, size), size, name)
 		if errors.Is(t.Unreadable, errObjects) {
 			err = errObjects
 		}
 		return []Tensor{t}, err
-	case isZip:
+	case isZip(head):
 		return parseNPZ(r, size)
-	case isSafetensors:
+	case isSafetensors(head):
 		return parseSafetensors(r, size)
 	case size > 1 && head[0] == 0x80 && head[1] >= 2 && head[1] <= 5 && (size < 9 || head[8] != '{'):
 		return nil, errPickle
@@ -140,6 +159,19 @@ func parse(r io.ReaderAt, size int64, base string) ([]Tensor, error) {
 		return nil, fmt.Errorf("truncated or not a %s file: it starts with %q", suffix, head[:min(size, 8)])
 	}
 	return nil, errors.New("unknown format: expected .npy, .npz, .safetensors, or raw little-endian float32 named .f32")
+}
+
+func readHead(r io.ReaderAt, size int64) ([]byte, error) {
+	return io.ReadAll(io.NewSectionReader(r, 0, min(size, 32)))
+}
+
+func hasHeader(head []byte) bool { return isNPY(head) || isZip(head) || isSafetensors(head) }
+
+func isNPY(head []byte) bool { return bytes.HasPrefix(head, []byte(npyMagic)) }
+
+// isZip knows an archive's first member, and the end record of an empty one.
+func isZip(head []byte) bool {
+	return bytes.HasPrefix(head, []byte("PK\x03\x04")) || bytes.HasPrefix(head, []byte("PK\x05\x06\x00\x00"))
 }
 
 func checkNames(tensors []Tensor) error {

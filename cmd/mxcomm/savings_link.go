@@ -1,0 +1,149 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/mxcomm/mxcomm/compress"
+	"github.com/mxcomm/mxcomm/internal/bitrate"
+	"github.com/mxcomm/mxcomm/internal/codecbench"
+	"github.com/mxcomm/mxcomm/internal/savings"
+	"github.com/mxcomm/mxcomm/topology"
+)
+
+type savingsLinkFlags struct {
+	rate, topology, device string
+	ranks                  int
+}
+
+// savingsLink is what a prediction needs besides the tensors.
+type savingsLink struct {
+	savings.Link
+	class  topology.Class // if the rate is a topology file's
+	device string
+	listed []string              // codecs whose speed the topology file gives
+	speeds map[string]codecSpeed // by canonical name
+}
+
+type codecSpeed struct {
+	savings.Speed
+	source string
+}
+
+func (f *savingsLinkFlags) register(cmd *cobra.Command) {
+	flags := cmd.Flags()
+	flags.StringVar(&f.rate, "link", "", "predict times for this `speed` from one rank to its peers, such as 100Gbit")
+	flags.StringVar(&f.topology, "topology", "", "predict times for the slowest link in this `file` from \"mxcomm topology --json\"")
+	flags.IntVar(&f.ranks, "ranks", 0, "ranks in the job, each of which keeps its own share (default: the topology's, or very many)")
+	flags.StringVar(&f.device, "device", "cpu", "time the codecs on this machine's cpu (one thread), cuda or hip")
+}
+
+// resolve returns nil if no prediction is asked for. A flag overrides the topology file.
+func (f *savingsLinkFlags) resolve(cmd *cobra.Command) (*savingsLink, error) {
+	given := cmd.Flags().Changed
+	if !given("link") && !given("topology") {
+		if given("ranks") || given("device") {
+			return nil, errors.New("--ranks and --device need --link or --topology")
+		}
+		return nil, nil
+	}
+	link := &savingsLink{Link: savings.Link{Share: 1}, device: strings.ToLower(strings.TrimSpace(f.device)), speeds: map[string]codecSpeed{}}
+	if codecBenchDevices[link.device] == nil {
+		return nil, fmt.Errorf("--device %q is not one of %v", f.device, slices.Sorted(maps.Keys(codecBenchDevices)))
+	}
+	if given("topology") {
+		job, err := topology.Load(f.topology)
+		if err != nil {
+			return nil, err
+		}
+		if err := link.takeFrom(job, !given("link"), !given("device")); err != nil {
+			return nil, fmt.Errorf("%s: %w", f.topology, err)
+		}
+	}
+	if given("link") {
+		var err error
+		if link.Rate, err = bitrate.Parse(f.rate); err != nil {
+			return nil, fmt.Errorf("--link: %w", err)
+		}
+	}
+	if given("ranks") {
+		if f.ranks < 2 {
+			return nil, fmt.Errorf("--ranks is %d; an exchange takes at least 2", f.ranks)
+		}
+		link.Share = 1 - 1/float64(f.ranks)
+	}
+	return link, nil
+}
+
+func (l *savingsLink) takeFrom(job *topology.Job, rate, speeds bool) error {
+	if len(job.Ranks) > 1 {
+		l.Share = 1 - 1/float64(len(job.Ranks))
+	}
+	if rate {
+		slowest, err := job.Slowest()
+		if err != nil {
+			return fmt.Errorf("%w; give a speed with --link", err)
+		}
+		l.Rate, l.Latency, l.class = bitrate.Rate(8*slowest.RankBandwidth()), slowest.Latency, slowest.Class
+		l.Share = shareOn(job, slices.IndexFunc(job.Links, func(other topology.Link) bool {
+			return other.RankBandwidth() == slowest.RankBandwidth()
+		}))
+	}
+	for _, listed := range job.Codecs {
+		if !speeds || listed.Encode == 0 || listed.Decode == 0 {
+			continue
+		}
+		c, err := compress.Parse(listed.Name)
+		if err != nil {
+			return err
+		}
+		l.listed = append(l.listed, c.String())
+		l.speeds[c.String()] = codecSpeed{savings.Speed{Encode: listed.Encode, Decode: listed.Decode}, "topology file"}
+	}
+	return nil
+}
+
+// shareOn is the most of an evenly split tensor that any rank sends over a link.
+func shareOn(job *topology.Job, link int) float64 {
+	most := 0
+	for a := range job.Ranks {
+		peers := 0
+		for b := range job.Ranks {
+			if job.Between(a, b) == link {
+				peers++
+			}
+		}
+		most = max(most, peers)
+	}
+	return float64(most) / float64(len(job.Ranks))
+}
+
+// timeCodecs measures the speeds that the topology file does not give.
+func (l *savingsLink) timeCodecs(ctx context.Context, codecs []compress.Codec) error {
+	// Enough values to leave the cache, or to keep a GPU busy.
+	shape := codecbench.Shape{Values: 1 << 23}
+	if l.device != "cpu" {
+		shape.Values = 1 << 26
+	}
+	for _, c := range codecs {
+		if _, ok := l.speeds[c.String()]; ok {
+			continue
+		}
+		r, err := codecBenchDevices[l.device](ctx, c, shape)
+		if err != nil {
+			return err
+		}
+		l.speeds[c.String()] = codecSpeed{savings.Speed{Encode: 1e9 * r.EncodeGBps, Decode: 1e9 * r.DecodeGBps}, r.Kernel + ", timed here"}
+	}
+	return nil
+}
+
+func (l *savingsLink) predict(r savings.Result, exchanges int) savings.Prediction {
+	return l.Predict(r, l.speeds[r.Codec].Speed, exchanges)
+}

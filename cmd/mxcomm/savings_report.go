@@ -1,0 +1,147 @@
+package main
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/mxcomm/mxcomm/internal/bitrate"
+	"github.com/mxcomm/mxcomm/internal/savings"
+	"github.com/mxcomm/mxcomm/internal/tensorfile"
+)
+
+type savingsReport struct {
+	tensors []tensorSavings
+	totals  []savings.Result // one for each codec
+	link    *savingsLink     // nil without a prediction
+}
+
+type tensorSavings struct {
+	path    string
+	tensor  tensorfile.Tensor
+	results []savings.Result
+}
+
+func (r *savingsReport) add(path string, t tensorfile.Tensor, results []savings.Result) {
+	r.tensors = append(r.tensors, tensorSavings{path, t, results})
+	for i, result := range results {
+		r.totals[i].Add(result)
+	}
+}
+
+func (r *savingsReport) printJSON(w io.Writer) error {
+	type row struct {
+		File   string `json:"file"`
+		Tensor string `json:"tensor"`
+		DType  string `json:"dtype"`
+		Shape  []int  `json:"shape"`
+		savings.Result
+		*savings.Prediction
+	}
+	rows := make([]row, 0, len(r.tensors)*len(r.totals))
+	for _, t := range r.tensors {
+		for _, result := range t.results {
+			row := row{File: t.path, Tensor: t.tensor.Name, DType: t.tensor.DType, Shape: t.tensor.Shape, Result: result}
+			if r.link != nil {
+				row.Prediction = new(r.link.predict(result, 1))
+			}
+			rows = append(rows, row)
+		}
+	}
+	return printJSON(w, rows)
+}
+
+func (r *savingsReport) printTables(w io.Writer) error {
+	return printTable(w, func(table *bytes.Buffer) {
+		for _, t := range r.tensors {
+			resultsTable(table, t.heading(t.path), t.results)
+		}
+		if len(r.tensors) > 1 {
+			resultsTable(table, r.title(), r.totals)
+		}
+		if r.link != nil && r.totals[0].Values > 0 {
+			r.linkTable(table)
+		}
+	})
+}
+
+func (t tensorSavings) heading(path string) string {
+	shape := strings.ReplaceAll(fmt.Sprint(t.tensor.Shape), " ", ", ")
+	return fmt.Sprintf("%s in %s: %s %s", printable(t.tensor.Name), printable(path), t.tensor.DType, shape)
+}
+
+func (r *savingsReport) title() string {
+	if len(r.tensors) == 1 {
+		return r.tensors[0].heading(filepath.Base(r.tensors[0].path))
+	}
+	return fmt.Sprintf("All %d tensors", len(r.tensors))
+}
+
+func resultsTable(table *bytes.Buffer, heading string, results []savings.Result) {
+	if table.Len() > 0 {
+		fmt.Fprintln(table)
+	}
+	first := results[0]
+	if first.Values == 0 {
+		fmt.Fprintf(table, "%s, empty\n", heading)
+		return
+	}
+	fmt.Fprintf(table, "%s, %s bytes as stored\n", heading, humanize.Comma(first.RawBytes))
+	fmt.Fprintln(table, "codec\tbytes\tsmaller by\trelative error\tworst error\tflushed to zero")
+	for _, r := range results {
+		fmt.Fprintf(table, "%s\t%s\t%.2fx\t%s\t%.3g\t%s (%s)", r.Codec, humanize.Comma(r.EncodedBytes), r.Ratio(),
+			savings.Percent(r.RelError), r.MaxError, humanize.Comma(r.Flushed), savings.Percent(float64(r.Flushed)/float64(r.Values)))
+		if r.Lost > 0 {
+			fmt.Fprintf(table, "\t%s made NaN or infinite, and left out of the errors", humanize.Comma(r.Lost))
+		}
+		fmt.Fprintln(table)
+	}
+	if first.NonFinite > 0 {
+		fmt.Fprintf(table, "NaN or infinite as stored, and left out of the errors: %s\n", humanize.Comma(first.NonFinite))
+	}
+}
+
+func (r *savingsReport) linkTable(table *bytes.Buffer) {
+	link := r.link.Rate.String()
+	if r.link.class != "" {
+		link += fmt.Sprintf(" (%s, the slowest link)", r.link.class)
+	}
+	fmt.Fprintf(table, "\nPredicted all-to-all at %s, which %s of each rank's values cross\n", link, savings.Percent(r.link.Share))
+	fmt.Fprintln(table, "codec\ttime\tfaster than float32\tpays up to\tfaster than bf16\tpays up to\tencode, decode GB/s")
+	limit := func(breakEven bitrate.Rate) string {
+		if breakEven == 0 {
+			return "never"
+		}
+		return breakEven.String()
+	}
+	seconds := func(s float64) string {
+		if s >= 100 {
+			return fmt.Sprintf("%.0f s", s)
+		}
+		value, prefix := humanize.ComputeSI(s)
+		return fmt.Sprintf("%.4g %ss", value, prefix)
+	}
+	var p savings.Prediction
+	for _, total := range r.totals {
+		p = r.link.predict(total, len(r.tensors))
+		speed := r.link.speeds[total.Codec]
+		fmt.Fprintf(table, "%s\t%s\t%.2fx\t%s\t%.2fx\t%s\t%.1f, %.1f (%s)\n", total.Codec, seconds(p.Seconds),
+			p.Float32Seconds/p.Seconds, limit(p.Float32BreakEven), p.BF16Seconds/p.Seconds, limit(p.BF16BreakEven),
+			speed.Encode/1e9, speed.Decode/1e9, speed.source)
+	}
+	fmt.Fprintf(table, "With no codec, float32 takes %s and bf16 %s.\n", seconds(p.Float32Seconds), seconds(p.BF16Seconds))
+}
+
+// printable quotes a name that could break a table or steer the terminal.
+func printable(name string) string {
+	if name == "" || !utf8.ValidString(name) || strings.ContainsFunc(name, func(r rune) bool { return !strconv.IsGraphic(r) }) {
+		return strconv.Quote(name)
+	}
+	return name
+}
