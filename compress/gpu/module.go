@@ -1,0 +1,71 @@
+package gpu
+
+import (
+	"errors"
+	"fmt"
+	"unsafe"
+
+	"github.com/mxcomm/mxcomm/compress"
+	"github.com/mxcomm/mxcomm/internal/driver"
+	"github.com/mxcomm/mxcomm/internal/format"
+	"github.com/mxcomm/mxcomm/internal/gpukernel"
+)
+
+// module is one format's kernels on a device.
+type module struct {
+	context   *driver.Context
+	code      *driver.Module
+	functions [gpukernel.KernelCount]driver.Function
+}
+
+func (m *module) Launch(stream uintptr, k gpukernel.Kernel, blocks int, parameter unsafe.Pointer) error {
+	return m.context.Launch(driver.Stream(stream), m.functions[k], blocks, gpukernel.Threads, parameter)
+}
+
+// Prepare loads and self-tests the codec's kernels, which its first use does
+// otherwise. The driver may wait for running kernels while it loads code, so
+// prepare a codec before starting work that itself waits for this process.
+func (d *Device) Prepare(c compress.Codec) error {
+	_, err := d.module(c)
+	return err
+}
+
+func (d *Device) module(c compress.Codec) (*module, error) {
+	id := gpukernel.ModuleOf(format.Spec(c))
+	if m := d.modules[id].Load(); m != nil {
+		return m, nil
+	}
+	d.loading.Lock()
+	defer d.loading.Unlock()
+	if d.closed.Load() {
+		return nil, errClosed
+	}
+	if d.modules[id].Load() == nil {
+		if err := d.context.BesideCapture(func() error { return d.load(id) }); err != nil {
+			return nil, fmt.Errorf("load the %v kernels on %s: %w", id, d.Kernel(), err)
+		}
+	}
+	return d.modules[id].Load(), nil
+}
+
+func (d *Device) load(id gpukernel.Module) error {
+	image, err := id.Image(d.target)
+	if err != nil {
+		return err
+	}
+	m := &module{context: d.context}
+	if m.code, err = d.context.LoadModule(image); err != nil {
+		return err
+	}
+	for k := gpukernel.Kernel(0); k < gpukernel.KernelCount && err == nil; k++ {
+		m.functions[k], err = d.context.Function(m.code, id.KernelName(k))
+	}
+	if err == nil {
+		err = d.selfTest(id, m)
+	}
+	if err != nil {
+		return errors.Join(err, d.context.UnloadModule(m.code))
+	}
+	d.modules[id].Store(m)
+	return nil
+}

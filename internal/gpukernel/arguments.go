@@ -1,0 +1,26 @@
+package gpukernel
+
+// These mirror src/arguments.h, which describes the fields.
+
+const maxPieces = 80
+
+type piece struct {
+	firstValue, firstByte uint64
+	firstTile, slots      uint32
+	stride, cols          uint32
+	rowBytes, rowSlots    uint32
+	reciprocal            uint32
+	tileSlots, vector     uint16
+}
+
+type arguments struct {
+	values, bytes, residual uint64
+	termBytes               uint64
+	terms, dtype            uint32
+	groupMask, groupShift   uint32
+	factor                  float32
+	add, verbatim           uint32
+	count                   uint32
+	option                  [4]uint32
+	pieces                  [maxPieces]piece
+}

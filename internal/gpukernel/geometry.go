@@ -1,0 +1,9 @@
+package gpukernel
+
+// The shape of a block, as in src/base.h, encode.h and decode.h.
+const (
+	// Threads is the number of threads in a block.
+	Threads    = 256
+	encodeTile = 4 * Threads // slots
+	decodeTile = 4 * Threads
+)

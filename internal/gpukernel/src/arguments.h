@@ -1,0 +1,85 @@
+// What a launch is told. arguments.go mirrors these structures.
+//
+// Work is counted in slots: the values that one lane holds at a time, which
+// are consecutive in a row. A piece's slots run row after row, and a block
+// takes one tile of consecutive slots of one piece. So the encoded bytes of a
+// tile are consecutive too, whatever the width and stride.
+#pragma once
+#include "base.h"
+
+enum DType : u32 { float32, bfloat16, float16 };
+
+// The host cuts larger pieces, so that offsets within one fit 32 bits.
+struct Piece {
+  u64 first_value;  // index in the tensor
+  u64 first_byte;   // offset in the encoded buffer
+  u32 first_tile;
+  u32 slots;        // slots and encoded bytes are at most 2^31
+  u32 stride, cols; // at most 2^29
+  u32 row_bytes, row_slots;
+  u32 reciprocal;   // (2^32 - 1) / row_slots
+  u16 tile_slots;   // 0: a tile is one row, too long to hold at once
+  u16 vector;       // values that alignment lets one access move
+};
+
+// As many as fit in the 4 KiB of parameters that every driver takes.
+constexpr u32 max_pieces = 80;
+
+struct Arguments {
+  u64 values, bytes, residual;  // addresses
+  u64 term_bytes;
+  u32 terms;
+  u32 dtype;
+  u32 group_mask;   // group - 1, or 2^31 - 1 where rows are not cut into groups
+  u32 group_shift;  // the number of bits in group_mask
+  float factor;     // of the residual in encoding, of the sum in decoding
+  u32 add;
+  u32 verbatim;     // float32 bits are copied, NaN payloads included
+  u32 count;
+  u32 option[4];    // the format's own
+  Piece pieces[max_pieces];
+};
+
+// A slot's row, and its first column.
+struct Place {
+  u32 row, col;
+};
+
+// Layout is the block's piece, for slots of V values in format F.
+template <class F, u32 V> struct Layout : Piece {
+  u32 group_mask, group_shift;
+
+  DEVICE Layout(const Arguments &a, const Piece &piece) : Piece(piece), group_mask(a.group_mask), group_shift(a.group_shift) {}
+
+  DEVICE bool whole_rows() const { return F::scale_bytes == 0 || (F::long_groups && group_shift == 31); }
+  static DEVICE u32 data_bytes(u32 values) { return F::bits < 8 ? values / 2 : values * (F::bits / 8); }
+
+  DEVICE Place place(u32 slot) const {
+    // The estimate is the quotient or one less.
+    u32 row = narrow(multiply_high(slot, reciprocal)), rest = slot - row * row_slots;
+    if (rest >= row_slots) row++, rest -= row_slots;
+    return {narrow(row), narrow(rest * V)};
+  }
+
+  template <u32 Size> DEVICE u64 address(u64 tensor, Place p) const {
+    return multiply_add(p.col, Size, multiply_add(p.row, stride * Size, tensor + Size * first_value));
+  }
+
+  // The low bits of a value's index in the tensor.
+  DEVICE u32 index(Place p) const { return u32(first_value) + p.row * stride + p.col; }
+
+  // Offsets from the piece's first byte.
+  DEVICE u32 data_offset(Place p) const { return group_offset(p) + data_bytes(p.col); }
+  DEVICE u32 scale_offset(Place p) const { return group_offset(p) + data_bytes(whole_rows() ? cols : (p.col | group_mask) + 1); }
+
+ private:
+  DEVICE u32 group_offset(Place p) const { return p.row * row_bytes + (p.col >> group_shift) * F::scale_bytes; }
+};
+
+DEVICE const Piece &block_piece(const Arguments &a) {
+  u32 low = 0;
+  KEEP_LOOP for (u32 count = a.count; count > 1; count -= count / 2) {
+    if (a.pieces[low + count / 2].first_tile <= block_index()) low += count / 2;
+  }
+  return a.pieces[low];
+}

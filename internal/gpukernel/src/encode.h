@@ -1,0 +1,198 @@
+// The encoder's skeleton. A lane holds a few slots of eight values, all loaded
+// before the first is used. Lanes agree on each group's largest magnitude, the
+// format turns slots into bytes, and those leave through shared memory.
+#pragma once
+#include "arguments.h"
+#include "stage.h"
+
+#ifndef ENC_DEPTH
+#define ENC_DEPTH 4
+#endif
+constexpr int encode_depth = ENC_DEPTH;  // slots a lane
+constexpr u32 encode_tile = encode_depth * block_threads;
+
+// Loads slots of Size-byte values, N an access, as they lie in memory.
+// left counts the values from a slot's first to the end of its row.
+template <int Size, int N, Use use> DEVICE void load_slot(u64 address, int left, u32 *words) {
+  if constexpr (Size * N >= 4) {
+    UNROLL for (int i = 0; i < 8; i += N) load<Size * N, use>(left > i, address + Size * i, words + Size * i / 4);
+  } else {
+    UNROLL for (int i = 0; i < 8; i++) load<Size, use>(left > i, address + Size * i, words + i);
+  }
+}
+
+// The largest m among each aligned run of lanes, a power of two up to 32.
+DEVICE void share_maxima(u32 (&m)[encode_depth], u32 lanes) {
+  KEEP_LOOP for (u32 mask = 1; mask < lanes; mask *= 2) {
+    UNROLL for (int k = 0; k < encode_depth; k++) m[k] = greater(m[k], exchange(m[k], mask));
+  }
+}
+
+// General adds error feedback and rows longer than a tile, which cost registers.
+template <class F, bool General> struct Encoder {
+  const Arguments &a;
+  const F format;
+  const Layout<F, 8> piece;
+  const bool feedback;
+
+  // This lane's part of the slots in hand.
+  Place places[encode_depth];
+  int left[encode_depth];
+  float x[encode_depth][8];
+
+  DEVICE Encoder(const Arguments &a) : a(a), format(a), piece(a, block_piece(a)), feedback(General && a.residual) {}
+
+  static DEVICE u32 lane_slot(int k) { return k * block_threads + thread_index(); }
+
+  DEVICE void run() {
+    const bool long_row = General && F::long_groups && piece.tile_slots == 0;
+    const u32 span = long_row ? piece.row_slots : piece.tile_slots;
+    u32 first = (block_index() - piece.first_tile) * span;
+    const u32 end = lesser(first + span, piece.slots);
+    u32 maxima[encode_depth] = {};
+    if (long_row) {
+      KEEP_LOOP for (u32 slot = first; slot < end; slot += encode_tile) {
+        read(slot, end - slot);
+        include_maxima(maxima);
+      }
+      share_group_maxima(maxima, encode_tile);
+    }
+    for (;;) {
+      const u32 count = lesser(end - first, encode_tile);
+      read(first, count);
+      if (F::scale_bytes > 0 && !long_row) {
+        include_maxima(maxima);
+        share_group_maxima(maxima, piece.whole_rows() ? piece.row_slots : (a.group_mask + 1) / 8);
+      }
+      write(first, count, maxima);
+      first += count;
+      if (!long_row || first == end) return;
+      barrier();  // before the stage is filled again
+    }
+  }
+
+  DEVICE void read(u32 first, u32 count) {
+    UNROLL for (int k = 0; k < encode_depth; k++) {
+      places[k] = piece.place(first + lane_slot(k));
+      left[k] = lane_slot(k) < count ? int(piece.cols - places[k].col) : 0;
+    }
+    if (a.dtype == float32) read_float32<Use::once>(a.values, x);
+    else read_16_bit();
+    if (feedback) {
+      float residual[encode_depth][8];
+      read_float32<Use::update>(a.residual, residual);
+      UNROLL for (int k = 0; k < encode_depth; k++) {
+        UNROLL for (int i = 0; i < 8; i++) x[k][i] += a.factor * residual[k][i];
+      }
+    }
+  }
+
+  template <int Size, int N, Use use> DEVICE void load_slots(u64 tensor, u32 (&words)[encode_depth][8]) const {
+    UNROLL for (int k = 0; k < encode_depth; k++) load_slot<Size, N, use>(piece.template address<Size>(tensor, places[k]), left[k], words[k]);
+  }
+
+  template <Use use> DEVICE void read_float32(u64 tensor, float (&out)[encode_depth][8]) const {
+    u32 words[encode_depth][8];
+    if (piece.vector >= 4) load_slots<4, 4, use>(tensor, words);
+    else load_slots<4, 1, use>(tensor, words);
+    UNROLL for (int k = 0; k < encode_depth; k++) {
+      UNROLL for (int i = 0; i < 8; i++) out[k][i] = float_of(words[k][i]);
+    }
+  }
+
+  DEVICE void read_16_bit() {
+    u32 words[encode_depth][8];
+    if (piece.vector == 8) {
+      load_slots<2, 8, Use::once>(a.values, words);
+    } else if (piece.vector == 4) {
+      load_slots<2, 4, Use::once>(a.values, words);
+    } else {
+      load_slots<2, 1, Use::once>(a.values, words);
+      UNROLL for (int k = 0; k < encode_depth; k++) {
+        UNROLL for (int i = 0; i < 4; i++) words[k][i] = pick_bytes<0x5410>(words[k][2 * i], words[k][2 * i + 1]);
+      }
+    }
+    if (a.dtype == bfloat16) {
+      UNROLL for (int i = 0; i < 8 * encode_depth; i++) x[i / 8][i % 8] = bfloat16_at(words[i / 8], i % 8);
+    } else {
+      UNROLL for (int i = 0; i < 8 * encode_depth; i++) x[i / 8][i % 8] = float16_at(words[i / 8], i % 8);
+    }
+  }
+
+  DEVICE void include_maxima(u32 (&maxima)[encode_depth]) const {
+    UNROLL for (int k = 0; k < encode_depth; k++) {
+      UNROLL for (int i = 0; i < 8; i++) maxima[k] = max_magnitude(maxima[k], x[k][i]);
+    }
+  }
+
+  // A group's slots are a power of two, or a multiple of 32.
+  DEVICE void share_group_maxima(u32 (&maxima)[encode_depth], u32 group_slots) const {
+    share_maxima(maxima, lesser(group_slots, 32u));
+    if constexpr (F::long_groups) {
+      if (group_slots <= 32) return;
+      // A tile has no more runs of 32 slots than a run has lanes, so a second
+      // round, in which lane i stands for run i, finishes the job.
+      SHARED u32 runs[32];
+      const u32 lane = thread_index() % 32;
+      UNROLL for (int k = 0; k < encode_depth; k++) {
+        if (lane == 0) runs[lane_slot(k) / 32] = maxima[k];
+      }
+      barrier();
+      const u32 run = runs[lane];
+      UNROLL for (int k = 0; k < encode_depth; k++) {
+        const bool whole_tile = group_slots == encode_tile;
+        const u32 group_start = whole_tile ? 0 : lane_slot(k) - (places[k].col & a.group_mask) / 8;
+        maxima[k] = 32 * lane - group_start < group_slots ? run : 0;
+      }
+      share_maxima(maxima, 32);
+    }
+  }
+
+  DEVICE void write(u32 first, u32 count, const u32 (&maxima)[encode_depth]) const {
+    const u32 start = piece.data_offset(piece.place(first));
+    const u32 size = piece.data_offset(piece.place(first + count)) - start;
+    const Stage<encode_tile * (F::bits + F::scale_bytes)> stage(a.bytes + piece.first_byte + start);
+    // MX4's groups have an odd number of bytes.
+    const bool whole_words = F::bits >= 8 && piece.row_bytes % 4 == 0;
+
+    UNROLL for (int k = 0; k < encode_depth; k++) {
+      u32 words[F::bits / 4], scale = 0;
+      if constexpr (F::scale_bytes > 0) scale = format.scale(maxima[k]);
+      format.encode(x[k], scale, piece.index(places[k]), words);
+      if constexpr (F::scale_bytes > 0) {
+        if (maxima[k] >= infinity_bits) {
+          scale = F::nan_scale;
+          UNROLL for (u32 i = 0; i < F::bits / 4; i++) words[i] = 0;
+        }
+      }
+      if (feedback) write_residual(k, words, scale);
+
+      // Groups are filled with zeros, and whole rows are not.
+      const bool ragged = piece.whole_rows();
+      if (ragged ? left[k] <= 0 : lane_slot(k) >= count) continue;
+      const u32 at = piece.data_offset(places[k]) - start;
+      const u32 bytes = ragged ? piece.data_bytes(lesser(left[k], 8)) : F::bits;
+      const bool ends_group = ragged ? left[k] <= 8 : ((places[k].col + 8) & a.group_mask) == 0;
+      stage.template put<F::bits>(at, words, bytes, whole_words);
+      if (ends_group) stage.template put<F::scale_bytes>(at + bytes, &scale, F::scale_bytes, whole_words);
+    }
+    barrier();
+    stage.flush(size);
+  }
+
+  DEVICE void write_residual(int k, const u32 *words, u32 scale) const {
+    float decoded[8];
+    format.template decode<8>(words, scale, decoded);
+    u32 lost[8];
+    UNROLL for (int i = 0; i < 8; i++) {
+      const float difference = x[k][i] - decoded[i];
+      lost[i] = __builtin_fabsf(difference) < float_of(infinity_bits) ? bits_of(difference) : 0;
+    }
+    const u64 address = piece.template address<4>(a.residual, places[k]);
+    if (piece.vector >= 4) {
+      UNROLL for (int i = 0; i < 8; i += 4) store<16>(left[k] > i, address + 4 * i, lost + i);
+    } else {
+      UNROLL for (int i = 0; i < 8; i++) store<4>(left[k] > i, address + 4 * i, lost + i);
+    }
+  }
+};

@@ -1,0 +1,75 @@
+// The target's part of base.h for PTX, sm_80 and later.
+#pragma once
+
+#define KERNEL(name) \
+  extern "C" __attribute__((global, launch_bounds(block_threads))) void name(const __attribute__((grid_constant)) Arguments a)
+
+DEVICE u32 thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
+DEVICE u32 block_index() { return __nvvm_read_ptx_sreg_ctaid_x(); }
+DEVICE void barrier() { __syncthreads(); }
+DEVICE u32 exchange(u32 x, u32 mask) { return __nvvm_shfl_sync_bfly_i32(~0u, x, mask, 31); }
+template <u32 S> DEVICE u32 pick_bytes(u32 a, u32 b) { return __nvvm_prmt(a, b, S); }
+DEVICE u32 max_magnitude(u32 m, float x) { return bits_of(__nvvm_fmax_nan_f(float_of(m), __builtin_fabsf(x))); }
+DEVICE float from_float16(u16 h) { return __builtin_bit_cast(_Float16, h); }
+
+DEVICE u32 narrow(u32 x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
+DEVICE u64 multiply_add(u32 a, u32 b, u64 c) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+DEVICE u32 to_float16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 to_bfloat16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+#ifndef LD_ONCE
+#define LD_ONCE ".nc"
+#endif
+#ifndef LD_SHARED
+#define LD_SHARED ".nc"
+#endif
+#ifndef ST
+#define ST ""
+#endif
+
+// Loads are predicated by hand: behind branches they would not be in flight together.
+#define LOAD_IF(load, ...) \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %[wanted], 0; @p ld.global" load ", [%[address]];}" \
+               : __VA_ARGS__ : [wanted] "r"(u32(wanted)), [address] "l"(address))
+#define LOAD(cache) \
+  if constexpr (Bytes == 1) LOAD_IF(cache ".u8 %0", "+r"(w[0])); \
+  if constexpr (Bytes == 2) LOAD_IF(cache ".u16 %0", "+r"(w[0])); \
+  if constexpr (Bytes == 4) LOAD_IF(cache ".u32 %0", "+r"(w[0])); \
+  if constexpr (Bytes == 8) LOAD_IF(cache ".v2.u32 {%0, %1}", "+r"(w[0]), "+r"(w[1])); \
+  if constexpr (Bytes == 16) LOAD_IF(cache ".v4.u32 {%0, %1, %2, %3}", "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]));
+
+template <int Bytes, Use use> DEVICE void load(bool wanted, u64 address, u32 *w) {
+  UNROLL for (int i = 0; 4 * i < Bytes; i++) w[i] = 0;
+  if constexpr (use == Use::once) { LOAD(LD_ONCE) }
+  if constexpr (use == Use::shared) { LOAD(LD_SHARED) }
+  if constexpr (use == Use::update) { LOAD("") }
+}
+
+#define STORE(store, ...) \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %[wanted], 0; @p st.global" ST store ";}" \
+               : : "l"(address), __VA_ARGS__, [wanted] "r"(u32(wanted)))
+
+template <int Bytes> DEVICE void store(bool wanted, u64 address, const u32 *w) {
+  if constexpr (Bytes == 1) STORE(".u8 [%0], %1", "r"(w[0]));
+  if constexpr (Bytes == 2) STORE(".u16 [%0], %1", "r"(w[0]));
+  if constexpr (Bytes == 4) STORE(".u32 [%0], %1", "r"(w[0]));
+  if constexpr (Bytes == 8) STORE(".v2.u32 [%0], {%1, %2}", "r"(w[0]), "r"(w[1]));
+  if constexpr (Bytes == 16) STORE(".v4.u32 [%0], {%1, %2, %3, %4}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+}

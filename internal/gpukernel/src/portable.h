@@ -1,0 +1,32 @@
+// The parts of base.h that AMD and the host share, so that tests run them.
+#pragma once
+
+DEVICE u32 narrow(u32 x) { return x; }
+DEVICE u64 multiply_add(u32 a, u32 b, u64 c) { return u64(a) * b + c; }
+DEVICE u32 max_magnitude(u32 m, float x) { return greater(m, bits_of(x) & ~sign_bit); }
+
+DEVICE u32 to_bfloat16(float low, float high) {
+  auto rounded = [](u32 bits) { return bits + 0x7FFF + (bits >> 16 & 1); };
+  return pick_bytes<0x7632>(rounded(bits_of(low)), rounded(bits_of(high)));
+}
+
+// Words<Bytes>::type moves that many bytes in one aligned access.
+template <int Bytes> struct Words { typedef u32 type __attribute__((vector_size(Bytes), may_alias)); };
+template <> struct Words<2> { typedef u16 type __attribute__((may_alias)); };
+template <> struct Words<1> { typedef u8 type; };
+
+template <int Bytes, Use> DEVICE void load(bool wanted, u64 address, u32 *w) {
+  typedef typename Words<Bytes>::type T;
+  T x = {};
+  if (wanted) x = *(const GLOBAL T *)aligned<Bytes>(address);
+  if constexpr (Bytes < 4) w[0] = x;
+  else __builtin_memcpy(w, &x, Bytes);
+}
+
+template <int Bytes> DEVICE void store(bool wanted, u64 address, const u32 *w) {
+  typedef typename Words<Bytes>::type T;
+  T x;
+  if constexpr (Bytes < 4) x = T(w[0]);
+  else __builtin_memcpy(&x, w, Bytes);
+  if (wanted) *(GLOBAL T *)aligned<Bytes>(address) = x;
+}
