@@ -52,15 +52,19 @@ func weightiest(errs []error) error {
 
 // settle ends the group over err, and returns the group's first failure.
 func (c *Call) settle(err error) error {
-	g := c.g
-	var s stall
-	switch {
-	case errors.As(err, &s):
-		return g.fail(transport.Timeout, s.peer, fmt.Sprintf("%s: %v within %v", c.op.name, s, time.Since(c.start).Round(time.Millisecond)))
-	case errors.Is(err, context.DeadlineExceeded):
-		return g.fail(transport.Timeout, g.rank, c.op.name+": "+err.Error())
-	case errors.Is(err, context.Canceled):
-		return g.fail(transport.Canceled, g.rank, c.op.name+": "+err.Error())
+	if s, ok := errors.AsType[stall](err); ok {
+		return c.g.fail(transport.Timeout, s.peer, fmt.Sprintf("%s: %v within %v", c.op.name, s, time.Since(c.start).Round(time.Millisecond)))
 	}
-	return g.Abort(c.op.name, err)
+	return c.g.Settle(c.op.name, err)
+}
+
+// Settle is Abort for the error of a wait, which a context may have ended.
+func (g *Group) Settle(what string, err error) error {
+	switch {
+	case errors.Is(err, context.DeadlineExceeded):
+		return g.fail(transport.Timeout, g.rank, what+": "+err.Error())
+	case errors.Is(err, context.Canceled):
+		return g.fail(transport.Canceled, g.rank, what+": "+err.Error())
+	}
+	return g.Abort(what, err)
 }

@@ -62,6 +62,9 @@ func newOp(name, terms string) *Op {
 	return &Op{name: name, text: text, digest: digest.Sum64()}
 }
 
+// Name is the operation, such as "pooled forward".
+func (op *Op) Name() string { return op.name }
+
 // Buffer is a tensor in host or device memory.
 type Buffer struct {
 	Host  []float32 // nil on a device

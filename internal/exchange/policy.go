@@ -68,6 +68,18 @@ func (g *Group) Policy(ctx context.Context, e Engine, name string) (Policy, erro
 	return policy, nil
 }
 
+// Resolved returns the policy that earlier calls used for a name, or nil.
+func (g *Group) Resolved(name, kernel string) Policy {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for key, policy := range g.policies {
+		if key.name == normalize(name) && key.kernel == kernel {
+			return policy
+		}
+	}
+	return nil
+}
+
 func (g *Group) resolve(ctx context.Context, e Engine, name string, resolver Resolver) (Policy, error) {
 	auto := strings.HasPrefix(name, "auto")
 	switch {
