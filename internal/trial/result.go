@@ -1,0 +1,88 @@
+package trial
+
+import (
+	"context"
+	"encoding/json"
+	"math"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/mxcomm/mxcomm/all2all"
+)
+
+// Result is what a trial measured on one rank or, after Merge, on several.
+type Result struct {
+	RawBytes, EncodedBytes, WireBytes int64
+	Kernel                            string
+	// Step is the median time of forward and backward together.
+	Step              time.Duration
+	Forward, Backward Pass
+}
+
+// Pass is one direction of a trial.
+type Pass struct {
+	Codec string
+	Time  time.Duration // median
+	// Noise and Signal are sums of squares, over the values that arrived finite.
+	Noise, Signal float64
+	// NonFinite values arrived as NaN or infinity. Wrong ones are not what a
+	// round trip through the codec gives.
+	NonFinite, Wrong int64
+}
+
+// RelError is the norm of the error over the norm of the signal.
+func (p Pass) RelError() float64 {
+	if p.Signal == 0 {
+		return 0
+	}
+	return math.Sqrt(p.Noise / p.Signal)
+}
+
+// Wrong counts the wrong values of both directions.
+func (r Result) Wrong() int64 { return r.Forward.Wrong + r.Backward.Wrong }
+
+// Merge adds up ranks' counts, and takes the slowest rank's times.
+func Merge(ranks []Result) Result {
+	total, kernels := ranks[0], []string{ranks[0].Kernel}
+	for _, r := range ranks[1:] {
+		total.RawBytes += r.RawBytes
+		total.EncodedBytes += r.EncodedBytes
+		total.WireBytes += r.WireBytes
+		total.Step = max(total.Step, r.Step)
+		total.Forward.merge(r.Forward)
+		total.Backward.merge(r.Backward)
+		if !slices.Contains(kernels, r.Kernel) {
+			kernels = append(kernels, r.Kernel)
+		}
+	}
+	total.Kernel = strings.Join(kernels, ", ")
+	return total
+}
+
+// Total merges every rank's result, on every rank.
+func Total(ctx context.Context, g *all2all.Group, own Result) (Result, error) {
+	text, err := json.Marshal(own)
+	if err != nil {
+		return Result{}, err
+	}
+	texts, err := g.Share(ctx, text)
+	if err != nil {
+		return Result{}, err
+	}
+	ranks := make([]Result, len(texts))
+	for rank, text := range texts {
+		if err := json.Unmarshal(text, &ranks[rank]); err != nil {
+			return Result{}, err
+		}
+	}
+	return Merge(ranks), nil
+}
+
+func (p *Pass) merge(q Pass) {
+	p.Time = max(p.Time, q.Time)
+	p.Noise += q.Noise
+	p.Signal += q.Signal
+	p.NonFinite += q.NonFinite
+	p.Wrong += q.Wrong
+}
