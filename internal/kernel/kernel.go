@@ -1,7 +1,20 @@
 // Package kernel encodes and decodes host memory.
+//
+// reference.go is the portable kernel, which defines every result. The tuned
+// kernels share one skeleton: tile.go cuts a piece into tiles that fit the
+// first-level cache, and hands them to the assembly that gen writes.
 package kernel
 
-import "github.com/mxcomm/mxcomm/internal/format"
+//go:generate go run -C gen .
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"sync"
+
+	"github.com/mxcomm/mxcomm/internal/format"
+)
 
 // Call is one checked request to encode or decode.
 type Call struct {
@@ -20,17 +33,42 @@ type Call struct {
 
 func (c *Call) termBytes() int { return len(c.Data) / c.Terms }
 
+// kernel is one implementation of all the codecs.
+type kernel struct {
+	name string
+	simd *simd // Nil for the reference.
+}
+
+// available lists the kernels that this CPU runs, fastest first.
+func available() []kernel { return append(tunedKernels(), kernel{name: "scalar"}) }
+
+const variable = "MXCOMM_KERNEL"
+
+var chosen = sync.OnceValues(func() (kernel, error) { return choose(os.Getenv(variable)) })
+
+func choose(setting string) (kernel, error) {
+	var names []string
+	for _, k := range available() {
+		if want := strings.TrimSpace(setting); want == "" || strings.EqualFold(want, k.name) {
+			return k, nil
+		}
+		names = append(names, k.name)
+	}
+	return kernel{}, fmt.Errorf("%s=%q is no kernel that this CPU can run; it runs %s",
+		variable, setting, strings.Join(names, ", "))
+}
+
 // Name is the kernel in use.
-func Name() (string, error) { return "scalar", nil }
+func Name() (string, error) {
+	k, err := chosen()
+	return k.name, err
+}
 
 // Run carries out a call on pieces that have passed format's Check.
 func Run(c Call, pieces []format.Piece) error {
-	at := 0
-	for _, p := range pieces {
-		if !p.Empty() {
-			c.reference(p, at)
-			at += c.Spec.Size(p.Rows, p.Cols)
-		}
+	k, err := chosen()
+	if err == nil {
+		k.run(&c, pieces)
 	}
-	return nil
+	return err
 }

@@ -1,0 +1,13 @@
+#include "textflag.h"
+
+TEXT ·getControl(SB), NOSPLIT, $0-4
+	STMXCSR ret+0(FP)
+	RET
+
+TEXT ·setControl(SB), NOSPLIT, $0-4
+	LDMXCSR bits+0(FP)
+	RET
+
+TEXT ·fence(SB), NOSPLIT, $0-0
+	SFENCE
+	RET

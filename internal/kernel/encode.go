@@ -1,0 +1,154 @@
+package kernel
+
+import (
+	"math"
+	"slices"
+
+	"github.com/mxcomm/mxcomm/internal/format"
+)
+
+func (w *worker) encodeBlock() int { return 8 * w.simd.lanes }
+
+func (w *worker) encodeTile(t *tile) {
+	var src view
+	if w.castsDirectly() {
+		src = t.in(w.Tensor, w.DType)
+	} else {
+		src = w.source(t)
+	}
+	if w.isCast() {
+		dst := w.inData(t, t.at)
+		dst.stream = w.stream
+		w.move(w.storeOp(), 1, &dst, &src, t.Rows, t.Cols)
+	} else {
+		w.encodeGroups(t, &src)
+	}
+	if w.Residual != nil {
+		decoded, residual := w.inStage(&w.spare), t.in(bytesOf(w.Residual), format.Float32)
+		w.decodeTo(&decoded, t, 0)
+		w.move(add, -1, &src, &decoded, t.Rows, t.Cols)
+		w.move(keepFinite, 1, &residual, &src, t.Rows, t.Cols)
+	}
+}
+
+// storeOp is the move that stores a call's final values.
+func (w *worker) storeOp() moveOp {
+	switch {
+	case w.copiesBits():
+		return copyBits
+	case w.Add:
+		return add
+	default:
+		return multiply
+	}
+}
+
+// source is a tile's inputs as float32 in whole groups: the tensor itself
+// where that will do, and else a staged copy.
+func (w *worker) source(t *tile) view {
+	src := t.in(w.Tensor, w.DType)
+	if w.Residual == nil && w.fits(w.encodeBlock()) {
+		return src
+	}
+	// Moves leave the fill alone, and the first tile of a width has the most rows.
+	if w.staged != w.cols && !w.zeroFilled {
+		clear(w.stage[:t.Rows*w.staged])
+		w.zeroFilled = true
+	}
+	staged, op := w.inStage(&w.stage), multiply
+	if w.DType == format.Float32 {
+		op = copyBits
+	}
+	w.move(op, 1, &staged, &src, t.Rows, t.Cols)
+	if w.Residual != nil {
+		residual := t.in(bytesOf(w.Residual), format.Float32)
+		w.move(add, w.Factor, &staged, &residual, t.Rows, t.Cols)
+	}
+	return staged
+}
+
+func (w *worker) encodeGroups(t *tile, src *view) {
+	a := &w.args
+	start, reach := w.shape(src, t.Rows, w.encodeBlock())
+	a.src, a.srcAhead = start, src.ahead
+	// A routine may run over into the bytes of later tiles, but no further.
+	dst, direct := w.scratch[:], t.at+reach <= w.end && t.scaleAt == 0
+	if direct {
+		dst = w.Data[t.at:]
+	}
+	dst = dst[:reach]
+	if w.Spec.Kind() == format.MX4 {
+		w.encodeMX4(dst, t)
+	} else {
+		w.encodeScaled(dst, t)
+	}
+	if !direct {
+		copy(w.Data[t.at:][:w.size(t)], dst)
+	}
+}
+
+func (w *worker) encodeMX4(dst []byte, t *tile) {
+	a := &w.args
+	a.dst, a.scaleAdd = address(dst), w.Spec.ScaleAdd()
+	if !w.Spec.Stochastic() {
+		w.simd.encodeMX4[w.group/16](a)
+		return
+	}
+	w.setSeeds(t)
+	a.aux = address(w.seeds[:])
+	a.keyLow, a.keyHigh = uint32(w.Key)+uint32(t.Offset)*format.DrawStep, uint32(w.Key>>32)
+	w.simd.ditherMX4[w.group/16](a)
+}
+
+// setSeeds gives each staged value the part of format.Draw's first step that
+// comes from its place in the tile.
+func (w *worker) setSeeds(t *tile) {
+	width, stride := w.staged, t.Stride
+	if t.Rows == 1 && w.seedsFor != [2]int{width, stride} {
+		width, stride = tileValues, 0
+	}
+	if w.seedsFor == [2]int{width, stride} {
+		return
+	}
+	w.seedsFor = [2]int{width, stride}
+	for row := range tileValues / width {
+		for col := range width {
+			w.seeds[row*width+col] = uint32(row*stride+col) * format.DrawStep
+		}
+	}
+}
+
+func (w *worker) encodeScaled(dst []byte, t *tile) {
+	a, kind, groups := &w.args, w.Spec.Kind(), t.Rows*w.groups
+	a.aux, a.scales = address(w.inverses[:groups]), address(w.scales[:groups])
+	if t.scaleAt != 0 {
+		w.scales[0] = load(w.Data[t.scaleAt:], format.Float32, 0)
+		w.inverses[0], a.sawNaN = 1/w.scales[0], 1
+	} else {
+		a.dst = address(w.spare[:])
+		w.codec.peaks(a)
+		src, count := a.src, a.count
+		a.src, a.dst, a.count = a.dst, a.scales, groups
+		a.factor, a.maxScale, a.sawNaN = kind.Largest(), kind.MaxScale(), 0
+		w.codec.scales(a)
+		a.src, a.count = src, count
+	}
+	a.dst = address(dst)
+	w.codec.quantize[kind](a)
+	if a.sawNaN != 0 {
+		for i, scale := range w.scales[:groups] {
+			if math.Float32bits(scale) == format.NaN32 {
+				clear(dst[i*w.groupBytes:][:w.group])
+			}
+		}
+	}
+}
+
+// tilePeak is the largest magnitude of a tile that is one group.
+func (w *worker) tilePeak(t *tile) uint32 {
+	src, a := w.source(t), &w.args
+	a.src, _ = w.shape(&src, 1, 0)
+	a.dst = address(w.lanePeaks[:])
+	w.codec.peaks(a)
+	return slices.Max(w.lanePeaks[:w.codec.lanes])
+}

@@ -1,0 +1,136 @@
+package main
+
+// vec is a vector of 32-bit lanes: virtual registers, or a constant. Only NEON
+// uses the second register. Shuffles stay within quads, the 128-bit parts of a
+// vector, unless they say otherwise.
+type vec struct {
+	regs     [2]int
+	constant string
+}
+
+// mask is the result of a comparison.
+type mask vec
+
+// reg is a general-purpose register.
+type reg string
+
+// mem is an address.
+type mem struct {
+	base   reg
+	offset int
+}
+
+// op is an operation on two vectors, a and b. Lanes are 32 bits wide unless the name ends in a width.
+type op int
+
+const (
+	and op = iota
+	or
+	xor
+	add
+	sub
+	mul
+	maximum // Signed.
+	minimum // Signed.
+	fadd
+	fsub
+	fmul
+	fdiv
+	addSat16 // Unsigned, as are the next four.
+	subSat16
+	subSat8
+	min16
+	min8
+	evens   // The even lanes of a, then of b.
+	odds    // The odd lanes of a, then of b.
+	pack16  // The lanes of a, then of b, as 16 bits, which they must fit.
+	pack8   // The 16-bit lanes of a, then of b, as bytes, which they must fit.
+	signs16 // Like pack16, but keeps only each lane's sign.
+	signs8  // Like pack8, but keeps only each lane's sign.
+	lookup8 // The bytes of a at the indices b, or 0 for the index 0x80.
+	greater // For compare: signed.
+	equal   // For compare.
+	fequal  // For compare.
+	left    // For shift.
+	right   // For shift: unsigned.
+	right16 // For shift: unsigned.
+	toInt   // For convert: to nearest, ties to even.
+	toFloat // For convert.
+)
+
+// cell is how memory holds a lane.
+type cell int
+
+const (
+	f32  cell = iota // All of it.
+	bf16             // The high half, not rounded.
+	f16              // The float as an IEEE half.
+	i8               // The low byte; loads extend its sign.
+)
+
+func (c cell) size() int { return [...]int{4, 2, 2, 1}[c] }
+
+// machine is what an instruction set must provide.
+type machine interface {
+	scalarMachine
+
+	// loadConstant fills a virtual register from the pool.
+	loadConstant(r, offset int)
+
+	load(c cell, from mem) vec
+	store(c cell, v vec, to mem, stream bool)
+	// spread gives an equal share of the lanes the 32 bits at each address.
+	spread(from ...mem) vec
+	// storeQuads stores each quad step bytes after the one before.
+	storeQuads(v vec, to mem, step int)
+
+	assign(to, from vec)
+	do(o op, a, b vec) vec
+	shift(o op, a vec, bits int) vec
+	convert(o op, a vec) vec
+	// orAnd is a | b&c.
+	orAnd(a, b, c vec) vec
+	xor3(a, b, c vec) vec
+	// highHalves puts the high 16 bits of each lane of a below those of b.
+	highHalves(a, b vec) vec
+
+	compare(o op, a, b vec) mask
+	pick(m mask, yes, no vec) vec
+	jumpIfNone(m mask, label string)
+
+	// permute gives lane i the lane from(i) of the whole vector.
+	permute(a vec, from func(i int) int) vec
+	// splitQuads is the even quads of a, then of b, and likewise the odd ones.
+	splitQuads(a, b vec) (even, odd vec)
+	// packNibbles packs the 4-bit codes of eight vectors, in their order. In
+	// a, byte 4i+k of quad q is the code of lane 4q+k of vector i, and b holds
+	// vectors 4 to 7.
+	packNibbles(a, b vec) vec
+	// scaleFP4 multiplies FP4 codes by a scale. Lane i takes its code from
+	// nibble i%8 of its own bits. The code of -0 gives +0.
+	scaleFP4(codes, scale vec) vec
+}
+
+// scalarMachine is what a kernel needs for its loops and addresses.
+type scalarMachine interface {
+	enter()
+	leave()
+	// arg loads a 64-bit field of args into a new register.
+	arg(field string) reg
+	// argLanes gives every lane a 32-bit field of args.
+	argLanes(field string) vec
+	// raise sets a 32-bit field of args to 1.
+	raise(field string)
+	addArg(r reg, field string)
+	clone(r reg) reg
+	advance(r reg, bytes int)
+	// entry is the address of the 32-bit entry of a table that a byte selects.
+	entry(table reg, index mem) mem
+	copy32(to, from mem)
+	// prefetch fetches the line that is ahead bytes past an address.
+	prefetch(at mem, ahead reg)
+	// countDown subtracts from a register, and jumps while it stays positive.
+	countDown(r reg, by int, label string)
+	jumpIfBelow(a, b reg, label string)
+	jump(label string)
+}

@@ -1,0 +1,318 @@
+package main
+
+import (
+	"fmt"
+	"math"
+	"strings"
+)
+
+// x86 is AVX2 with FMA and F16C, or AVX-512 F, BW, DQ and VL. AX points to the
+// args, and DX is scratch.
+type x86 struct {
+	p       *program
+	wide    bool // AVX-512
+	masks   int  // Mask registers are taken in turn.
+	entries []reg
+}
+
+func newX86(p *program) machine {
+	p.free = []reg{"SI", "DI", "BX", "CX", "R8", "R9", "R10", "R11", "R12", "R13", "R14"}
+	return &x86{p: p, wide: p.lanes == 16}
+}
+
+var x86Names = map[op]string{
+	and: "VANDPS", or: "VORPS", xor: "VXORPS", add: "VPADDD", sub: "VPSUBD", mul: "VPMULLD",
+	maximum: "VPMAXSD", minimum: "VPMINSD", fadd: "VADDPS", fsub: "VSUBPS", fmul: "VMULPS", fdiv: "VDIVPS",
+	addSat16: "VPADDUSW", subSat16: "VPSUBUSW", subSat8: "VPSUBUSB", min16: "VPMINUW", min8: "VPMINUB",
+	evens: "VSHUFPS $0x88,", odds: "VSHUFPS $0xDD,", lookup8: "VPSHUFB",
+	pack16: "VPACKUSDW", pack8: "VPACKUSWB", signs16: "VPACKSSDW", signs8: "VPACKSSWB",
+	greater: "VPCMPGTD", equal: "VPCMPEQD", fequal: "VCMPPS $0,",
+	left: "VPSLLD", right: "VPSRLD", right16: "VPSRLW", toInt: "VCVTPS2DQ", toFloat: "VCVTDQ2PS",
+}
+
+func (m mem) String() string { return fmt.Sprintf("%d(%s)", m.offset, m.base) }
+
+// Operands of ins that are not plain vecs.
+type (
+	orMemory vec // May be read from the pool.
+	xmm      vec // The low 128 bits.
+	ymm      vec // The low 256 bits.
+)
+
+// ins emits an instruction, with operands in the assembler's order.
+func (x *x86) ins(name string, operands ...any) {
+	full := "Y"
+	if x.wide {
+		full = "Z"
+	}
+	var regs []int
+	parts := make([]string, len(operands))
+	for i, operand := range operands {
+		v, prefix := vec{}, full
+		switch o := operand.(type) {
+		case vec:
+			v = o
+		case xmm:
+			v, prefix = vec(o), "X"
+		case ymm:
+			v, prefix = vec(o), "Y"
+		case orMemory:
+			if v = vec(o); v.constant != "" && x.p.hoisted[v.constant] == 0 {
+				x.p.use(v.constant)
+				parts[i] = fmt.Sprintf("pool<>+%d(SB)", x.p.pool.offset(v.constant))
+				continue
+			}
+		default:
+			parts[i] = fmt.Sprint(o)
+			continue
+		}
+		if v.constant != "" {
+			v.regs[0] = x.p.inRegister(v.constant)
+		}
+		parts[i], regs = prefix+"%d", append(regs, v.regs[0])
+	}
+	x.p.emit(func(physical []int) string {
+		if name == "VMOVAPS" && len(physical) == 2 && physical[0] == physical[1] {
+			return ""
+		}
+		numbers := make([]any, len(physical))
+		for i, n := range physical {
+			numbers[i] = n
+		}
+		return fmt.Sprintf("\t"+name+" "+strings.Join(parts, ", "), numbers...)
+	}, regs...)
+}
+
+func (x *x86) fresh() vec { return vec{regs: [2]int{x.p.newVirtual()}} }
+
+// result emits an instruction whose last operand is a new vector.
+func (x *x86) result(name string, operands ...any) vec {
+	v := x.fresh()
+	x.ins(name, append(operands, v)...)
+	return v
+}
+
+// update emits an instruction that overwrites its last operand, on a copy of v.
+func (x *x86) update(name string, v vec, operands ...any) vec {
+	v = x.result("VMOVAPS", v)
+	x.ins(name, append(operands, v)...)
+	return v
+}
+
+func (x *x86) loadConstant(r, offset int) {
+	x.ins("VMOVUPS", fmt.Sprintf("pool<>+%d(SB)", offset), vec{regs: [2]int{r}})
+}
+
+func (x *x86) load(c cell, from mem) vec {
+	v := x.result([...]string{f32: "VMOVUPS", bf16: "VPMOVZXWD", f16: "VCVTPH2PS", i8: "VPMOVSXBD"}[c], from)
+	if c == bf16 {
+		return x.shift(left, v, 16)
+	}
+	return v
+}
+
+func (x *x86) store(c cell, v vec, to mem, stream bool) {
+	move, narrow := "VMOVUPS", x.fresh()
+	if stream {
+		move = "VMOVNTPS"
+	}
+	var half any = xmm(narrow)
+	if x.wide {
+		half = ymm(narrow)
+	}
+	switch {
+	case c == f32:
+		x.ins(move, v, to)
+	case c == f16:
+		x.ins("VCVTPS2PH $0,", v, half)
+		x.ins(move, half, to)
+	case c == bf16 && x.wide:
+		x.ins("VPMOVDW", x.shift(right, v, 16), half)
+		x.ins(move, half, to)
+	case c == bf16:
+		v = x.do(lookup8, v, x.p.bytes(func(i int) int { return i%8/2*4 + 2 + i%2 }))
+		x.ins(move, xmm(x.result("VPERMQ $8,", v)), to)
+	case x.wide:
+		x.ins("VPMOVDB", v, to)
+	default:
+		v = x.do(lookup8, v, x.p.bytes(func(i int) int { return i % 4 * 4 }))
+		x.ins("VMOVD", xmm(v), to)
+		x.ins("VEXTRACTI128 $1,", v, xmm(narrow))
+		x.ins("VMOVD", xmm(narrow), mem{to.base, to.offset + 4})
+	}
+}
+
+func (x *x86) spread(from ...mem) vec {
+	v := x.result("VBROADCASTSS", from[0])
+	if len(from) == 2 {
+		x.ins("VBROADCASTSS", from[1], "K7", v)
+	}
+	return v
+}
+
+func (x *x86) storeQuads(v vec, to mem, step int) {
+	extract := "VEXTRACTI128"
+	if x.wide {
+		extract = "VEXTRACTI32X4"
+	}
+	x.ins("VMOVUPS", xmm(v), to)
+	for q := 1; q < x.p.lanes/4; q++ {
+		x.ins(fmt.Sprintf("%s $%d,", extract, q), v, mem{to.base, to.offset + q*step})
+	}
+}
+
+func (x *x86) assign(to, from vec) { x.ins("VMOVAPS", from, to) }
+
+func (x *x86) do(o op, a, b vec) vec { return x.result(x86Names[o], orMemory(b), a) }
+
+func (x *x86) shift(o op, a vec, bits int) vec {
+	return x.result(fmt.Sprintf("%s $%d,", x86Names[o], bits), a)
+}
+
+func (x *x86) convert(o op, a vec) vec { return x.result(x86Names[o], a) }
+
+func (x *x86) orAnd(a, b, c vec) vec {
+	if x.wide {
+		return x.update("VPTERNLOGD $0xF8,", a, orMemory(c), b)
+	}
+	return x.do(or, a, x.do(and, b, c))
+}
+
+func (x *x86) xor3(a, b, c vec) vec {
+	if x.wide {
+		return x.update("VPTERNLOGD $0x96,", a, orMemory(c), b)
+	}
+	return x.do(xor, a, x.do(xor, b, c))
+}
+
+func (x *x86) highHalves(a, b vec) vec {
+	a = x.shift(right, a, 16)
+	if x.wide {
+		return x.orAnd(a, b, x.p.splat(0xFFFF0000))
+	}
+	return x.result("VPBLENDW $0xAA,", b, a)
+}
+
+func maskRegister(m mask) string { return fmt.Sprint("K", m.regs[0]) }
+
+func (x *x86) compare(o op, a, b vec) mask {
+	if !x.wide {
+		return mask(x.do(o, a, b))
+	}
+	x.masks = x.masks%6 + 1
+	m := mask{regs: [2]int{x.masks}}
+	x.ins(x86Names[o], orMemory(b), a, maskRegister(m))
+	return m
+}
+
+func (x *x86) pick(m mask, yes, no vec) vec {
+	if x.wide {
+		return x.result("VPBLENDMD", orMemory(yes), no, maskRegister(m))
+	}
+	return x.result("VBLENDVPS", vec(m), orMemory(yes), no)
+}
+
+func (x *x86) jumpIfNone(m mask, label string) {
+	if x.wide {
+		x.ins("KORTESTW", maskRegister(m), maskRegister(m))
+	} else {
+		x.ins("VTESTPS", vec(m), vec(m))
+	}
+	x.p.line("JEQ %s", label)
+}
+
+func (x *x86) permute(a vec, from func(int) int) vec {
+	return x.result("VPERMD", a, x.p.table(func(i int) uint32 { return uint32(from(i)) }))
+}
+
+func (x *x86) splitQuads(a, b vec) (even, odd vec) {
+	if x.wide {
+		return x.result("VSHUFI32X4 $0x88,", b, a), x.result("VSHUFI32X4 $0xDD,", b, a)
+	}
+	return x.result("VINSERTI128 $1,", xmm(b), a), x.result("VPERM2I128 $0x31,", b, a)
+}
+
+func (x *x86) packNibbles(a, b vec) vec {
+	weights := orMemory(x.p.splat16(0x1001))
+	// The 16 bits at i in quad q are now quad q of vector i.
+	v := x.do(pack8, x.result("VPMADDUBSW", weights, a), x.result("VPMADDUBSW", weights, b))
+	if x.wide {
+		from := func(i int) uint32 { return uint32(i%4*8 + i/4) }
+		return x.result("VPERMW", v, x.p.table(func(i int) uint32 { return from(2*i) | from(2*i+1)<<16 }))
+	}
+	return x.do(lookup8, x.result("VPERMQ $0xD8,", v), x.p.bytes(func(i int) int { return i/2%2*8 + i/4*2 + i%2 }))
+}
+
+func (x *x86) scaleFP4(codes, scale vec) vec {
+	codes = x.result("VPSRLVD", orMemory(x.p.table(func(i int) uint32 { return uint32(i % 8 * 4) })), codes)
+	if x.wide {
+		values := x.p.table(func(i int) uint32 { return math.Float32bits(fp4Values[i]) })
+		return x.do(fmul, x.result("VPERMPS", orMemory(values), codes), scale)
+	}
+	// The table has room for the magnitudes only. Shifting the code to the top
+	// brings its sign, and three bits that the table's entries cancel.
+	values := x.p.table(func(i int) uint32 { return math.Float32bits(fp4Values[i]) ^ uint32(i)<<28 })
+	v := x.do(xor, x.result("VPERMPS", orMemory(values), codes), x.shift(left, codes, 28))
+	return x.update("VFMADD213PS", v, orMemory(x.p.splat(0)), scale)
+}
+
+func (x *x86) enter() {
+	x.p.line("MOVQ a+0(FP), AX")
+	if x.wide {
+		x.p.line("MOVL $0xFF00, DX") // For spread: the upper half of the lanes.
+		x.p.line("KMOVW DX, K7")
+	}
+}
+
+func (x *x86) leave() {
+	x.p.line("VZEROUPPER")
+	x.p.line("RET")
+}
+
+func (x *x86) arg(field string) reg {
+	r := x.p.newReg()
+	x.p.line("MOVQ args_%s(AX), %s", field, r)
+	return r
+}
+
+func (x *x86) argLanes(field string) vec { return x.result("VBROADCASTSS", "args_"+field+"(AX)") }
+
+func (x *x86) raise(field string) { x.p.line("MOVL $1, args_%s(AX)", field) }
+
+func (x *x86) addArg(r reg, field string) { x.p.line("ADDQ args_%s(AX), %s", field, r) }
+
+func (x *x86) clone(r reg) reg {
+	c := x.p.newReg()
+	x.p.line("MOVQ %s, %s", r, c)
+	return c
+}
+
+func (x *x86) advance(r reg, bytes int) { x.p.line("ADDQ $%d, %s", bytes, r) }
+
+func (x *x86) entry(table reg, index mem) mem {
+	if x.entries == nil {
+		x.entries = []reg{"DX", x.p.newReg()}
+	}
+	x.entries[0], x.entries[1] = x.entries[1], x.entries[0] // A spread takes up to two.
+	x.p.line("MOVBLZX %v, %s", index, x.entries[0])
+	return mem{base: table + ")(" + x.entries[0] + "*4"}
+}
+
+func (x *x86) copy32(to, from mem) {
+	x.p.line("MOVL %v, DX", from)
+	x.p.line("MOVL DX, %v", to)
+}
+
+func (x *x86) prefetch(at mem, ahead reg) { x.p.line("PREFETCHT0 %v(%s*1)", at, ahead) }
+
+func (x *x86) countDown(r reg, by int, label string) {
+	x.p.line("SUBQ $%d, %s", by, r)
+	x.p.line("JGT %s", label)
+}
+
+func (x *x86) jumpIfBelow(a, b reg, label string) {
+	x.p.line("CMPQ %s, %s", a, b)
+	x.p.line("JCS %s", label)
+}
+
+func (x *x86) jump(label string) { x.p.line("JMP %s", label) }
