@@ -23,7 +23,7 @@ func Survey(ctx context.Context, g *exchange.Group, e exchange.Engine) (*topolog
 	if err := g.Barrier(ctx, "timing the codecs"); err != nil {
 		return nil, err
 	}
-	if err := survey.TimeCPU(ctx, codecs); err != nil {
+	if err := timeCodecs(ctx, e, codecs); err != nil {
 		return nil, err
 	}
 	job, err := describe(ctx, g, e, codecs)
@@ -48,6 +48,9 @@ func describe(ctx context.Context, g *exchange.Group, e exchange.Engine, codecs 
 		return nil, err
 	}
 	part.Codecs = codecs
+	if err := place(part, e); err != nil {
+		return nil, err
+	}
 	data, err := json.Marshal(part)
 	if err != nil {
 		return nil, err

@@ -1,0 +1,22 @@
+package nvml_test
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/mxcomm/mxcomm/nvml"
+	"github.com/mxcomm/mxcomm/topology"
+)
+
+func ExampleProbe() {
+	devices, err := nvml.Probe()
+	switch {
+	case errors.Is(err, topology.ErrAbsent):
+		fmt.Println("no NVIDIA GPU:", err)
+	case err != nil:
+		fmt.Println("the list may be incomplete:", err)
+	}
+	for _, d := range devices {
+		fmt.Println(d.Index, d.Name, d.Arch, d.PCI)
+	}
+}
