@@ -15,6 +15,7 @@ import (
 
 	"github.com/mxcomm/mxcomm"
 	"github.com/mxcomm/mxcomm/all2all"
+	"github.com/mxcomm/mxcomm/all2all/device"
 	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/internal/driver"
 	"github.com/mxcomm/mxcomm/internal/exchange"
@@ -35,7 +36,7 @@ func (f *jobFlags) add(cmd *cobra.Command) {
 	flags.IntVar(&f.local, "local", 0, "start this many ranks on loopback; without it, be one rank of a job")
 	flags.StringVar(&f.device, "device", "cpu", "where the tensors are: cpu, cuda or hip")
 	flags.StringVar(&f.transport, "transport", "grpc", "what moves the bytes: grpc or, between GPUs, nccl (RCCL on hip)")
-	flags.DurationVar(&f.timeout, "timeout", 30*time.Second, "limit for joining, and for each exchange")
+	flags.DurationVar(&f.timeout, "timeout", 30*time.Second, "limit for joining, and for each exchange; or MXCOMM_TIMEOUT")
 	flags.BoolVar(&f.insecure, "insecure", false, "listen beyond loopback without MXCOMM_SECRET")
 	flags.BoolVar(&f.json, "json", false, "print one JSON value")
 }
@@ -57,6 +58,9 @@ func (f *jobFlags) check(cmd *cobra.Command) error {
 		return errors.New("--transport nccl moves GPU memory: add --device cuda or --device hip")
 	case f.timeout <= 0:
 		return fmt.Errorf("--timeout is %v, and must be positive", f.timeout)
+	}
+	if !cmd.Flags().Changed("timeout") && strings.TrimSpace(os.Getenv("MXCOMM_TIMEOUT")) != "" {
+		f.timeout = 0 // Join reads the variable
 	}
 	_, err := compress.Kernel()
 	return err
@@ -100,7 +104,19 @@ func (f *jobFlags) asRank(ctx context.Context, body func(context.Context, *all2a
 	if f.device == "cpu" {
 		return errors.Join(blame(group, body(ctx, group, trial.Host{Group: group})), group.Close())
 	}
-	return errors.Join(errors.New("this build exchanges host buffers only"), group.Close())
+	gpu, err := mxcomm.OpenGPU(f.device)
+	if err != nil {
+		return errors.Join(blame(group, err), group.Close())
+	}
+	route := device.Staged
+	if f.transport == "nccl" {
+		route = device.NCCL
+	}
+	onGPU, err := device.NewGroup(ctx, group, gpu, route)
+	if err == nil {
+		err = blame(group, body(ctx, group, trial.GPU{Group: onGPU, Device: gpu}))
+	}
+	return errors.Join(err, group.Close(), gpu.Close())
 }
 
 // blame tells the other ranks of this one's error, if any.

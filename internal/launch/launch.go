@@ -58,12 +58,12 @@ func (j Job) Run(ctx context.Context, logs io.Writer) error {
 	if j.Ranks < 1 || j.Ranks > MaxRanks {
 		return fmt.Errorf("a local job has 1 to %d ranks, not %d", MaxRanks, j.Ranks)
 	}
-	port, err := freePort()
+	port, err := FreePort()
 	if err != nil {
 		return err
 	}
 	shared := append(os.Environ(), marker+"=1", "WORLD_SIZE="+strconv.Itoa(j.Ranks), "LOCAL_WORLD_SIZE="+strconv.Itoa(j.Ranks),
-		"MASTER_ADDR=127.0.0.1", "MASTER_PORT="+strconv.Itoa(port), "MXCOMM_SECRET="+rand.Text())
+		"MXCOMM_SEED=127.0.0.1:"+strconv.Itoa(port), "MXCOMM_DATA_ADDR=127.0.0.1", "MXCOMM_SECRET="+rand.Text())
 	running, stop := context.WithCancel(ctx)
 	defer stop()
 	outputs, errs := make([]bytes.Buffer, j.Ranks), make([]error, j.Ranks)
@@ -129,8 +129,8 @@ func (j Job) runRank(ctx context.Context, rank int, env []string, output io.Writ
 	return collected
 }
 
-// freePort finds a port that gossip can take for both TCP and UDP.
-func freePort() (port int, err error) {
+// FreePort finds a port that gossip can take for both TCP and UDP.
+func FreePort() (port int, err error) {
 	for range 20 {
 		var tcp net.Listener
 		if tcp, err = net.Listen("tcp", "127.0.0.1:0"); err != nil {

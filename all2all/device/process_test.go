@@ -1,0 +1,136 @@
+package device_test
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/mxcomm/mxcomm"
+	"github.com/mxcomm/mxcomm/all2all"
+	"github.com/mxcomm/mxcomm/all2all/device"
+	"github.com/mxcomm/mxcomm/compress/gpu"
+	"github.com/mxcomm/mxcomm/internal/launch"
+	"github.com/mxcomm/mxcomm/internal/nccl"
+	"github.com/mxcomm/mxcomm/internal/nccl/nccltest"
+	"github.com/mxcomm/mxcomm/transport"
+)
+
+// TestNCCLProcesses runs two ranks as processes, which share GPU 0.
+func TestNCCLProcesses(t *testing.T) {
+	scenarios := func(t *testing.T, large int) {
+		t.Run("equal", func(t *testing.T) { twoRanks(t, "equal", large, 0) })
+		t.Run("mismatch", func(t *testing.T) { twoRanks(t, "mismatch", large, 0) })
+		t.Run("kill", func(t *testing.T) { twoRanks(t, string(transport.Lost), large, syscall.SIGKILL) })
+		t.Run("stop", func(t *testing.T) { twoRanks(t, string(transport.Timeout), large, syscall.SIGSTOP) })
+	}
+	t.Run("stand-in", func(t *testing.T) {
+		nccltest.Use(t)
+		scenarios(t, 1000)
+	})
+	t.Run("hardware", func(t *testing.T) {
+		open(t, "cuda")
+		if _, err := nccl.Load("cuda"); err != nil {
+			t.Skipf("not run on hardware: %v", err)
+		}
+		scenarios(t, 13_000_003)
+	})
+}
+
+// twoRanks sends rank 1 the signal, if any, once both are in their loops.
+func twoRanks(t *testing.T, scenario string, large int, signal syscall.Signal) {
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
+	defer cancel()
+	port := must(launch.FreePort())
+	var ranks [2]*exec.Cmd
+	var outputs [2]*bufio.Reader
+	for rank := range ranks {
+		cmd := exec.CommandContext(ctx, must(os.Executable()), "-test.run=^TestRankProcess$")
+		cmd.Env = append(os.Environ(), "SCENARIO="+scenario, fmt.Sprint("LARGE=", large), fmt.Sprint("RANK=", rank), "WORLD_SIZE=2",
+			fmt.Sprint("MXCOMM_SEED=127.0.0.1:", port), fmt.Sprint("NCCL_HOSTID=test-", rank), "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1")
+		outputs[rank] = bufio.NewReader(must(cmd.StdoutPipe()))
+		cmd.Stderr = cmd.Stdout
+		check(cmd.Start())
+		defer func() { _, _ = cmd.Process.Kill(), cmd.Wait() }()
+		ranks[rank] = cmd
+	}
+	survivors := ranks[:]
+	if signal != 0 {
+		if line, _ := outputs[1].ReadString('\n'); line != "looping\n" {
+			t.Fatalf("rank 1: %s%s", line, must(io.ReadAll(outputs[1])))
+		}
+		time.Sleep(100 * time.Millisecond)
+		check(ranks[1].Process.Signal(signal))
+		survivors = ranks[:1]
+	}
+	for rank, cmd := range survivors {
+		output := must(io.ReadAll(outputs[rank]))
+		if err := cmd.Wait(); err != nil {
+			t.Errorf("rank %d: %v", rank, err)
+		}
+		t.Logf("rank %d: %s", rank, output)
+	}
+}
+
+func TestRankProcess(t *testing.T) {
+	scenario := os.Getenv("SCENARIO")
+	if scenario == "" {
+		t.Skip("runs only as a child of TestNCCLProcesses")
+	}
+	var large int
+	must(fmt.Sscan(os.Getenv("LARGE"), &large))
+	d := open(t, "cuda")
+	g := must(mxcomm.Join(t.Context(), mxcomm.Config{Timeout: time.Minute}))
+	r := newRank(t, g, d, device.NCCL)
+	switch scenario {
+	case "equal":
+		r.everything(large)
+	case "mismatch":
+		values, _ := r.upload(make([]float32, 64+g.Rank()))
+		err := r.group.AllReduce(t.Context(), r.stream, values, values)
+		if err == nil || !strings.Contains(err.Error(), "64 values") || !strings.Contains(err.Error(), "65 values") {
+			t.Errorf("got %v, want both lengths", err)
+		}
+	default:
+		err := r.loopUntilFailure(large)
+		fmt.Println(err)
+		if failure, ok := errors.AsType[*transport.Error](err); !ok || failure.Rank != 1 || string(failure.Kind) != scenario {
+			t.Errorf("want rank 1 named, as %s", scenario)
+		}
+		// NCCL's kernels must have let go of the stream.
+		check(d.Synchronize(r.stream))
+	}
+	check(g.Close())
+}
+
+// loopUntilFailure keeps the stream full, so that the fault meets transfers
+// that are already on the GPU.
+func (r *rank) loopUntilFailure(values int) error {
+	src, _ := r.upload(make([]float32, 2*values))
+	dst, _ := r.upload(make([]float32, 2*values))
+	burst := func(limit time.Duration, dst, src gpu.Tensor) error {
+		ctx, cancel := context.WithTimeout(r.t.Context(), limit)
+		defer cancel()
+		for range 4 {
+			if err := r.group.AllToAll(ctx, r.stream, dst, src, all2all.Splits{}); err != nil {
+				return err
+			}
+		}
+		return r.group.Wait(r.t.Context())
+	}
+	check(burst(time.Minute, dst, src))
+	fmt.Println("looping")
+	for end := time.Now().Add(time.Minute); time.Now().Before(end); {
+		if err := burst(3*time.Second, dst, src); err != nil {
+			return err
+		}
+	}
+	return nil
+}

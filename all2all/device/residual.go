@@ -1,0 +1,65 @@
+package device
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"unsafe"
+
+	"github.com/mxcomm/mxcomm/internal/driver"
+	"github.com/mxcomm/mxcomm/internal/exchange"
+)
+
+// residual is error feedback that lives on the GPU, from its first use there
+// until the group closes or a host call wants it.
+type residual struct {
+	g *Group
+	block
+}
+
+func (e engine) Place(r *exchange.Residual) (exchange.Buffer, error) {
+	g := e.g
+	here, ok := r.Away.(*residual)
+	if !ok || here.g != g {
+		if err := r.Recall(); err != nil {
+			return exchange.Buffer{}, err
+		}
+		here = &residual{g: g}
+		err := g.using(func() error {
+			if err := here.grow(g.context, 4*len(r.Values)); err != nil {
+				return err
+			}
+			r.Away, g.residuals[r] = here, true
+			return g.copyAlone(func(s driver.Stream) error { return g.context.Upload(s, here.addr, bytesOf(r.Values)) })
+		})
+		if err != nil {
+			return exchange.Buffer{}, err
+		}
+	}
+	return exchange.Buffer{Addr: here.addr, Len: len(r.Values)}, nil
+}
+
+func (r *residual) Fetch(dst []float32) error {
+	g := r.g
+	ctx, cancel := context.WithTimeout(context.Background(), g.core.Timeout())
+	defer cancel()
+	if err := poll(ctx, nil, func() (bool, error) { return g.context.QueryEvent(g.last) }); err != nil {
+		return err
+	}
+	return g.copyAlone(func(s driver.Stream) error { return g.context.Download(s, bytesOf(dst), r.addr) })
+}
+
+func (r *residual) Free() error { return r.free(r.g.context) }
+
+// copyAlone finishes a copy on a stream of its own, where it waits for nothing.
+func (g *Group) copyAlone(enqueue func(driver.Stream) error) error {
+	s, err := g.context.NewStream()
+	if err != nil {
+		return err
+	}
+	return errors.Join(cmp.Or(enqueue(s), g.context.Synchronize(s)), g.context.DestroyStream(s))
+}
+
+func bytesOf(values []float32) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), 4*len(values))
+}

@@ -1,0 +1,96 @@
+// A stand-in for NCCL over the stand-in driver, whose device memory is the
+// host's. Each message is a file in the folder that the id names, so ranks may
+// be threads or processes. It is strict where NCCL would hang or corrupt.
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <list>
+#include <string>
+#include <unistd.h>
+#include <vector>
+
+namespace fs = std::filesystem;
+
+enum { success = 0, systemError = 2, invalidArgument = 4, invalidUsage = 5, inProgress = 7 };
+
+struct Id {
+  char folder[124];
+  uint32_t check;  // the last bytes, to show that all 128 were passed
+};
+struct Config {
+  size_t size;
+  unsigned magic, version;
+  int blocking;
+};
+struct Receive {
+  char *data;
+  size_t bytes;
+  fs::path file;
+};
+struct Comm {
+  fs::path folder;
+  int rank, error = success;
+  std::vector<int> sent, received;
+  std::list<Receive> waiting;
+
+  fs::path file(int from, int to, int number) const {
+    return folder / (std::to_string(from) + "-" + std::to_string(to) + "-" + std::to_string(number));
+  }
+};
+
+static thread_local int depth;
+
+static bool usable(const Comm *c, int type, int peer) {
+  return depth > 0 && type == 1 && peer >= 0 && peer < int(c->sent.size());
+}
+
+extern "C" {
+
+int ncclGetUniqueId(Id *id) {
+  snprintf(id->folder, sizeof id->folder, "%s/XXXXXX", getenv("MXCOMM_TEST_NCCL_FOLDER"));
+  id->check = 0x12345678;
+  return mkdtemp(id->folder) ? success : systemError;
+}
+
+int ncclCommInitRankConfig(Comm **out, int ranks, Id id, int rank, Config *config) {
+  if (id.check != 0x12345678 || rank >= ranks || config->size != sizeof *config || config->magic != 0xcafebeef || config->blocking)
+    return invalidArgument;
+  *out = new Comm{id.folder, rank, success, std::vector<int>(ranks), std::vector<int>(ranks), {}};
+  return inProgress;
+}
+
+int ncclGroupStart() { return ++depth, success; }
+int ncclGroupEnd() { return depth-- > 0 ? inProgress : invalidUsage; }
+
+int ncclSend(const char *data, size_t bytes, int type, int peer, Comm *c, void *) {
+  if (!usable(c, type, peer)) return invalidUsage;
+  fs::path file = c->file(c->rank, peer, c->sent[peer]++), part = file.string() + ".part";
+  std::ofstream(part, std::ios::binary).write(data, bytes);
+  return rename(part.c_str(), file.c_str()) ? systemError : success;
+}
+
+int ncclRecv(char *data, size_t bytes, int type, int peer, Comm *c, void *) {
+  if (!usable(c, type, peer)) return invalidUsage;
+  c->waiting.push_back({data, bytes, c->file(peer, c->rank, c->received[peer]++)});
+  return success;
+}
+
+int ncclCommGetAsyncError(Comm *c, int *state) {
+  c->waiting.remove_if([c](const Receive &r) {
+    if (!fs::exists(r.file)) return false;
+    if (fs::file_size(r.file) != r.bytes) c->error = invalidUsage;
+    std::ifstream(r.file, std::ios::binary).read(r.data, r.bytes);
+    return fs::remove(r.file);
+  });
+  *state = c->error ? c->error : c->waiting.empty() ? success : inProgress;
+  return success;
+}
+
+int ncclCommFinalize(Comm *) { return inProgress; }
+int ncclCommDestroy(Comm *c) { return delete c, success; }
+int ncclCommAbort(Comm *c) { return delete c, success; }
+const char *ncclGetErrorString(int status) { return status == invalidUsage ? "invalid usage" : "failed"; }
+const char *ncclGetLastError(Comm *) { return "in the stand-in"; }
+}
