@@ -1,0 +1,182 @@
+"""Time a pooled forward and backward step against gloo and TorchRec, on shaped links.
+
+Two ranks run on hosts that `mxcomm lab` makes, each with a tensor of Gaussian values. Times are medians
+over the steps, on the slower rank. A path whose result is wrong fails the run. It needs Go, the Python
+package installed from this clone, TorchRec, and what the lab needs.
+
+Columns: "vs" is the faster gloo path's time over this one's; "interfaces" is what both hosts sent in a
+step; "reported" is our own count over that; "predicted" is `mxcomm savings --link` over the time.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+HERE = Path(__file__).resolve().parent
+RANKS, COLS = 2, 1024
+# The steps to time on each link.
+LINKS = {"100mbit": 2, "1gbit": 7, "4gbit": 15, "unshaped": 21, "loopback": 21}
+UNSHAPED = ("unshaped", "loopback")
+TORCH_PATHS = ["gloo-float32", "gloo-bf16", "gloo-tuned-float32", "gloo-tuned-bf16", "torchrec-mx4"]
+TORCH_PATHS += ["mxcomm-pytorch"]
+GO_PATHS = {
+    "mxcomm-go": ("mx4:8", "mx4:16"),
+    "mxcomm-go-bf16": ("bf16",) * 2,
+    "mxcomm-go-float32": ("none",) * 2,
+}
+
+
+@dataclass
+class Timing:
+    path: str
+    seconds: float
+    error: float
+    interface_bytes: float = 0
+    reported_bytes: float = 0
+    predicted_seconds: float = 0
+
+    def correct(self) -> bool:
+        """Whether the relative error is the format's on Gaussian values."""
+        if self.path.endswith("float32"):
+            return self.error == 0
+        return 0.001 < self.error < 0.002 if self.path.endswith("bf16") else 0.09 < self.error < 0.125
+
+
+@dataclass
+class Bench:
+    mxcomm: Path
+    sample: Path  # one rank's tensor
+    rows: int
+    link: str
+
+    def call(self, *args: object) -> Any:
+        env = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // RANKS)), **os.environ}
+        done = subprocess.run([self.mxcomm, *map(str, args)], env=env, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr)
+        return json.loads(done.stdout)
+
+    def in_lab(self, *command: object) -> tuple[list[Any], int]:
+        """Returns what the ranks printed, and the bytes that the interfaces sent."""
+        place = ["--hosts", RANKS, "--rate", self.link]
+        if self.link == "loopback":
+            place = ["--hosts", 1, "--ranks-per-host", RANKS]
+        report = self.call("lab", "--json", *place, "--", *command)
+        sent = sum(host["sent_bytes"] for host in report["hosts"])
+        return [json.loads(text) for text in report["stdout"] if text], sent
+
+    def torch(self, paths: list[str]) -> tuple[list[Timing], list[Timing]]:
+        """Returns the timings of a step and, on an unshaped link, of a 4 KiB exchange."""
+        # FBGEMM's CPU codec takes seconds a step.
+        steps = {path: 2 if path == "torchrec-mx4" else LINKS[self.link] for path in paths}
+        args = ["--rows", self.rows, "--cols", COLS, "--steps", json.dumps(steps)]
+        if self.link in UNSHAPED:
+            args.append("--small")
+        ranks, _ = self.in_lab(sys.executable, HERE / "peers_rank.py", *args)
+
+        def merge(kind: str, path: str) -> Timing:
+            each = [rank[kind][path] for rank in ranks]
+            worst = (max(one[key] for one in each) for key in ("seconds", "error"))
+            totals = (sum(one.get(key, 0) for one in each) for key in ("interface_bytes", "reported_bytes"))
+            return Timing(path, *worst, *totals)
+
+        return [merge("step", path) for path in paths], [merge("small", path) for path in ranks[0]["small"]]
+
+    def go(self, path: str) -> Timing:
+        (forward, backward), steps = GO_PATHS[path], LINKS[self.link] + 1  # `run` has no warm-up
+        ranks, sent = self.in_lab(
+            *(self.mxcomm, "run", "--json", "--steps", steps, "--forward", forward, "--backward", backward),
+            *("--batch", [self.rows] * RANKS, "--dims", [COLS] * RANKS),
+        )
+        wire = sum(rank["wire_bytes"] for rank in ranks)
+        seconds = max(rank["step_seconds"] for rank in ranks)
+        return Timing(path, seconds, go_error(ranks), sent / steps, wire / steps)
+
+    def go_small(self) -> Timing:
+        sweep = ["--min", "4KiB", "--max", "4KiB", "--steps", 1000, "--codec", "mx4:8"]
+        (lines,), _ = self.in_lab(self.mxcomm, "bench", "exchange", "--json", *sweep)
+        return Timing("mxcomm-go", lines[0]["step_seconds"] / 2, go_error(lines))
+
+    def predict(self, codecs: tuple[str, ...]) -> float:
+        link = ["--link", self.link, "--ranks", RANKS]
+        rows = self.call("savings", "--json", "--codec", ",".join(codecs), *link, self.sample)
+        seconds: dict[str, float] = {row["codec"]: row["seconds"] for row in rows}
+        return sum(seconds[codec] for codec in codecs)
+
+    def run(self, paths: list[str]) -> list[Timing]:
+        steps, small = self.torch([path for path in paths if path in TORCH_PATHS])
+        steps += [self.go(path) for path in paths if path in GO_PATHS]
+        if self.link in UNSHAPED:
+            small.append(self.go_small())
+        else:
+            for timing in steps:
+                if timing.path.startswith("mxcomm"):
+                    timing.predicted_seconds = self.predict(GO_PATHS.get(timing.path, GO_PATHS["mxcomm-go"]))
+        show(f"{self.link}: a step with {RANKS * self.rows * COLS * 4 >> 20} MiB a rank", steps)
+        show(f"{self.link}: one exchange of 4 KiB a rank", small)
+        return steps + small
+
+
+def go_error(reports: list[Any]) -> float:
+    return float(max(report[f"{side}_rel_error"] for report in reports for side in ("forward", "backward")))
+
+
+def show(title: str, timings: list[Timing]) -> None:
+    if not timings:
+        return
+
+    def ratio(a: float, b: float, digits: int = 2) -> str:
+        return f"{a / b:.{digits}f}" if a and b else ""
+
+    baselines = [
+        min((t.seconds for t in timings if t.path.startswith("gloo") and t.path.endswith(dtype)), default=0)
+        for dtype in ("float32", "bf16")
+    ]
+    line = "{:<20}{:>10}{:>12}{:>9}{:>14}{:>14}{:>10}{:>11}".format
+    print(f"\n{title}")
+    print(line("path", "ms", "vs float32", "vs bf16", "error", "interfaces MB", "reported", "predicted"))
+    for t in timings:
+        print(
+            line(
+                t.path,
+                f"{1e3 * t.seconds:.{1 if t.seconds > 0.01 else 3}f}",
+                *(ratio(baseline, t.seconds) for baseline in baselines),
+                f"{'' if t.correct() else 'WRONG '}{t.error:.4f}",
+                ratio(t.interface_bytes if t.interface_bytes > 1e4 else 0, 1e6),
+                ratio(t.reported_bytes, t.interface_bytes if t.interface_bytes > 1e4 else 0, 3),
+                ratio(t.predicted_seconds, t.seconds),
+            ).rstrip(),
+            flush=True,
+        )
+
+
+def main() -> None:
+    everything = [*TORCH_PATHS, *GO_PATHS]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
+    parser.add_argument("--paths", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--mib", type=int, default=64, help="size of each rank's tensor (default: 64)")
+    args = parser.parse_args()
+    if args.mib < 1:
+        parser.error("--mib must be at least 1")
+
+    rows = (args.mib << 20) // (4 * RANKS * COLS)
+    with tempfile.TemporaryDirectory() as folder:
+        mxcomm, sample = Path(folder, "mxcomm"), Path(folder, "sample.npy")
+        subprocess.run(["go", "build", "-o", mxcomm, "./cmd/mxcomm"], cwd=HERE.parent, check=True)
+        np.save(sample, np.random.default_rng(0).standard_normal((RANKS * rows, COLS), dtype=np.float32))
+        timings = [t for link in args.links for t in Bench(mxcomm, sample, rows, link).run(args.paths)]
+    if wrong := sorted({t.path for t in timings if not t.correct()}):
+        sys.exit(f"wrong results from {', '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    main()
