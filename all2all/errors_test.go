@@ -155,7 +155,7 @@ func TestBadArgumentsEndTheGroupAtOnce(t *testing.T) {
 			if g.Rank() == 0 {
 				<-links[0].Done()
 			} else if err := call(g); err == nil {
-				links[1].Fail(transport.Error{Detail: "no error"})
+				_ = links[1].Fail(transport.Error{Detail: "no error"})
 			}
 			return g.Barrier(ctx) // a failed group stays failed
 		})

@@ -48,7 +48,8 @@ func (f *runFlags) report(w io.Writer, r trial.Result, rank *int) (err error) {
 		err = printJSON(w, struct {
 			Rank *int `json:"rank,omitempty"`
 			trialReport
-		}{rank, newTrialReport(f.spec, r)})
+			ExtraMemory int64 `json:"extra_memory_bytes"`
+		}{rank, newTrialReport(f.spec, r), r.ExtraMemory})
 	} else {
 		err = printTable(w, func(table *bytes.Buffer) { f.fillTable(table, r, rank) })
 	}

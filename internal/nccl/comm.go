@@ -36,7 +36,7 @@ var errFreed = errors.New("the communicator has been aborted")
 // Join starts to connect with the other ranks that hold id.
 func (l *Library) Join(context *driver.Context, id ID, rank, ranks int) (*Comm, error) {
 	c := &Comm{library: l, context: context}
-	settings := &config{size: unsafe.Sizeof(config{}), magic: 0xcafebeef, version: oldest, padding: -1 << 31}
+	settings := &config{size: unsafe.Sizeof(config{}), magic: 0xcafebeef, version: oldest, blocking: 0, padding: -1 << 31}
 	err := context.Do(func() error {
 		return l.check("ncclCommInitRankConfig", l.initRank(&c.handle, int32(ranks), id.byValue(), int32(rank), settings))
 	})

@@ -18,6 +18,8 @@ type Result struct {
 	// Step is the median time of forward and backward together.
 	Step              time.Duration
 	Forward, Backward Pass
+	// ExtraMemory is a process's peak resident bytes beyond the trial's tensors.
+	ExtraMemory int64
 }
 
 // Pass is one direction of a trial.
@@ -42,7 +44,7 @@ func (p Pass) RelError() float64 {
 // Wrong counts the wrong values of both directions.
 func (r Result) Wrong() int64 { return r.Forward.Wrong + r.Backward.Wrong }
 
-// Merge adds up ranks' counts, and takes the slowest rank's times.
+// Merge adds up ranks' counts, and takes the worst rank's times and memory.
 func Merge(ranks []Result) Result {
 	total, kernels := ranks[0], []string{ranks[0].Kernel}
 	for _, r := range ranks[1:] {
@@ -50,6 +52,7 @@ func Merge(ranks []Result) Result {
 		total.EncodedBytes += r.EncodedBytes
 		total.WireBytes += r.WireBytes
 		total.Step = max(total.Step, r.Step)
+		total.ExtraMemory = max(total.ExtraMemory, r.ExtraMemory)
 		total.Forward.merge(r.Forward)
 		total.Backward.merge(r.Backward)
 		if !slices.Contains(kernels, r.Kernel) {

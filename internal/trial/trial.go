@@ -7,6 +7,7 @@ import (
 	"errors"
 	"math"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/mxcomm/mxcomm/all2all"
@@ -72,6 +73,11 @@ func Run(ctx context.Context, g *all2all.Group, site Site, s Spec, t Tensors) (R
 	if err := errors.Join(err, steps.finish()); err != nil {
 		return Result{}, err
 	}
+	var usage syscall.Rusage
+	if err := syscall.Getrusage(syscall.RUSAGE_SELF, &usage); err != nil {
+		return Result{}, err
+	}
+	r.ExtraMemory = max(0, usage.Maxrss<<10-8*int64(len(t.Columns)+len(t.Rows)))
 	rank, core := g.Rank(), (*exchange.Group)(g)
 	forward, backward := core.Resolved(s.Forward, r.Kernel), core.Resolved(s.Backward, r.Kernel)
 	r.Forward.Codec, r.Backward.Codec = forward.String(), backward.String()
