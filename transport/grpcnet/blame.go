@@ -96,6 +96,7 @@ func (t *Transport) investigate(cause transport.Error) transport.Error {
 			e.Kind, e.Reporter = transport.Unreachable, waiter
 			e.Detail = fmt.Sprintf("the link between ranks %d and %d is down, though both are alive (%s)", waiter, suspect, cause.Detail)
 		case cause.Kind == transport.Lost:
+			e.Detail += "; no rank reaches it: see its own output for why it stopped"
 		case f.alone:
 			e.Kind = transport.Unreachable
 			e.Detail += fmt.Sprintf("; no other rank answers either, so rank %d's own network may be down", t.Rank())

@@ -162,7 +162,7 @@ func (l *link) run(s stream, sock *socket) {
 	case err == nil:
 		sock.hangUp()
 	case lost != nil:
-		l.t.decide(l.blame(transport.Lost, "its process ended, or its connection was cut (%v)", lost))
+		l.t.decide(l.blame(transport.Lost, "its connection ended: %v", lost))
 	default:
 		// Neither side ends a stream and keeps its socket, unless gRPC or TLS
 		// has met bytes that make no sense.

@@ -53,7 +53,8 @@ func (t *Transport) monitor() {
 			// Two ticks give the last frames of a process time to be read.
 			if l.process.Load().exited() {
 				if exited[l.peer]++; exited[l.peer] == 3 {
-					t.settle(l.blame(transport.Lost, "its process ended, though a child of it keeps its sockets open"), false)
+					gone := l.blame(transport.Lost, "its process ended, but its connection did not: a child may hold its sockets")
+					t.wg.Go(func() { t.deciding.Do(func() { t.settle(gone, false) }) })
 				}
 			}
 		}
