@@ -18,7 +18,6 @@ class Direction(NamedTuple):
 
     codec: str
     factor: float = 1.0  # applied on receipt
-    loss_scale: float = 1.0  # applied before encoding, and undone on receipt
 
 
 def backward_codec(forward: str, backward: str | None) -> str:
@@ -48,8 +47,6 @@ class Route:
             name, layout, way, dtype = "forward", self.layout, self.forward, self.output_dtype
         else:
             name, layout, way, dtype = "backward", self.layout.reverse(), self.backward, self.input_dtype
-        if way.loss_scale != 1:
-            src = src * way.loss_scale
         dst = _memory.empty(layout.recv.shape, dtype, src.device)
         work = _exchange.start(
             self.channel,
@@ -58,7 +55,7 @@ class Route:
             dst,
             src,
             way.codec,
-            factor=way.factor / way.loss_scale,
+            factor=way.factor,
             async_op=self.async_op,
         )
         self._flight = dst, work

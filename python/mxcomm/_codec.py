@@ -1,13 +1,12 @@
 """Encodes and decodes whole tensors, directly or as custom ops."""
 
-import math
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from . import _native
-from ._native import Piece
 
 
 def encode(tensor: Tensor, codec: str = "mx4:8", *, step: int = 0) -> Tensor:
@@ -40,24 +39,15 @@ def _traced(tensor: Tensor) -> bool:
     )
 
 
-def _matrix(shape: Sequence[int]) -> tuple[int, int]:
-    return (math.prod(shape[:-1]), shape[-1]) if len(shape) else (1, 1)
+_whole = functools.lru_cache(maxsize=1024)(_native.Whole)
 
 
 def _encode(tensor: Tensor, codec: str, step: int) -> Tensor:
-    rows, cols = _matrix(tensor.shape)
-    return _native.encode_pieces(codec, _native.packed(tensor), [Piece(0, rows, cols, cols)], step=step)
+    return _whole(codec, tensor.shape, tensor.dtype, tensor.device).encode(tensor, step)
 
 
 def _decode(data: Tensor, codec: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    rows, cols = _matrix(shape)
-    if min(shape, default=0) < 0:
-        raise ValueError(f"mxcomm: the shape {list(shape)} has a negative size")
-    if data.numel() != (size := _native.encoded_size(codec, rows, cols)):
-        raise ValueError(f"mxcomm: the shape {list(shape)} takes {size} bytes as {codec}, not {data.numel()}")
-    out = data.new_empty(shape, dtype=dtype)
-    _native.decode_pieces(codec, out, _native.packed(data), [Piece(0, rows, cols, cols)])
-    return out
+    return _whole(codec, tuple(shape), dtype, data.device).decode(data)
 
 
 _encode_op = torch.library.custom_op("mxcomm::encode", _encode, mutates_args=())
@@ -66,7 +56,7 @@ _decode_op = torch.library.custom_op("mxcomm::decode", _decode, mutates_args=())
 
 @_encode_op.register_fake
 def _fake_encode(tensor: Tensor, codec: str, step: int) -> Tensor:
-    return tensor.new_empty(_native.encoded_size(codec, *_matrix(tensor.shape)), dtype=torch.uint8)
+    return tensor.new_empty(_native.encoded_size(codec, *_native.matrix(tensor.shape)), dtype=torch.uint8)
 
 
 @_decode_op.register_fake

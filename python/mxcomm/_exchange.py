@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+from collections.abc import Callable
 from concurrent import futures
 
 import torch
@@ -89,7 +90,15 @@ def start(
         transfer(channel, plan, dst, src, calls * channel.size + rank, factor)
         _stats.record(name, plan.codec, src, plan.pieces, plan.raw_bytes, plan.encoded_bytes)
 
-    if tagged:
+    return launch(channel, dst, src, job, async_op)
+
+
+def launch(
+    channel: Channel, dst: Tensor, src: Tensor, job: Callable[[], None], async_op: bool
+) -> dist.Work | None:
+    """Runs a job that communicates, reads `src` and writes `dst`."""
+    device = src.device
+    if channel.is_tagged(device):
         if async_op:
             return _Work(dst, channel.worker.submit(job))
         channel.worker.run(job)

@@ -3,9 +3,10 @@
 import ctypes
 import functools
 import itertools
+import math
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -126,35 +127,38 @@ def encoded_size(codec: str, rows: int, cols: int) -> int:
     return describe(codec).size(rows, cols)
 
 
+@functools.cache
+def _locate(device: torch.device) -> tuple[int, int]:
+    """Returns a tensor's device as the library's platform and index."""
+    if device.type == "cpu":
+        return 0, 0
+    if device.type == "cuda":
+        return _GPU_PLATFORM, device.index
+    raise ValueError(f"mxcomm runs on CPU, CUDA and ROCm tensors, not on {device}")
+
+
+def _dtype_code(dtype: torch.dtype) -> int:
+    if dtype not in DTYPES:
+        raise TypeError(f"mxcomm encodes float32, bfloat16 and float16 tensors, not {dtype}")
+    return DTYPES[dtype]
+
+
 def kernel(device: torch.device | str | int = "cpu") -> str:
     """Names the kernel that serves a device, such as "avx512" or "cuda sm_90"."""
-    device = torch.device(device)
-    if device.type == "cuda":
-        place = _GPU_PLATFORM, torch.cuda.current_device() if device.index is None else device.index
-    elif device.type == "cpu":
-        place = 0, 0
-    else:
-        raise _no_kernel(device)
     name = ctypes.c_void_p()
-    check(library().mxcomm_kernel(*place, ctypes.byref(name)))
+    check(library().mxcomm_kernel(*_locate(torch.empty(0, device=device).device), ctypes.byref(name)))
     return take_text(name)
-
-
-def _no_kernel(device: torch.device) -> ValueError:
-    return ValueError(f"mxcomm runs on CPU, CUDA and ROCm tensors, not on {device}")
 
 
 def check_values(tensor: Tensor) -> None:
     """Refuses a tensor that the kernels could not read or write, even if it were contiguous."""
-    if tensor.dtype not in DTYPES:
-        raise TypeError(f"mxcomm encodes float32, bfloat16 and float16 tensors, not {tensor.dtype}")
+    _dtype_code(tensor.dtype)
     check_memory(tensor)
 
 
 def check_memory(tensor: Tensor) -> None:
     """Refuses a tensor with no plain memory behind all its values."""
-    if not (tensor.is_cuda or tensor.is_cpu):
-        raise _no_kernel(tensor.device)
+    _locate(tensor.device)
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError("mxcomm needs a dense tensor, not a sparse or nested one")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -165,24 +169,30 @@ def address(tensor: Tensor) -> int:
     """Returns where a tensor's values start, if they all lie there in order."""
     if not tensor.is_contiguous() or tensor.is_neg():
         raise ValueError("mxcomm needs a contiguous tensor here")
+    return _start(tensor)
+
+
+def _start(tensor: Tensor) -> int:
+    start, size, storage = tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage()
     # FSDP and others free a tensor's storage and keep its shape.
-    end = (tensor.storage_offset() + tensor.numel()) * tensor.element_size()
-    if end > tensor.untyped_storage().nbytes() and tensor.numel():
+    if size and not 0 <= start - storage.data_ptr() <= storage.nbytes() - size:
         raise ValueError("mxcomm was given a tensor whose storage has been freed or shrunk")
-    return tensor.data_ptr()
+    return start
+
+
+def _check_data(data: Tensor) -> None:
+    if data.dtype is not torch.uint8:
+        raise TypeError(f"mxcomm: encoded data is uint8, not {data.dtype}")
 
 
 def _place(values: Tensor, data: Tensor) -> tuple[int, int, int, int, int, int, int, int]:
     """Returns the fields of mxcomm_job that encoding and decoding share."""
     check_values(values)
-    if data.dtype is not torch.uint8:
-        raise TypeError(f"mxcomm: encoded data is uint8, not {data.dtype}")
+    _check_data(data)
     if data.device != values.device:
         raise ValueError(f"mxcomm: the values are on {values.device} and the encoded data on {data.device}")
-    platform = index = stream = 0
-    if values.is_cuda:
-        platform, index = _GPU_PLATFORM, values.get_device()
-        stream = torch._C._cuda_getCurrentRawStream(index)
+    platform, index = _locate(values.device)
+    stream = torch._C._cuda_getCurrentRawStream(index) if platform else 0
     dtype = DTYPES[values.dtype]
     return address(values), values.numel(), address(data), data.numel(), stream, dtype, platform, index
 
@@ -230,6 +240,50 @@ def decode_pieces(
     lib = library()
     job = _JOB.pack(*_place(dst, data), 0, 0, 0, terms, factor, add)
     check(lib.mxcomm_decode(codec.encode(), job, _pack(pieces), len(pieces)))
+
+
+class Whole:
+    """Encodes and decodes whole tensors of one shape, type and device, with little to do at each call."""
+
+    def __init__(self, codec: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        if min(shape, default=0) < 0:
+            raise ValueError(f"mxcomm: the shape {list(shape)} has a negative size")
+        rows, cols = matrix(shape)
+        self._size, self._length = encoded_size(codec, rows, cols), rows * cols
+        self._codec, self._shape, self._dtype, self._device = codec.encode(), shape, dtype, device
+        self._piece = _pack([Piece(0, rows, cols, cols)])
+        self._code, (self._platform, self._index) = _dtype_code(dtype), _locate(device)
+
+    def encode(self, src: Tensor, step: int) -> Tensor:
+        src = packed(src)
+        data = torch.empty(self._size, dtype=torch.uint8, device=self._device)
+        self._call(library().mxcomm_encode, _start(src), data.data_ptr(), step)
+        return data
+
+    def decode(self, data: Tensor) -> Tensor:
+        data = packed(data)
+        _check_data(data)
+        if data.numel() != self._size:
+            raise ValueError(
+                f"mxcomm: the shape {list(self._shape)} takes {self._size} bytes "
+                f"as {self._codec.decode()}, not {data.numel()}"
+            )
+        dst = torch.empty(self._shape, dtype=self._dtype, device=self._device)
+        self._call(library().mxcomm_decode, dst.data_ptr(), _start(data), 0)
+        return dst
+
+    def _call(self, function: Callable[..., int | None], values: int, data: int, step: int) -> None:
+        platform, index = self._platform, self._index
+        stream = torch._C._cuda_getCurrentRawStream(index) if platform else 0
+        job = _JOB.pack(
+            values, self._length, data, self._size, stream, self._code, platform, index, 0, 0, step, 0, 0, 0
+        )
+        check(function(self._codec, job, self._piece, 1))
+
+
+def matrix(shape: Sequence[int]) -> tuple[int, int]:
+    """Returns the rows and columns of a tensor, whose groups run along its last dimension."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) else (1, 1)
 
 
 def view(tensor: Tensor, piece: Piece) -> Tensor:
