@@ -46,6 +46,7 @@ def shard(dims, sharding="table_wise", sequence=False, registry=None):
         "table_wise": lambda i: sharding_plan.table_wise(rank=i % 2),
         "column_wise": lambda i: sharding_plan.column_wise(ranks=[0, 1]),
         "row_wise": lambda i: sharding_plan.row_wise(),
+        "table_row_wise": lambda i: sharding_plan.table_row_wise(host_index=0),
     }
     placement = {f"t{i}": choices[sharding](i) for i in range(len(dims))}
     plan = sharding_plan.construct_module_sharding_plan(tables, placement, sharder, 2, 2, "cpu")

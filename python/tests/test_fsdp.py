@@ -1,0 +1,121 @@
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import mxcomm
+from support import assert_same, gaussian, needs_gpu
+
+
+class Nested(nn.Module):
+    """No size divides by 2, 3 or a group, and `spare` is used only on request."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.spare = nn.Linear(11, 37), nn.Linear(37, 37)
+        self.block = nn.Sequential(nn.Tanh(), nn.Linear(37, 53), nn.Tanh(), nn.Linear(53, 7))
+        self.first.bias.requires_grad_(False)
+
+    def forward(self, seed, spare=True):
+        x = self.first(gaussian(8, 11, seed=100 * seed + dist.get_rank()).to(self.first.weight))
+        return self.block(self.spare(x) if spare else x).float().square().mean()
+
+
+def sharded(device="cpu", mesh=None, **options):
+    model = Nested().to(device)
+    mesh = mesh or init_device_mesh(device, (dist.get_world_size(),))
+    for unit in (model.block[1], model.block, model):
+        fully_shard(unit, mesh=mesh, **options)
+    return model
+
+
+def gradients(model, seed=0, spare=True, scale=1):
+    """Returns this rank's shard of each gradient."""
+    model.zero_grad()
+    (model(seed, spare) * scale).backward()
+    return {
+        name: p.grad.to_local().cpu().clone() for name, p in model.named_parameters() if p.grad is not None
+    }
+
+
+def errors(actual, exact):
+    assert actual.keys() == exact.keys()
+    return [((actual[n] - exact[n]).norm() / exact[n].norm()).item() for n in exact if n.endswith("weight")]
+
+
+def check_every_unit(device="cpu", dtype=None, replicas=0):
+    mesh = None
+    if replicas:
+        mesh = init_device_mesh(device, (replicas, 2), mesh_dim_names=("replicate", "shard"))
+    stock, model = (sharded(device, mesh, mp_policy=MixedPrecisionPolicy(dtype)) for _ in range(2))
+    mxcomm.fsdp.register(model)
+    for seed in range(2):
+        assert all(0.03 < error < 0.25 for error in errors(gradients(model, seed), gradients(stock, seed)))
+    assert mxcomm.stats()["fsdp"].calls == 6
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [(3, {}), (2, {"dtype": torch.bfloat16}), (2, {"dtype": torch.float16}), (4, {"replicas": 2})],
+    ids=str,
+)
+def test_nested_units_are_all_compressed(ranks, size, options):
+    ranks(size).run(check_every_unit, **options)
+
+
+def check_exact_cases(device="cpu"):
+    stock, model = sharded(device), sharded(device)
+    mxcomm.fsdp.register(model)
+    mxcomm.configure(warmup=2)
+    for step in range(3):
+        assert (max(errors(gradients(model), gradients(stock))) == 0) == (step < 2)
+    mean = gradients(model)
+    for unit in (model.block[1], model.block, model):
+        unit.set_gradient_divide_factor(8)
+    assert_same(gradients(model, scale=4), mean)
+
+
+def test_the_warm_up_and_a_divide_factor(ranks):
+    ranks(2).run(check_exact_cases)
+
+
+def check_feedback(device="cpu"):
+    def totals(model, steps):
+        # One step leaves a parameter out, which moves the others in FSDP's buffer.
+        results = [gradients(model, spare=step != 5) for step in steps]
+        return {name: sum(result.get(name, 0) for result in results) for name in results[0]}
+
+    stock, model, resumed = (sharded(device) for _ in range(3))
+    feedback, loaded = mxcomm.ErrorFeedback(), mxcomm.ErrorFeedback()
+    mxcomm.fsdp.register(model, feedback=feedback)
+    assert max(errors(totals(model, range(30)), totals(stock, range(30)))) < 0.01
+
+    torch.save(feedback.state_dict(), saved := io.BytesIO())
+    state = torch.load(io.BytesIO(saved.getvalue()), weights_only=True)
+    assert state["residuals"].keys() == {name for name, p in model.named_parameters() if p.requires_grad}
+    loaded.load_state_dict(state)
+    mxcomm.fsdp.register(resumed, feedback=loaded)
+    assert_same(totals(resumed, range(2)), totals(model, range(2)))
+
+
+def test_feedback_is_kept_by_parameter_and_resumes(ranks):
+    ranks(2).run(check_feedback)
+
+
+def test_an_unsharded_model_is_refused():
+    with pytest.raises(TypeError, match="fully_shard"):
+        mxcomm.fsdp.register(Nested())
+
+
+@needs_gpu
+def test_two_nccl_ranks(ranks):
+    job = ranks(2, "nccl")
+    job.run(check_every_unit, "cuda")
+    job.run(check_every_unit, "cuda", torch.bfloat16)
+    job.run(check_exact_cases, "cuda")
+    job.run(check_feedback, "cuda")
