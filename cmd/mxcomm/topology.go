@@ -18,8 +18,9 @@ import (
 )
 
 type topologyFlags struct {
-	json, dot, job, replan       bool
-	maxError, link, device, part string
+	jobFlags
+	dot, job, replan     bool
+	maxError, link, part string
 }
 
 func init() {
@@ -32,15 +33,18 @@ func init() {
 With no argument it shows this host, with a rank on each visible GPU. Files that
 --json wrote are shown in its place, merged if there are several; - is standard
 input. With --job, every rank of a job runs the command, the links are measured,
-and rank 0 prints.`,
+and rank 0 prints; --local starts such a job on this host.`,
 		Example: `  mxcomm topology
+  mxcomm topology --local 4
   mxcomm lab --hosts 2 --rate 1gbit -- mxcomm topology --job
   mxcomm topology host1.json host2.json --link 400Gbit
   mxcomm topology --dot | dot -Tsvg > topology.svg`,
 		RunE: f.run,
 	}
+	f.add(cmd)
 	flags := cmd.Flags()
-	flags.BoolVar(&f.json, "json", false, "print a topology file")
+	flags.Lookup("json").Usage = "print a topology file"
+	flags.Lookup("local").Usage = "measure a job of this many ranks on loopback"
 	flags.BoolVar(&f.dot, "dot", false, "print a Graphviz graph")
 	flags.BoolVar(&f.job, "job", false, "join a job as one of its ranks")
 	flags.StringVar(&f.maxError, "max-error", "", "largest relative error to allow (default $MXCOMM_AUTO_MAX_ERROR, or 0.12)")
@@ -104,11 +108,16 @@ func (f *topologyFlags) find(cmd *cobra.Command, files []string) (job *topology.
 			return nil, fmt.Errorf("--link: %w", err)
 		}
 	}
-	switch {
-	case f.job && len(files) > 0:
-		return nil, errors.New("--job shows a running job, and takes no file")
-	case f.job:
-		job, err = f.surveyJob(cmd.Context())
+	if err := f.check(cmd); err != nil {
+		return nil, err
+	}
+	switch running := f.job || f.local > 0; {
+	case running && len(files) > 0:
+		return nil, errors.New("--job and --local show a running job, and take no file")
+	case running:
+		job, err = f.surveyJob(cmd)
+	case slices.ContainsFunc([]string{"device", "transport", "timeout", "insecure"}, cmd.Flags().Changed):
+		return nil, errors.New("--device, --transport, --timeout and --insecure are for a running job: add --job or --local")
 	case len(files) > 0:
 		job, err = readTopologies(cmd.InOrStdin(), files)
 	default:

@@ -1,28 +1,46 @@
 package main
 
 import (
+	"bytes"
 	"context"
-	"errors"
+	"encoding/json"
+	"io"
 
-	"github.com/mxcomm/mxcomm"
+	"github.com/spf13/cobra"
+
+	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/internal/auto"
 	"github.com/mxcomm/mxcomm/internal/exchange"
+	"github.com/mxcomm/mxcomm/internal/launch"
+	"github.com/mxcomm/mxcomm/internal/trial"
 	"github.com/mxcomm/mxcomm/topology"
 )
 
-// surveyJob joins the job and measures it. Only rank 0 gets the result.
-func (f *topologyFlags) surveyJob(ctx context.Context) (job *topology.Job, err error) {
-	group, err := mxcomm.Join(ctx, mxcomm.Config{})
-	if err != nil {
-		return nil, err
+// surveyJob measures a running job. Only the process that prints gets the result.
+func (f *topologyFlags) surveyJob(cmd *cobra.Command) (job *topology.Job, err error) {
+	if f.launches() {
+		var data []byte
+		err := f.launch(cmd, func(rank int, results io.Reader) (err error) {
+			if rank == 0 {
+				data, err = io.ReadAll(results)
+			}
+			return err
+		})
+		if err != nil {
+			return nil, err
+		}
+		return topology.Read(bytes.NewReader(data))
 	}
-	defer func() { err = errors.Join(err, group.Close()) }()
-	core := (*exchange.Group)(group)
-	if job, err = auto.Survey(ctx, core, exchange.Host{}); err != nil {
-		return nil, core.Abort("surveying the job", err)
-	}
-	if group.Rank() != 0 {
-		return nil, nil
-	}
-	return job, nil
+	err = f.asRank(cmd.Context(), func(ctx context.Context, g *all2all.Group, _ trial.Site) error {
+		measured, err := auto.Survey(ctx, (*exchange.Group)(g), exchange.Host{})
+		switch {
+		case err != nil || g.Rank() != 0:
+			return err
+		case f.local > 0:
+			return json.NewEncoder(launch.Results()).Encode(measured)
+		}
+		job = measured
+		return nil
+	})
+	return job, err
 }

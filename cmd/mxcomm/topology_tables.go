@@ -180,7 +180,7 @@ func linkSpeed(l topology.Link) string {
 
 func (v topologyView) links(t *bytes.Buffer) {
 	if len(v.Links) == 0 {
-		t.WriteString("One rank, so no link to plan. See --job, or give a file for each host.\n")
+		t.WriteString("One rank, so no link to plan. See --local and --job, or give a file for each host.\n")
 		return
 	}
 	tableRow(t, "LINK", "CLASS", "BANDWIDTH", "LATENCY", "MEASURED", "RANKS")

@@ -40,7 +40,7 @@ func newPolicy(job *topology.Job, plan topology.Plan) (exchange.Policy, error) {
 		_, _ = fmt.Fprintln(digest, l.Pairs)
 	}
 	_, _ = fmt.Fprintln(digest, plan, p.names, p.slowest)
-	p.text = fmt.Sprintf("auto:%g with plan %08x", plan.MaxError, digest.Sum32())
+	p.text = fmt.Sprintf("auto:%g@%06x", plan.MaxError, digest.Sum32()>>8)
 	return p, nil
 }
 
