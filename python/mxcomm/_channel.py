@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -13,11 +13,10 @@ import torch.distributed as dist
 
 from . import _agreement, _native, _settings
 from ._agreement import Claim
+from ._greeting import Greetings
 from ._worker import Worker
 
-# gloo matches messages by tag, apart from its collectives and from messages with other tags.
-_BALANCE_TAG = 0x6D780001
-DATA_TAG = 0x6D780002
+DATA_TAG = 0x6D780002  # Reductions also use the next one.
 
 
 class CodecChoice(Protocol):
@@ -98,22 +97,17 @@ class Channel:
         if self.size == 1:
             return lambda: self._judge(claim, claim.balance)
         if self.is_tagged(device):
-            return self._check_by_messages(claim)
+            return self.greet(claim, [0] * self.size)
         return self._check_by_reduction(claim, device)
 
-    def _check_by_messages(self, claim: Claim) -> Callable[[], None]:
-        group = self.group
-        balances = torch.full((self.size, 1), claim.balance, dtype=torch.int64, device="cpu")
-        slots = balances.unbind()
-        works = [group.recv([slots[peer]], peer, _BALANCE_TAG) for peer in self.peers]
-        works += [group.send([slots[self.rank]], peer, _BALANCE_TAG) for peer in self.peers]
+    def greet(self, claim: Claim, filled: Sequence[int]) -> Callable[[], None]:
+        """Is `check` on gloo, with this many bytes of `greetings.outgoing` for each peer."""
+        total = self.greetings.start(self.group, claim.balance, filled)
+        return lambda: self._judge(claim, total())
 
-        def finish() -> None:
-            for work in works:
-                work.wait()
-            self._judge(claim, int(balances.sum()))
-
-        return finish
+    @functools.cached_property
+    def greetings(self) -> Greetings:
+        return Greetings(self.size, self.peers)
 
     def _check_by_reduction(self, claim: Claim, device: torch.device) -> Callable[[], None]:
         total = torch.full((1,), claim.balance, dtype=torch.int64, device=device)

@@ -16,8 +16,8 @@ from ._native import Piece
 from ._settings import Settings
 from ._stats import LOSSLESS
 
-# A chunk is large enough to hide its Python calls, and small enough that the link is idle only briefly
-# while the first is encoded and the last decoded. It is a multiple of every group.
+# A message's first chunk is small, so that the link is idle only briefly. The next ones double twice,
+# because each costs several system calls and thread switches.
 CHUNK_VALUES = 1 << 19
 
 RAW = "raw"  # Stands for a codec where the type is not one that the kernels read.
@@ -142,25 +142,29 @@ def _describe(message: Part) -> str:
 
 
 def _chunks(message: Part) -> Iterator[list[Piece]]:
-    whole_rows = message.codec != RAW and not _native.describe(message.codec).group
-    chunk: list[Piece] = []
-    room = CHUNK_VALUES
-    for piece in message.pieces:
-        for cut in _cut(piece, whole_rows):
-            if chunk and cut.rows * cut.cols > room:
-                yield chunk
-                chunk, room = [], CHUNK_VALUES
-            chunk.append(cut)
-            room -= cut.rows * cut.cols
-    if chunk:
+    group = 1 if message.codec == RAW else _native.describe(message.codec).group
+    left = list(reversed(message.pieces))
+    limit = CHUNK_VALUES
+    while left:
+        chunk, room = [], limit
+        while left and left[-1].rows * left[-1].cols <= room:
+            chunk.append(left.pop())
+            room -= chunk[-1].rows * chunk[-1].cols
+        if left and room > limit // 2:
+            head, *rest = _cut(left.pop(), room, group)
+            chunk.append(head)
+            left += [piece for piece in reversed(rest) if piece.rows and piece.cols]
         yield chunk
+        limit = min(2 * limit, 4 * CHUNK_VALUES)
 
 
-def _cut(piece: Piece, whole_rows: bool) -> Iterator[Piece]:
-    """Cuts a piece between rows, and within a long row between groups."""
+def _cut(piece: Piece, values: int, group: int) -> list[Piece]:
+    """Cuts about this many values off a piece: whole rows if possible, and else whole groups."""
     offset, rows, cols, stride = piece
-    height = max(CHUNK_VALUES // cols, 1)
-    width = cols if whole_rows else CHUNK_VALUES
-    for row in range(0, rows, height):
-        for col in range(0, cols, width):
-            yield Piece(offset + row * stride + col, min(height, rows - row), min(width, cols - col), stride)
+    height = max(values // cols, 1)
+    width = min(values + -values % group, cols) if group else cols
+    return [
+        Piece(offset, height, width, stride),
+        Piece(offset + width, height, cols - width, stride),
+        Piece(offset + height * stride, rows - height, cols, stride),
+    ]

@@ -6,17 +6,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _memory
+from . import _greeting, _memory
 from ._channel import DATA_TAG, Channel
 from ._plan import Messages, Part, Plan
 
 
 def in_chunks(channel: Channel, plan: Plan, dst: Tensor, src: Tensor, step: int, factor: float) -> None:
     """Overlaps encoding, sending and decoding; gloo's own thread moves the bytes."""
-    group = channel.group
-    agreed = channel.check(plan.claim, src.device)
-    outgoing = _remote_chunks(plan.send, channel.peers, src.device)
-    incoming = _remote_chunks(plan.recv, channel.peers[::-1], src.device)
+    group, greetings = channel.group, channel.greetings
+    filled = [size if size <= _greeting.ROOM else 0 for size in plan.send.sizes]
+    for peer in channel.peers:
+        if filled[peer]:
+            plan.send.by_peer[peer].encode(src, greetings.outgoing[peer][: filled[peer]], step)
+    agreed = channel.greet(plan.claim, filled)
+    outgoing = _long_messages(plan.send, channel.peers, src.device)
+    incoming = _long_messages(plan.recv, channel.peers[::-1], src.device)
     for _, part, data in outgoing[:1]:
         part.encode(src, data, step)
     # gloo aborts the process on a message that is too long, and is silent about one that is too short.
@@ -37,6 +41,9 @@ def in_chunks(channel: Channel, plan: Plan, dst: Tensor, src: Tensor, step: int,
         sent.encode(src, data, step)
         received.decode(dst, data, factor)
 
+    for peer in channel.peers:
+        if 0 < (size := plan.recv.sizes[peer]) <= _greeting.ROOM:
+            plan.recv.by_peer[peer].decode(dst, greetings.incoming[peer][:size], factor)
     for arrival, (_, part, data) in zip(arrivals, incoming, strict=True):
         arrival.wait()
         part.decode(dst, data, factor)
@@ -44,10 +51,13 @@ def in_chunks(channel: Channel, plan: Plan, dst: Tensor, src: Tensor, step: int,
         departure.wait()
 
 
-def _remote_chunks(
+def _long_messages(
     messages: Messages, peers: list[int], device: torch.device
 ) -> list[tuple[int, Part, Tensor]]:
-    """Lists the peers' chunks in turns, each with its own stretch of one buffer."""
+    """Lists in turns the chunks of what does not fit in a greeting, each with its stretch of one buffer."""
+    peers = [peer for peer in peers if messages.sizes[peer] > _greeting.ROOM]
+    if not peers:
+        return []
     turns = itertools.zip_longest(*(messages.chunks[peer] for peer in peers))
     chunks = [(peer, part) for turn in turns for peer, part in zip(peers, turn, strict=True) if part]
     _, stretches = _buffer([part for _, part in chunks], device)

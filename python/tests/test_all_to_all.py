@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import mxcomm
-from mxcomm import _channel, _plan
+from mxcomm import _channel, _greeting, _plan
 from support import assert_same, gaussian, round_trip
 
 CODECS = [
@@ -97,8 +97,10 @@ def test_splits(ranks, splits, tail):
 def check_random_exchanges(tagged):
     draw, size = random.Random(1), dist.get_world_size()
     _plan.plan.cache_clear()
+    assert len(_channel.of(None).greetings.outgoing[0]) == _greeting.ROOM  # made before the patch
     with (
-        mock.patch.object(_plan, "CHUNK_VALUES", 256),
+        mock.patch.object(_plan, "CHUNK_VALUES", 100),
+        mock.patch.object(_greeting, "ROOM", 128),
         mock.patch.object(_channel.Channel, "is_tagged", lambda self, device: tagged),
     ):
         for _ in range(25):
@@ -115,6 +117,11 @@ def check_random_exchanges(tagged):
 @pytest.mark.parametrize("tagged", [True, False], ids=["in chunks", "whole"])
 def test_random_exchanges(ranks, tagged):
     ranks(3).run(check_random_exchanges, tagged)
+
+
+@pytest.mark.parametrize("values", [_greeting.ROOM // 4, _greeting.ROOM // 4 + 1])
+def test_messages_at_the_size_of_a_greeting(ranks, values):
+    ranks(2).run(check_splits, [[1, values], [values - 1, 0]], [], "none")
 
 
 def test_messages_of_several_full_chunks(ranks):

@@ -44,6 +44,7 @@ def check_mismatch(odd, message, tagged):
     [
         ({"shape": (9, 16)}, "rank 0 sends 2x16 values as mx4:8 to rank 1, which expects 3x16"),
         ({"shape": (3, 32)}, "rank 0 sends 2x16 values as mx4:8 to rank 1, which expects 1x32"),
+        ({"shape": (60_000, 16)}, "expects 20000x16"),
         ({"shape": (6, 15)}, "expects 2x15"),
         ({"shape": (0, 16)}, "expects nothing"),
         ({"splits": [1, 2, 3]}, "rank 1 sends 1x16 values as mx4:8 to rank 0, which expects 2x16"),

@@ -228,12 +228,12 @@ def test_compress_works_on_a_model_that_has_run(ranks):
 def check_row_wise(batches):
     import mxcomm.torchrec
 
-    model = shard([12, 12], "row_wise")
+    model = shard([16, 16], "row_wise")
     mxcomm.torchrec.compress(model)
     outputs, tables = step(model, batches)
-    assert_same(outputs, [round_trip(out, "mx4:8") for out in step(shard([12, 12]), batches)[0]])
+    assert_same(outputs, [round_trip(out, "mx4:8") for out in step(shard([16, 16]), batches)[0]])
     for (i, _, window), table in zip(local_shards(model), tables, strict=True):
-        assert not torch.equal(table, gaussian(ROWS, 12, seed=i)[window])
+        assert not torch.equal(table, gaussian(ROWS, 16, seed=i)[window])
 
 
 @pytest.mark.parametrize("batches", [[[4, 4], [4, 4]], [[3, 3], [5, 5]], [[3, 5], [4, 2]]])
