@@ -102,14 +102,14 @@ func (c Config) launch() (launch, error) {
 // seed is where rank 0 listens if MXCOMM_SEED does not say.
 func (l launch) seed() (string, error) {
 	host, digits := env("MASTER_ADDR"), env("MASTER_PORT")
+	if strings.ContainsAny(host, "/\"' ") {
+		return "", fmt.Errorf("MASTER_ADDR is %q; it must be a bare host name or IP address", host)
+	}
 	if h, p, err := net.SplitHostPort(host); err == nil {
 		if digits != "" && digits != p {
 			return "", fmt.Errorf("MASTER_ADDR is %q and MASTER_PORT is %s; give the port once", host, digits)
 		}
 		host, digits = h, p
-	}
-	if strings.ContainsAny(host, "/\"' ") {
-		return "", fmt.Errorf("MASTER_ADDR is %q; it must be a bare host name or IP address", host)
 	}
 	if host == "" && l.slurm {
 		host = firstHost(cmp.Or(env("SLURM_STEP_NODELIST"), env("SLURM_JOB_NODELIST")))

@@ -32,7 +32,7 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	ranks.Main(m, map[string]func() error{"wide": wide, "long": long, "flood": flood})
+	ranks.Main(m, map[string]func() error{"wide": wide, "long": long, "flood": flood, "speed": speed})
 }
 
 // usage is what a process holds.

@@ -62,8 +62,8 @@ func Join(ctx context.Context, cfg Config) (*Node, error) {
 		return nil, fmt.Errorf("the world size is %d; it must be from 1 to %d", cfg.Size, maxSize)
 	case cfg.Rank < 0 || cfg.Rank >= cfg.Size:
 		return nil, fmt.Errorf("rank %d is outside a world of size %d", cfg.Rank, cfg.Size)
-	case len(cfg.Job) > maxName:
-		return nil, fmt.Errorf("the job name has %d bytes; the limit is %d", len(cfg.Job), maxName)
+	case len(cfg.Job) > maxJob:
+		return nil, fmt.Errorf("the job name has %d bytes; the limit is %d", len(cfg.Job), maxJob)
 	case cfg.Listen == nil:
 		return nil, errors.New("gossip.Config.Listen is nil")
 	}
@@ -139,7 +139,7 @@ func (c Config) describe(p place) (member, error) {
 		return member{}, fmt.Errorf("listening for data: %w", err)
 	}
 	return member{Member: topology.Member{
-		Rank: c.Rank, Host: printable(host, maxName), PID: os.Getpid(), Addr: netip.AddrPortFrom(p.advertise, port),
+		Rank: c.Rank, Host: printable(host, maxHost), PID: os.Getpid(), Addr: netip.AddrPortFrom(p.advertise, port),
 	}}, nil
 }
 

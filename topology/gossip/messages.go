@@ -17,9 +17,10 @@ import (
 const (
 	// version changes with any change to the messages in this file.
 	version = 1
-	// maxName bounds host and job names. With it an entry fits the 512 bytes of
-	// metadata past which memberlist panics.
-	maxName = 128
+	// maxHost is the longest label of a DNS name. With it, however JSON escapes
+	// the name, an entry fits the 512 bytes of metadata past which memberlist panics.
+	maxHost = 63
+	maxJob  = 256
 	// maxGreeting bounds a greeting and its answer, in bytes.
 	maxGreeting = 4096
 	maxNote     = 600
@@ -65,7 +66,7 @@ func (g greeting) refusal(other greeting) string {
 	case subtle.ConstantTimeCompare(g.Proof, other.Proof) != 1:
 		return fmt.Sprintf("wrong secret: rank %d's is not rank 0's; give every rank the same MXCOMM_SECRET, and each job its own port", other.Rank)
 	case other.Job != g.Job:
-		return fmt.Sprintf("another job: rank 0 belongs to job %q and rank %d to job %q; give each job its own port", g.Job, other.Rank, printable(other.Job, maxName))
+		return fmt.Sprintf("another job: rank 0 belongs to job %q and rank %d to job %q; give each job its own port", g.Job, other.Rank, printable(other.Job, maxJob))
 	case other.Size != g.Size:
 		return fmt.Sprintf("different world sizes: rank 0 has world size %d and rank %d has world size %d", g.Size, other.Rank, other.Size)
 	case other.Rank < 1 || other.Rank >= g.Size:
@@ -88,7 +89,7 @@ func (m member) check(size int) error {
 	switch {
 	case m.Rank < 0 || m.Rank >= size:
 		return fmt.Errorf("rank %d is outside a world of size %d", m.Rank, size)
-	case m.ID == "" || m.Host != printable(m.Host, maxName):
+	case m.ID == "" || m.Host != printable(m.Host, maxHost):
 		return fmt.Errorf("rank %d has no usable name", m.Rank)
 	case !ip.IsValid() || ip.IsUnspecified() || m.Addr.Port() == 0:
 		return fmt.Errorf("rank %d has no usable address", m.Rank)

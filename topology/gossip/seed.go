@@ -19,8 +19,8 @@ import (
 const (
 	// maxNotes bounds what strangers can add to the seed's memory and logs.
 	maxNotes = 4
-	// farewell bounds telling the others that the seed has stopped waiting.
-	farewell = 250 * time.Millisecond
+	// briefly bounds the steps that only save another rank some waiting.
+	briefly = 250 * time.Millisecond
 )
 
 // seed is rank 0's part: it decides who holds each rank, so that all ranks get
@@ -126,7 +126,7 @@ func (s *seed) wait(ctx context.Context) error {
 	}
 	select {
 	case <-told:
-	case <-time.After(farewell):
+	case <-time.After(briefly):
 	}
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return ctx.Err()
@@ -206,13 +206,25 @@ func (s *seed) admit(g greeting) answer {
 	if h == nil {
 		return answer{Session: s.session}
 	}
-	if _, err := s.node.list.Ping(h.ID, net.UDPAddrFromAddrPort(h.gossip)); err == nil {
+	if s.alive(h) {
 		return answer{Running: s.running(), Refusal: fmt.Sprintf("duplicate rank: rank %d is held by %s; give each process its own RANK", g.Rank, h)}
 	}
 	if s.vacate(h.member) {
 		return answer{Session: s.session}
 	}
 	return answer{Running: true, Wait: true, Refusal: fmt.Sprintf("rank 0 is still in an earlier group, whose rank %d was %s", g.Rank, h)}
+}
+
+func (s *seed) alive(h *holder) bool {
+	// A closed port answers at once, where a ping would have to time out.
+	conn, err := s.node.network.DialTimeout(h.gossip.String(), briefly)
+	if err == nil {
+		conn.Close()
+	} else if errors.Is(err, syscall.ECONNREFUSED) {
+		return false
+	}
+	_, err = s.node.list.Ping(h.ID, net.UDPAddrFromAddrPort(h.gossip))
+	return err == nil
 }
 
 func (s *seed) running() bool {

@@ -3,12 +3,9 @@ package grpcnet
 import (
 	"encoding/binary"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"hash/crc32"
 	"strings"
-
-	"google.golang.org/grpc/mem"
 
 	"github.com/mxcomm/mxcomm/transport"
 )
@@ -131,44 +128,4 @@ func parseControl(b []byte, size int) (control, error) {
 		}
 	}
 	return c, nil
-}
-
-// codec lends gRPC a message's own bytes, and copies what gRPC has received,
-// in pieces of 16 KiB, into a message. gRPC has checked the length against
-// maxFrame before it read any of them.
-type codec struct{}
-
-var errNotFrame = errors.New("not a frame")
-
-func (codec) Name() string { return "mxcomm" }
-
-func (codec) Marshal(v any) (mem.BufferSlice, error) {
-	f, ok := v.(*frame)
-	if !ok {
-		return nil, errNotFrame
-	}
-	return mem.BufferSlice{mem.NewBuffer(&f.msg.Data, (*loan)(f.msg))}, nil
-}
-
-func (codec) Unmarshal(data mem.BufferSlice, v any) error {
-	f, ok := v.(*frame)
-	size := data.Len()
-	if !ok || size > maxFrame {
-		return errNotFrame
-	}
-	f.msg = transport.NewMessage(max(0, size-transport.Spare))
-	f.msg.Data = f.msg.Data[:size]
-	data.CopyTo(f.msg.Data)
-	return nil
-}
-
-// loan is the pool of one lent message. SendMsg returns before it has read the
-// bytes; Put is the sign that it has.
-type loan transport.Message
-
-func (l *loan) Put(*[]byte) { (*transport.Message)(l).Release() }
-
-func (*loan) Get(size int) *[]byte {
-	b := make([]byte, size)
-	return &b
 }

@@ -95,6 +95,18 @@ func Connect(ctx context.Context, listener net.Listener, cfg Config) (*Transport
 	if err != nil {
 		return nil, err
 	}
+	t := newTransport(cfg)
+	t.wg.Go(t.monitor)
+	if err := t.mesh(ctx, listener, sec); err != nil {
+		t.Close()
+		return nil, err
+	}
+	t.wireBytes.Store(0)
+	return t, nil
+}
+
+func newTransport(cfg Config) *Transport {
+	size := len(cfg.Peers)
 	cfg.Timeout = max(cmp.Or(cfg.Timeout, 5*time.Minute), 2*time.Second)
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
 	t := &Transport{
@@ -108,13 +120,7 @@ func Connect(ctx context.Context, listener net.Listener, cfg Config) (*Transport
 			t.links[peer] = newLink(t, peer)
 		}
 	}
-	t.wg.Go(t.monitor)
-	if err := t.mesh(ctx, listener, sec); err != nil {
-		t.Close()
-		return nil, err
-	}
-	t.wireBytes.Store(0)
-	return t, nil
+	return t
 }
 
 // Rank is this rank's number.

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/experimental"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
@@ -115,7 +116,7 @@ func (l *link) dial(sec security) {
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: time.Hour}, MinConnectTimeout: max(dialTimeout, t.cfg.Timeout)}),
 		grpc.WithTransportCredentials(sec), grpc.WithNoProxy(), grpc.WithDisableRetry(), grpc.WithDisableServiceConfig(),
 		grpc.WithStaticStreamWindowSize(http2Window), grpc.WithStaticConnWindowSize(http2Window),
-		grpc.WithReadBufferSize(0), grpc.WithWriteBufferSize(writeSize),
+		grpc.WithReadBufferSize(0), grpc.WithWriteBufferSize(writeSize), experimental.WithBufferPool(&pieces),
 	)
 	if err != nil {
 		fail(transport.Aborted, err)

@@ -15,6 +15,7 @@ import (
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/recovery"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/experimental"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
@@ -40,7 +41,7 @@ func (t *Transport) serve(listener net.Listener, sec security) *server {
 		grpc.Creds(sec), grpc.ForceServerCodecV2(codec{}), grpc.WaitForHandlers(true),
 		grpc.MaxRecvMsgSize(maxFrame), grpc.MaxConcurrentStreams(1), grpc.MaxHeaderListSize(8<<10),
 		grpc.StaticStreamWindowSize(http2Window), grpc.StaticConnWindowSize(http2Window),
-		grpc.ReadBufferSize(0), grpc.WriteBufferSize(writeSize),
+		grpc.ReadBufferSize(0), grpc.WriteBufferSize(writeSize), experimental.BufferPool(&pieces),
 		grpc.ChainStreamInterceptor(
 			logStreams(t.cfg.Logger),
 			recovery.StreamServerInterceptor(recovery.WithRecoveryHandler(s.recovered)),
