@@ -4,8 +4,12 @@ Two ranks run on hosts that `mxcomm lab` makes, each with a tensor of Gaussian v
 over the steps, on the slower rank. A path whose result is wrong fails the run. It needs Go, the Python
 package installed from this clone, TorchRec, and what the lab needs.
 
-Columns: "vs" is the faster gloo path's time over this one's; "interfaces" is what both hosts sent in a
-step; "reported" is our own count over that; "predicted" is `mxcomm savings --link` over the time.
+  gloo        all_to_all_single and the layout passes around it
+  gloo-tuned  the same from sends and receives, ordered so that both directions of a link are busy
+  vs          the time of those paths, in float32 and bf16, over this one's
+  interfaces  what both hosts sent in a step
+  reported    our own count of bytes over that
+  predicted   the time from `mxcomm savings --link` over this one's
 """
 
 import argparse
@@ -25,8 +29,8 @@ RANKS, COLS = 2, 1024
 # The steps to time on each link.
 LINKS = {"100mbit": 2, "1gbit": 7, "4gbit": 15, "unshaped": 21, "loopback": 21}
 UNSHAPED = ("unshaped", "loopback")
-TORCH_PATHS = ["gloo-float32", "gloo-bf16", "gloo-tuned-float32", "gloo-tuned-bf16", "torchrec-mx4"]
-TORCH_PATHS += ["mxcomm-pytorch"]
+GLOO_PATHS = ["gloo-float32", "gloo-bf16", "gloo-tuned-float32", "gloo-tuned-bf16"]
+TORCH_PATHS = [*GLOO_PATHS, "mxcomm-pytorch", "torchrec-mx4"]
 GO_PATHS = {
     "mxcomm-go": ("mx4:8", "mx4:16"),
     "mxcomm-go-bf16": ("bf16",) * 2,
@@ -76,7 +80,7 @@ class Bench:
     def torch(self, paths: list[str]) -> tuple[list[Timing], list[Timing]]:
         """Returns the timings of a step and, on an unshaped link, of a 4 KiB exchange."""
         # FBGEMM's CPU codec takes seconds a step.
-        steps = {path: 2 if path == "torchrec-mx4" else LINKS[self.link] for path in paths}
+        steps = {path: 1 if path == "torchrec-mx4" else LINKS[self.link] for path in paths}
         args = ["--rows", self.rows, "--cols", COLS, "--steps", json.dumps(steps)]
         if self.link in UNSHAPED:
             args.append("--small")
@@ -136,13 +140,12 @@ def show(title: str, timings: list[Timing]) -> None:
     def ratio(a: float, b: float, digits: int = 2) -> str:
         return f"{a / b:.{digits}f}" if a and b else ""
 
-    baselines = [
-        min((t.seconds for t in timings if t.path.startswith("gloo") and t.path.endswith(dtype)), default=0)
-        for dtype in ("float32", "bf16")
-    ]
-    line = "{:<20}{:>10}{:>12}{:>9}{:>14}{:>14}{:>10}{:>11}".format
+    seconds = {t.path: t.seconds for t in timings}
+    baselines = [seconds.get(path, 0) for path in GLOO_PATHS]
+    line = "{:<19}{:>9}{:>9}{:>6}{:>10}{:>6}{:>14}{:>15}{:>10}{:>11}".format
+    columns = ["vs gloo", "bf16", "vs tuned", "bf16", "error", "interfaces MB", "reported", "predicted"]
     print(f"\n{title}")
-    print(line("path", "ms", "vs float32", "vs bf16", "error", "interfaces MB", "reported", "predicted"))
+    print(line("path", "ms", *columns))
     for t in timings:
         print(
             line(

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"runtime"
 	"slices"
 	"strings"
 
@@ -27,12 +28,12 @@ type savingsLink struct {
 	savings.Link
 	class  topology.Class // if the rate is a topology file's
 	device string
-	listed []string              // codecs whose speed the topology file gives
-	speeds map[string]codecSpeed // by canonical name
+	listed []string             // codecs whose speed the topology file gives
+	work   map[string]codecWork // by canonical name
 }
 
-type codecSpeed struct {
-	savings.Speed
+type codecWork struct {
+	savings.Work
 	source string
 }
 
@@ -41,7 +42,7 @@ func (f *savingsLinkFlags) register(cmd *cobra.Command) {
 	flags.StringVar(&f.rate, "link", "", "predict times for this `speed` from one rank to its peers, such as 100Gbit")
 	flags.StringVar(&f.topology, "topology", "", "predict times for the slowest link in this `file` from \"mxcomm topology --json\"")
 	flags.IntVar(&f.ranks, "ranks", 0, "ranks in the job, each of which keeps its own share (default: the topology's, or very many)")
-	flags.StringVar(&f.device, "device", "cpu", "time the codecs on this machine's cpu (one thread), cuda or hip")
+	flags.StringVar(&f.device, "device", "cpu", "time the codecs on this machine's cpu, cuda or hip")
 }
 
 // resolve returns nil if no prediction is asked for. A flag overrides the topology file.
@@ -53,7 +54,7 @@ func (f *savingsLinkFlags) resolve(cmd *cobra.Command) (*savingsLink, error) {
 		}
 		return nil, nil
 	}
-	link := &savingsLink{Link: savings.Link{Share: 1}, device: strings.ToLower(strings.TrimSpace(f.device)), speeds: map[string]codecSpeed{}}
+	link := &savingsLink{Link: savings.Link{Share: 1}, device: strings.ToLower(strings.TrimSpace(f.device)), work: map[string]codecWork{}}
 	if codecBenchDevices[link.device] == nil {
 		return nil, fmt.Errorf("--device %q is not one of %v", f.device, slices.Sorted(maps.Keys(codecBenchDevices)))
 	}
@@ -104,7 +105,7 @@ func (l *savingsLink) takeFrom(job *topology.Job, rate, speeds bool) error {
 			return err
 		}
 		l.listed = append(l.listed, c.String())
-		l.speeds[c.String()] = codecSpeed{savings.Speed{Encode: listed.Encode, Decode: listed.Decode}, "topology file"}
+		l.work[c.String()] = codecWork{savings.KernelWork(listed.Encode, listed.Decode), "kernels in the topology file"}
 	}
 	return nil
 }
@@ -126,24 +127,32 @@ func shareOn(job *topology.Job, link int) float64 {
 
 // timeCodecs measures the speeds that the topology file does not give.
 func (l *savingsLink) timeCodecs(ctx context.Context, codecs []compress.Codec) error {
-	// Enough values to leave the cache, or to keep a GPU busy.
-	shape := codecbench.Shape{Values: 1 << 23}
+	codecs = slices.DeleteFunc(slices.Clone(codecs), func(c compress.Codec) bool { return slices.Contains(l.listed, c.String()) })
 	if l.device != "cpu" {
-		shape.Values = 1 << 26
-	}
-	for _, c := range codecs {
-		if _, ok := l.speeds[c.String()]; ok {
-			continue
+		for _, c := range codecs {
+			r, err := codecBenchDevices[l.device](ctx, c, codecbench.Shape{Values: 1 << 26}) // enough to keep a GPU busy
+			if err != nil {
+				return err
+			}
+			l.work[c.String()] = codecWork{savings.KernelWork(1e9*r.EncodeGBps, 1e9*r.DecodeGBps), "kernels here, " + r.Kernel}
 		}
-		r, err := codecBenchDevices[l.device](ctx, c, shape)
-		if err != nil {
-			return err
-		}
-		l.speeds[c.String()] = codecSpeed{savings.Speed{Encode: 1e9 * r.EncodeGBps, Decode: 1e9 * r.DecodeGBps}, r.Kernel + ", timed here"}
+		return nil
 	}
+	kernel, err := compress.Kernel()
+	if err != nil || len(codecs) == 0 {
+		return err
+	}
+	work, err := savings.LoopbackWork(ctx, codecs, l.Share)
+	if err != nil {
+		return fmt.Errorf("timing an exchange on loopback: %w", err)
+	}
+	for i, c := range codecs {
+		l.work[c.String()] = codecWork{work[i], "loopback here, " + kernel}
+	}
+	runtime.GC() // else the heap may grow to twice the exchange's tensors
 	return nil
 }
 
 func (l *savingsLink) predict(r savings.Result, exchanges int) savings.Prediction {
-	return l.Predict(r, l.speeds[r.Codec].Speed, exchanges)
+	return l.Predict(r, l.work[r.Codec].Work, exchanges)
 }

@@ -113,7 +113,7 @@ func (r *savingsReport) linkTable(table *bytes.Buffer) {
 		link += fmt.Sprintf(" (%s, the slowest link)", r.link.class)
 	}
 	fmt.Fprintf(table, "\nPredicted all-to-all at %s, which %s of each rank's values cross\n", link, savings.Percent(r.link.Share))
-	fmt.Fprintln(table, "codec\ttime\tfaster than float32\tpays up to\tfaster than bf16\tpays up to\tencode, decode GB/s")
+	fmt.Fprintln(table, "codec\ttime\tfaster than float32\tpays up to\tfaster than bf16\tpays up to\twithout the link")
 	limit := func(breakEven bitrate.Rate) string {
 		if breakEven == 0 {
 			return "never"
@@ -130,10 +130,10 @@ func (r *savingsReport) linkTable(table *bytes.Buffer) {
 	var p savings.Prediction
 	for _, total := range r.totals {
 		p = r.link.predict(total, len(r.tensors))
-		speed := r.link.speeds[total.Codec]
-		fmt.Fprintf(table, "%s\t%s\t%.2fx\t%s\t%.2fx\t%s\t%.1f, %.1f (%s)\n", total.Codec, seconds(p.Seconds),
+		work := r.link.work[total.Codec]
+		fmt.Fprintf(table, "%s\t%s\t%.2fx\t%s\t%.2fx\t%s\t%.1f GB/s (%s)\n", total.Codec, seconds(p.Seconds),
 			p.Float32Seconds/p.Seconds, limit(p.Float32BreakEven), p.BF16Seconds/p.Seconds, limit(p.BF16BreakEven),
-			speed.Encode/1e9, speed.Decode/1e9, speed.source)
+			work.Speed/1e9, work.source)
 	}
 	fmt.Fprintf(table, "With no codec, float32 takes %s and bf16 %s.\n", seconds(p.Float32Seconds), seconds(p.BF16Seconds))
 }

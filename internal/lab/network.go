@@ -31,7 +31,12 @@ func (l *Lab) connect(ctx context.Context, rate bitrate.Rate) error {
 		return err
 	}
 	for host, namespace := range l.hosts {
-		links := []string{"link set dev lo up", "link set dev " + Interface + " up", "address add " + l.Addr(host) + "/24 dev " + Interface}
+		links := []string{
+			"link set dev lo up", "link set dev " + Interface + " up", "address add " + l.Addr(host) + "/24 dev " + Interface,
+			// Linux's default, whatever this machine's is. On a link with no delay, BBR
+			// keeps too little in flight once its acknowledgements queue behind data.
+			fmt.Sprintf("route replace %s dev %s scope link src %s congctl cubic", subnet, Interface, l.Addr(host)),
+		}
 		// Learned neighbours of all namespaces share one table, which 33 hosts would fill.
 		for peer := range l.hosts {
 			if peer != host {
@@ -44,6 +49,8 @@ func (l *Lab) connect(ctx context.Context, rate bitrate.Rate) error {
 	}
 	return nil
 }
+
+const subnet = "10.77.0.0/24"
 
 func mac(host int) string { return fmt.Sprintf("02:77:00:00:00:%02x", host+1) }
 
@@ -66,7 +73,7 @@ func (l *Lab) batch(ctx context.Context, n *namespace, tool string, lines []stri
 	cmd := l.tools.command(ctx, n, tool, "-batch", "-")
 	cmd.Stdin = strings.NewReader(strings.Join(lines, "\n") + "\n")
 	if output, err := cmd.CombinedOutput(); err != nil {
-		return fmt.Errorf("%s: %w: %s (the kernel needs veth, bridge and sch_tbf)", filepath.Base(tool), err, bytes.TrimSpace(output))
+		return fmt.Errorf("%s: %w: %s (the kernel needs veth, bridge, sch_tbf and tcp_cubic)", filepath.Base(tool), err, bytes.TrimSpace(output))
 	}
 	return nil
 }

@@ -1,6 +1,10 @@
 package savings
 
-import "github.com/mxcomm/mxcomm/internal/bitrate"
+import (
+	"math"
+
+	"github.com/mxcomm/mxcomm/internal/bitrate"
+)
 
 // Link is what an exchange runs on.
 type Link struct {
@@ -9,8 +13,15 @@ type Link struct {
 	Share   float64      // of a rank's tensor that crosses the link
 }
 
-// Speed is how fast a rank runs a codec, in bytes of float32 a second.
-type Speed struct{ Encode, Decode float64 }
+// Work is what a rank does for an exchange, however fast the link.
+type Work struct {
+	Speed float64 // bytes of float32 a second
+	// Pipelined work overlaps with sending; other work comes before and after it.
+	Pipelined bool
+}
+
+// KernelWork is an encoding and a decoding at these speeds.
+func KernelWork(encode, decode float64) Work { return Work{Speed: 1 / (1/encode + 1/decode)} }
 
 // Prediction is the time of an all-to-all in which every rank sends the tensor,
 // split evenly. The two baselines pay for the link alone.
@@ -24,23 +35,25 @@ type Prediction struct {
 }
 
 // Predict times a number of exchanges that together send r's values.
-//
-// Chunks are pipelined, so the slower of the link and the codec sets the pace.
-// A rank's own share goes through the codec, but not over the link.
-func (l Link) Predict(r Result, speed Speed, exchanges int) Prediction {
-	codec := 4 * float64(r.Values) * (1/speed.Encode + 1/speed.Decode)
-	seconds := func(bytes int64, codec float64) float64 {
-		return float64(exchanges)*l.Latency + max(8*l.Share*float64(bytes)/float64(l.Rate), codec)
+func (l Link) Predict(r Result, w Work, exchanges int) Prediction {
+	// Times add as a p-norm. A pipeline never overlaps perfectly: it takes the
+	// longer time where one dominates, and about 1.4 times that where they are equal.
+	p := 1.0
+	if w.Pipelined {
+		p = 2
 	}
-	breakEven := func(baselineBytes int64) bitrate.Rate {
-		if r.EncodedBytes >= baselineBytes {
+	work, latency := 4*float64(r.Values)/w.Speed, float64(exchanges)*l.Latency
+	bits := func(bytes int64) float64 { return 8 * l.Share * float64(bytes) }
+	sending := func(bytes int64) float64 { return bits(bytes) / float64(l.Rate) }
+	breakEven := func(baseline int64) bitrate.Rate {
+		if r.EncodedBytes >= baseline {
 			return 0
 		}
-		return bitrate.Rate(8 * l.Share * float64(baselineBytes) / codec)
+		return bitrate.Rate(math.Pow(math.Pow(bits(baseline), p)-math.Pow(bits(r.EncodedBytes), p), 1/p) / work)
 	}
 	return Prediction{
-		Seconds:        seconds(r.EncodedBytes, codec),
-		Float32Seconds: seconds(4*r.Values, 0), Float32BreakEven: breakEven(4 * r.Values),
-		BF16Seconds: seconds(2*r.Values, 0), BF16BreakEven: breakEven(2 * r.Values),
+		Seconds:        latency + math.Pow(math.Pow(sending(r.EncodedBytes), p)+math.Pow(work, p), 1/p),
+		Float32Seconds: latency + sending(4*r.Values), Float32BreakEven: breakEven(4 * r.Values),
+		BF16Seconds: latency + sending(2*r.Values), BF16BreakEven: breakEven(2 * r.Values),
 	}
 }

@@ -95,16 +95,20 @@ func TestMeasureObeysItsContext(t *testing.T) {
 }
 
 func TestPredict(t *testing.T) {
-	r, speed := Result{Values: 1e9, EncodedBytes: 0.625e9}, Speed{Encode: 8e9, Decode: 8e9} // a second of codec
-	slow := Link{Rate: 1e9, Share: 0.5, Latency: 0.25}.Predict(r, speed, 2)
-	if want := (Prediction{Seconds: 3, Float32Seconds: 16.5, BF16Seconds: 8.5, Float32BreakEven: 16e9, BF16BreakEven: 8e9}); slow != want {
-		t.Errorf("got %+v, want %+v", slow, want)
+	// Sending takes 3 s encoded, 5 s as bf16 and 10 s as float32, and the work 4 s.
+	r, link := Result{Values: 5e9, EncodedBytes: 6e9}, Link{Rate: 8e9, Share: 0.5, Latency: 0.25}
+	for work, seconds := range map[Work]float64{KernelWork(10e9, 10e9): 7.5, {Speed: 5e9, Pipelined: true}: 5.5} {
+		got := link.Predict(r, work, 2)
+		if got.Seconds != seconds || got.BF16Seconds != 5.5 || got.Float32Seconds != 10.5 {
+			t.Errorf("%+v: got %+v", work, got)
+		}
+		bf16, float32 := Link{Rate: got.BF16BreakEven, Share: 0.5}.Predict(r, work, 1), Link{Rate: got.Float32BreakEven, Share: 0.5}.Predict(r, work, 1)
+		if math.Abs(bf16.Seconds-bf16.BF16Seconds) > 1e-9 || math.Abs(float32.Seconds-float32.Float32Seconds) > 1e-9 {
+			t.Errorf("%+v at the break-even speeds: %+v and %+v", work, bf16, float32)
+		}
 	}
-	if even := (Link{Rate: slow.BF16BreakEven, Share: 0.5}).Predict(r, speed, 1); even.Seconds != even.BF16Seconds {
-		t.Errorf("at the break-even speed: %+v", even)
-	}
-	r.EncodedBytes = 2e9
-	if p := (Link{Rate: 1e9, Share: 1}).Predict(r, speed, 1); p.BF16BreakEven != 0 || p.Float32BreakEven == 0 {
+	r.EncodedBytes = 2 * r.Values
+	if p := link.Predict(r, Work{Speed: 1e9}, 1); p.BF16BreakEven != 0 || p.Float32BreakEven == 0 {
 		t.Errorf("as large as bf16: %+v", p)
 	}
 }

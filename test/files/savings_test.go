@@ -76,9 +76,9 @@ func TestSavingsPredicts(t *testing.T) {
 		args                        []string
 		seconds, float32, breakEven float64
 	}{
-		{nil, 0.5 + 1280.0/1024, 0.5 + 8, 8 * 8192},
-		{[]string{"--link", "8192 B/s"}, 1, 1.5, 8 * 12288},
-		{[]string{"--link", "8192 B/s", "--ranks", "8"}, 1, 1.75, 8 * 14336},
+		{nil, 1.5 + 1280.0/1024, 0.5 + 8, 8 * (8192 - 1280)},
+		{[]string{"--link", "8192 B/s"}, 1 + 1920.0/8192, 1.5, 8 * (12288 - 1920)},
+		{[]string{"--link", "8192 B/s", "--ranks", "8"}, 1 + 2240.0/8192, 1.75, 8 * (14336 - 2240)},
 	} {
 		got := clitest.JSON[[]row](t, append([]string{"savings", "--json", "--topology", topology, vectors + "gaussian.f32"}, c.args...)...)
 		if len(got) != 1 || got[0].Seconds != c.seconds || got[0].Float32 != c.float32 || got[0].BreakEven != c.breakEven {
@@ -86,7 +86,7 @@ func TestSavingsPredicts(t *testing.T) {
 		}
 	}
 	stdout, _ := clitest.Run(t, "savings", "--codec", "mx4:8", "--link", "16384bit", vectors+"gaussian.f32")
-	if !strings.Contains(stdout, "1.25 s") || !strings.Contains(stdout, "float32 takes 8 s and bf16 4 s") || !strings.Contains(stdout, "timed here") {
+	if !strings.Contains(stdout, "1.25 s") || !strings.Contains(stdout, "float32 takes 8 s and bf16 4 s") || !strings.Contains(stdout, "loopback here") {
 		t.Errorf("got\n%s", stdout)
 	}
 }
