@@ -186,6 +186,18 @@ func TestLongRowWithRaggedEnd(t *testing.T) {
 	})
 }
 
+// More tiles than one band takes, from pieces with unequal shares.
+func TestBands(t *testing.T) {
+	everywhere(t, func(t *testing.T, d *Device) {
+		const rows, stride = 4700, 512
+		tr := trial{codec: compress.MustParse("mx4:16"), dtype: compress.BFloat16, values: rows * stride}
+		for _, span := range [][2]int{{0, 1}, {1, 36}, {37, 100}, {144, 368}} {
+			tr.pieces = append(tr.pieces, compress.Piece{Offset: span[0], Rows: rows, Cols: span[1], Stride: stride})
+		}
+		trier(t, d)(tr)
+	})
+}
+
 func TestEveryCodeAndEvery16BitValue(t *testing.T) {
 	everywhere(t, func(t *testing.T, d *Device) {
 		all := make([]uint16, 1<<16)

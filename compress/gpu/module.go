@@ -18,8 +18,8 @@ type module struct {
 	functions [gpukernel.KernelCount]driver.Function
 }
 
-func (m *module) Launch(stream uintptr, k gpukernel.Kernel, blocks int, parameter unsafe.Pointer) error {
-	return m.context.Launch(driver.Stream(stream), m.functions[k], blocks, gpukernel.Threads, parameter)
+func (m *module) Launch(stream uintptr, k gpukernel.Kernel, blocks, bands int, parameter unsafe.Pointer) error {
+	return m.context.Launch(driver.Stream(stream), m.functions[k], blocks, bands, gpukernel.Threads, parameter)
 }
 
 // Prepare loads and self-tests the codec's kernels, which its first use does

@@ -55,38 +55,44 @@ func (c *Context) Close() error {
 func (c *Context) Do(f func() error) (err error) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	previous, err := c.enter()
-	if err != nil {
+	frame := frames.Get().(*frame)
+	defer frames.Put(frame)
+	if err := c.enter(frame); err != nil {
 		return err
 	}
 	defer func() {
-		if left := c.leave(previous); left != nil {
+		if left := c.leave(frame); left != nil {
 			err = errors.Join(err, left)
 		}
 	}()
 	return f()
 }
 
-// ordinals keeps launches from allocating: what C writes to must be on the heap.
-var ordinals = sync.Pool{New: func() any { return new(int32) }}
-
-func (c *Context) enter() (previous uintptr, err error) {
-	if c.Platform == CUDA {
-		return 0, c.library.call(contextPush, c.handle)
-	}
-	current := ordinals.Get().(*int32)
-	defer ordinals.Put(current)
-	if err := c.library.call(getDevice, uintptr(unsafe.Pointer(current))); err != nil {
-		return 0, err
-	}
-	return uintptr(*current), c.library.call(setDevice, c.device)
+// frame keeps launches from allocating: a C function's arguments, and what
+// they point to, must be on the heap.
+type frame struct {
+	words     [11]uintptr
+	device    int32
+	parameter unsafe.Pointer
 }
 
-func (c *Context) leave(previous uintptr) error {
+var frames = sync.Pool{New: func() any { return new(frame) }}
+
+func (c *Context) enter(f *frame) error {
 	if c.Platform == CUDA {
-		return c.library.call(contextPop, 0)
+		return c.library.call(contextPush, append(f.words[:0], c.handle)...)
 	}
-	return c.library.call(setDevice, previous)
+	if err := c.library.call(getDevice, append(f.words[:0], uintptr(unsafe.Pointer(&f.device)))...); err != nil {
+		return err
+	}
+	return c.library.call(setDevice, append(f.words[:0], c.device)...)
+}
+
+func (c *Context) leave(f *frame) error {
+	if c.Platform == CUDA {
+		return c.library.call(contextPop, append(f.words[:0], 0)...)
+	}
+	return c.library.call(setDevice, append(f.words[:0], uintptr(f.device))...)
 }
 
 // BesideCapture is Do for work that allocates or waits. The driver forbids such

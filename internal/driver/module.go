@@ -2,7 +2,6 @@ package driver
 
 import (
 	"fmt"
-	"sync"
 	"unsafe"
 )
 
@@ -39,14 +38,12 @@ func (c *Context) Function(m *Module, name string) (Function, error) {
 	return f, nil
 }
 
-var parameterLists = sync.Pool{New: func() any { return new([1]unsafe.Pointer) }}
-
-// Launch enqueues a one-dimensional grid of a kernel that has one parameter.
+// Launch enqueues a grid of x by y blocks of a kernel that has one parameter.
 // The driver has copied the parameter when Launch returns.
-func (c *Context) Launch(s Stream, f Function, blocks, threads int, parameter unsafe.Pointer) error {
-	list := parameterLists.Get().(*[1]unsafe.Pointer)
-	defer parameterLists.Put(list)
-	list[0] = parameter
-	return c.call(launch, uintptr(f), uintptr(blocks), 1, 1, uintptr(threads), 1, 1,
-		0, uintptr(s), uintptr(unsafe.Pointer(list)), 0)
+func (c *Context) Launch(s Stream, f Function, x, y, threads int, parameter unsafe.Pointer) error {
+	frame := frames.Get().(*frame)
+	defer frames.Put(frame)
+	frame.parameter = parameter
+	return c.call(launch, append(frame.words[:0], uintptr(f), uintptr(x), uintptr(y), 1, uintptr(threads), 1, 1,
+		0, uintptr(s), uintptr(unsafe.Pointer(&frame.parameter)), 0)...)
 }

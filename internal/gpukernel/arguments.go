@@ -6,11 +6,13 @@ const maxPieces = 80
 
 type piece struct {
 	firstValue, firstByte uint64
-	firstTile, slots      uint32
+	tiles, slots          uint32
 	stride, cols          uint32
 	rowBytes, rowSlots    uint32
 	reciprocal            uint32
-	tileSlots, vector     uint16
+	tileSlots             uint16
+	vector                uint8
+	alignedBytes          bool
 }
 
 type arguments struct {
@@ -19,8 +21,9 @@ type arguments struct {
 	terms, dtype            uint32
 	groupMask, groupShift   uint32
 	factor                  float32
-	add, verbatim           uint32
-	count                   uint32
+	add, verbatim           uint16
+	bandShift, count        uint32
 	option                  [4]uint32
+	firstBlock              [maxPieces]uint16
 	pieces                  [maxPieces]piece
 }

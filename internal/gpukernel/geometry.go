@@ -6,4 +6,6 @@ const (
 	Threads    = 256
 	encodeTile = 4 * Threads // slots
 	decodeTile = 4 * Threads
+	// A band's values should fit in the cache several times.
+	bandTiles = 256
 )

@@ -13,8 +13,8 @@ import (
 const (
 	maxCols   = 1 << 29
 	maxExtent = 1 << 31 // of a piece's slots, and of its bytes
-	// HIP counts a grid's threads in 32 bits.
-	maxBlocks = (1<<32 - 1) / Threads
+	// A grid has under 2^16 bands, and HIP counts its threads in 32 bits.
+	maxTiles = 1 << 23
 )
 
 // Call is one checked request to encode or decode. Its addresses are the device's.
@@ -34,7 +34,7 @@ type Call struct {
 
 // A Launcher enqueues a kernel of the call's module. It keeps no parameter.
 type Launcher interface {
-	Launch(stream uintptr, k Kernel, blocks int, parameter unsafe.Pointer) error
+	Launch(stream uintptr, k Kernel, blocks, bands int, parameter unsafe.Pointer) error
 }
 
 // plan gathers pieces into launches.
@@ -45,7 +45,7 @@ type plan struct {
 	err      error
 
 	arguments arguments
-	blocks    int
+	tiles     int
 	longRows  bool
 	nextByte  int
 }
@@ -88,7 +88,7 @@ func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 
 func (c *Call) general() bool { return c.Residual != 0 || c.Add || c.Terms > 1 }
 
-func flag(b bool) uint32 {
+func flag(b bool) uint16 {
 	if b {
 		return 1
 	}
@@ -124,20 +124,13 @@ func (p *plan) cut(piece format.Piece) {
 	}
 }
 
-// vector is how many values one access may move, for the next piece.
+// vector is how many values one access to the tensor may move.
 func (p *plan) vector(offset, cols, stride int) int {
 	size := p.DType.Size()
 	// Each access starts at a multiple of the lowest bit in here, in values.
 	starts := (int(p.Values)/size + offset) | cols | stride
 	if p.Residual != 0 {
 		starts |= int(p.Residual)/4 + offset
-	}
-	if p.Decode && p.Spec.Kind() != format.MX4 {
-		// The bytes of four values are loaded at once too, and so is a scale.
-		word := 4 * (p.Spec.GroupBytes(1) - p.Spec.GroupBytes(0))
-		if (int(p.Bytes)+p.nextByte)%word != 0 || p.Terms > 1 && p.TermBytes%word != 0 {
-			return 1
-		}
 	}
 	switch {
 	case starts%8 == 0 && size == 2 && !p.Decode:
@@ -148,10 +141,20 @@ func (p *plan) vector(offset, cols, stride int) int {
 	return 1
 }
 
+// alignedBytes reports whether each four values of the next piece, and each
+// scale, can be loaded at once. That is never so in MX4.
+func (p *plan) alignedBytes(rowBytes int) bool {
+	starts := (int(p.Bytes) + p.nextByte) | rowBytes
+	if p.Terms > 1 {
+		starts |= p.TermBytes
+	}
+	return p.Spec.Kind() != format.MX4 && starts%(p.Spec.GroupBytes(4)-p.Spec.GroupBytes(0)) == 0
+}
+
 // slots lays out a row: how many slots it has, and how many a block takes.
-func (p *plan) slots(cols, vector int) (row, tile int) {
+func (p *plan) slots(cols int) (row, tile int) {
 	if p.Decode {
-		return cols / vector, decodeTile
+		return roundUp(cols, 4) / 4, decodeTile
 	}
 	if group := p.Spec.Group(); group > 0 {
 		return roundUp(cols, max(group, 8)) / 8, encodeTile
@@ -168,33 +171,33 @@ func (p *plan) slots(cols, vector int) (row, tile int) {
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 
 func (p *plan) add(offset, rows, cols, stride int) {
-	vector := p.vector(offset, cols, stride)
-	rowSlots, tileSlots := p.slots(cols, vector)
-	blocks := rows
+	rowSlots, tileSlots := p.slots(cols)
+	tiles := rows
 	if tileSlots > 0 {
-		blocks = (rows*rowSlots + tileSlots - 1) / tileSlots
+		tiles = (rows*rowSlots + tileSlots - 1) / tileSlots
 	}
 	a := &p.arguments
-	if a.count == maxPieces || p.blocks+blocks > maxBlocks {
+	if a.count == maxPieces || p.tiles+tiles > maxTiles {
 		p.flush()
 	}
 	rowBytes := p.Spec.Size(1, cols)
 	a.pieces[a.count] = piece{
 		firstValue: uint64(offset), firstByte: uint64(p.nextByte),
-		firstTile: uint32(p.blocks), slots: uint32(rows * rowSlots),
+		tiles: uint32(tiles), slots: uint32(rows * rowSlots),
 		stride: uint32(stride), cols: uint32(cols),
 		rowBytes: uint32(rowBytes), rowSlots: uint32(rowSlots),
 		reciprocal: (1<<32 - 1) / uint32(rowSlots),
-		tileSlots:  uint16(tileSlots), vector: uint16(vector),
+		tileSlots:  uint16(tileSlots),
+		vector:     uint8(p.vector(offset, cols, stride)), alignedBytes: p.alignedBytes(rowBytes),
 	}
 	a.count++
-	p.blocks += blocks
+	p.tiles += tiles
 	p.nextByte += rows * rowBytes
 	p.longRows = p.longRows || tileSlots == 0
 }
 
 func (p *plan) flush() {
-	if p.blocks > 0 && p.err == nil {
+	if p.tiles > 0 && p.err == nil {
 		k := encode
 		if p.Decode {
 			k = decode
@@ -202,7 +205,14 @@ func (p *plan) flush() {
 		if p.general() || p.longRows {
 			k++
 		}
-		p.err = p.launcher.Launch(p.stream, k, p.blocks, unsafe.Pointer(&p.arguments))
+		a := &p.arguments
+		a.bandShift = uint32(bits.Len(uint((p.tiles - 1) / bandTiles)))
+		blocks := uint32(0)
+		for i, piece := range a.pieces[:a.count] {
+			a.firstBlock[i] = uint16(blocks)
+			blocks += (piece.tiles-1)>>a.bandShift + 1
+		}
+		p.err = p.launcher.Launch(p.stream, k, int(blocks), 1<<a.bandShift, unsafe.Pointer(a))
 	}
-	p.arguments.count, p.blocks, p.longRows = 0, 0, false
+	p.arguments.count, p.tiles, p.longRows = 0, 0, false
 }

@@ -19,6 +19,7 @@ import (
 	"testing"
 
 	"github.com/ebitengine/purego"
+	"golang.org/x/sys/unix"
 
 	"github.com/mxcomm/mxcomm/internal/driver"
 	"github.com/mxcomm/mxcomm/internal/gpukernel"
@@ -110,11 +111,20 @@ var library = sync.OnceValues(func() (string, error) {
 	}
 	cache = filepath.Join(cache, "mxcomm-test")
 	path := filepath.Join(cache, fmt.Sprintf("standin-%.8x.so", version.Sum(nil)))
-	if _, err := os.Stat(path); err == nil {
-		return path, nil
-	}
 	if err := os.MkdirAll(cache, 0o755); err != nil {
 		return "", err
+	}
+	// Other packages' tests may be building it now.
+	lock, err := os.Open(cache)
+	if err != nil {
+		return "", err
+	}
+	defer lock.Close()
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
+		return "", err
+	}
+	if _, err := os.Stat(path); err == nil {
+		return path, nil
 	}
 	folder, err := os.MkdirTemp(cache, "build")
 	if err != nil {
@@ -129,6 +139,5 @@ var library = sync.OnceValues(func() (string, error) {
 	if text, err := compile.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("build the stand-in driver: %w\n%s", err, text)
 	}
-	// Other packages' tests may be building it too, and a rename is atomic.
 	return path, os.Rename(filepath.Join(folder, "standin.so"), path)
 })

@@ -1,12 +1,19 @@
 // The target's part of base.h for gfx942 and gfx950, whose waves have 64 lanes.
 #pragma once
 
-#define KERNEL(name) \
+#define KERNEL(name, resident) \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(block_threads, block_threads))) void name(const Arguments a)
 #define GLOBAL __attribute__((address_space(1)))
 
 DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+DEVICE u32 band_index() { return __builtin_amdgcn_workgroup_id_y(); }
+
+DEVICE void wave_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
 
 DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");

@@ -4,22 +4,26 @@
 // are consecutive in a row. A piece's slots run row after row, and a block
 // takes one tile of consecutive slots of one piece. So the encoded bytes of a
 // tile are consecutive too, whatever the width and stride.
+//
+// The grid's second dimension is bands, each with an even share of every
+// piece's tiles. Pieces that lie side by side then pass through the same rows
+// together, and the lines that they share meet in the cache. One piece after
+// another, memory would read and rewrite each of those lines.
 #pragma once
 #include "base.h"
-
-enum DType : u32 { float32, bfloat16, float16 };
 
 // The host cuts larger pieces, so that offsets within one fit 32 bits.
 struct Piece {
   u64 first_value;  // index in the tensor
   u64 first_byte;   // offset in the encoded buffer
-  u32 first_tile;
+  u32 tiles;
   u32 slots;        // slots and encoded bytes are at most 2^31
   u32 stride, cols; // at most 2^29
   u32 row_bytes, row_slots;
   u32 reciprocal;   // (2^32 - 1) / row_slots
   u16 tile_slots;   // 0: a tile is one row, too long to hold at once
-  u16 vector;       // values that alignment lets one access move
+  u8 vector;        // values that alignment lets one access to the tensor move
+  u8 aligned_bytes; // in decoding, whether a slot's bytes can be loaded at once
 };
 
 // As many as fit in the 4 KiB of parameters that every driver takes.
@@ -33,10 +37,12 @@ struct Arguments {
   u32 group_mask;   // group - 1, or 2^31 - 1 where rows are not cut into groups
   u32 group_shift;  // the number of bits in group_mask
   float factor;     // of the residual in encoding, of the sum in decoding
-  u32 add;
-  u32 verbatim;     // float32 bits are copied, NaN payloads included
+  u16 add;
+  u16 verbatim;     // float32 bits are copied, NaN payloads included
+  u32 band_shift;   // there are 2^band_shift bands
   u32 count;
   u32 option[4];    // the format's own
+  u16 first_block[max_pieces];  // of each piece, in every band
   Piece pieces[max_pieces];
 };
 
@@ -45,11 +51,27 @@ struct Place {
   u32 row, col;
 };
 
-// Layout is the block's piece, for slots of V values in format F.
+DEVICE u32 block_piece(const Arguments &a) {
+  u32 low = 0;
+  KEEP_LOOP for (u32 count = a.count; count > 1; count -= count / 2) {
+    if (a.first_block[low + count / 2] <= block_index()) low += count / 2;
+  }
+  return low;
+}
+
+// Layout is the block's piece and tile, for slots of V values in format F.
 template <class F, u32 V> struct Layout : Piece {
   u32 group_mask, group_shift;
+  u32 tile;
+  bool idle;  // in this band, the piece has one tile fewer than blocks
 
-  DEVICE Layout(const Arguments &a, const Piece &piece) : Piece(piece), group_mask(a.group_mask), group_shift(a.group_shift) {}
+  DEVICE explicit Layout(const Arguments &a) : Layout(a, block_piece(a)) {}
+
+  DEVICE Layout(const Arguments &a, u32 piece) : Piece(a.pieces[piece]), group_mask(a.group_mask), group_shift(a.group_shift) {
+    const u64 before = u64(band_index()) * tiles;
+    tile = u32(before >> a.band_shift) + block_index() - a.first_block[piece];
+    idle = tile >= u32((before + tiles) >> a.band_shift);
+  }
 
   DEVICE bool whole_rows() const { return F::scale_bytes == 0 || (F::long_groups && group_shift == 31); }
   static DEVICE u32 data_bytes(u32 values) { return F::bits < 8 ? values / 2 : values * (F::bits / 8); }
@@ -62,7 +84,7 @@ template <class F, u32 V> struct Layout : Piece {
   }
 
   template <u32 Size> DEVICE u64 address(u64 tensor, Place p) const {
-    return multiply_add(p.col, Size, multiply_add(p.row, stride * Size, tensor + Size * first_value));
+    return multiply_add(p.row, stride * Size, tensor + Size * first_value) + p.col * Size;
   }
 
   // The low bits of a value's index in the tensor.
@@ -75,11 +97,3 @@ template <class F, u32 V> struct Layout : Piece {
  private:
   DEVICE u32 group_offset(Place p) const { return p.row * row_bytes + (p.col >> group_shift) * F::scale_bytes; }
 };
-
-DEVICE const Piece &block_piece(const Arguments &a) {
-  u32 low = 0;
-  KEEP_LOOP for (u32 count = a.count; count > 1; count -= count / 2) {
-    if (a.pieces[low + count / 2].first_tile <= block_index()) low += count / 2;
-  }
-  return a.pieces[low];
-}

@@ -27,25 +27,30 @@ constexpr u32 sign_bit = 0x80000000, infinity_bits = 0x7F800000, nan_bits = 0x7F
 DEVICE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 multiply_high(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
+// Keeps the compiler from turning a rare branch into work for every lane.
+DEVICE void keep_branch() { asm volatile(""); }
 template <class T> DEVICE T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 
 // A target defines:
 //
-//   KERNEL(name)              a kernel's header; its parameter is `a`
-//   thread_index, block_index, barrier
+//   KERNEL(name, resident)    a kernel's header; its parameter is `a`, and its registers
+//                             should leave room for that many threads on a multiprocessor
+//   thread_index, block_index, band_index
+//   barrier, wave_barrier     order shared memory in a block, or in a wave
 //   narrow(x)                 x, which the compiler must not widen to 64 bits
 //   multiply_add(a, b, c)     the 64-bit c + a*b
 //   exchange(x, mask)         x of lane ^ mask; mask < 32, and the whole wave calls it
 //   pick_bytes<S>(a, b)       byte i is byte (S >> 4*i) & 7 of b:a
 //   max_magnitude(m, x)       bits of the larger magnitude; a NaN is the largest
+//   clamped_fma(x, a, b)      min(|x|*a + b, 1) for a power of two a; it may lose what lies
+//                             below x's first three fraction bits, but never gains
 //   from_float16, to_float16, to_bfloat16
 //                             IEEE casts, two at a time on the way down; any NaN may result
 //   load<Bytes, Use>(wanted, address, words), store<Bytes>(wanted, address, words)
 //                             aligned accesses to device memory; unwanted words are zero
 enum class Use {
-  once,    // read-only, and not needed again
-  shared,  // read-only, and neighbouring lanes read the same line
+  read,    // nothing writes it while this kernel runs
   update,  // this kernel also writes it
 };
 
@@ -57,20 +62,25 @@ enum class Use {
 #include "host.h"
 #endif
 
-// Hardware disagrees on the bits of a NaN, and we want equal bytes everywhere.
-DEVICE u32 canonical_float32(float x) { return x != x ? nan_bits : bits_of(x); }
+enum DType : u32 { float32, bfloat16, float16 };
 
-DEVICE u32 canonical_pair(u32 pair, float low, float high, u32 nan) {
-  if (low != low) pair = pick_bytes<0x3254>(pair, nan);
-  if (high != high) pair = pick_bytes<0x5410>(pair, nan);
+// Value i of packed values.
+template <DType T> DEVICE float value_at(const u32 *words, int i) {
+  if constexpr (T == float32) return float_of(words[i]);
+  if constexpr (T == bfloat16) return float_of(i & 1 ? words[i / 2] & 0xFFFF0000 : words[i / 2] << 16);
+  return from_float16(u16(words[i / 2] >> 16 * (i & 1)));
+}
+
+// A word of packed values; float32 has no room for the second. Hardware
+// disagrees on the bits of a NaN, and Canonical makes them the reference's.
+template <DType T, bool Canonical> DEVICE u32 word_of(float low, float high) {
+  if constexpr (T == float32) return Canonical && low != low ? nan_bits : bits_of(low);
+  constexpr u32 nan = T == bfloat16 ? 0x7FC0 : 0x7E00;
+  u32 pair = T == bfloat16 ? to_bfloat16(low, high) : to_float16(low, high);
+  if (Canonical && low != low) pair = pick_bytes<0x3254>(pair, nan);
+  if (Canonical && high != high) pair = pick_bytes<0x5410>(pair, nan);
   return pair;
 }
-DEVICE u32 canonical_bfloat16(float low, float high) { return canonical_pair(to_bfloat16(low, high), low, high, 0x7FC0); }
-DEVICE u32 canonical_float16(float low, float high) { return canonical_pair(to_float16(low, high), low, high, 0x7E00); }
-
-// Value i of packed 16-bit values.
-DEVICE float bfloat16_at(const u32 *words, int i) { return float_of(i & 1 ? words[i / 2] & 0xFFFF0000 : words[i / 2] << 16); }
-DEVICE float float16_at(const u32 *words, int i) { return from_float16(u16(words[i / 2] >> 16 * (i & 1))); }
 
 // Byte N of each argument, in order.
 template <u32 N> DEVICE u32 gather_bytes(u32 a, u32 b, u32 c, u32 d) {

@@ -1,5 +1,5 @@
-// The decoder's skeleton. Lanes need nothing from each other: each loads the
-// bytes of a few slots, and neighbours store neighbouring values.
+// The decoder's skeleton. A lane loads the bytes of a few slots of four values,
+// and neighbouring lanes store neighbouring values.
 #pragma once
 #include "arguments.h"
 
@@ -9,50 +9,48 @@
 constexpr int decode_depth = DEC_DEPTH;  // slots a lane
 constexpr u32 decode_tile = decode_depth * block_threads;
 
-// Loads Bytes encoded bytes: at once if they are Aligned, else one by one.
-template <int Bytes, bool Aligned> struct Encoded {
-  u32 parts[Aligned ? (Bytes + 3) / 4 : Bytes];
-
-  DEVICE void fetch(u64 first, u32 offset) {
-    const u64 address = multiply_add(offset, 1, first);
-    if constexpr (Aligned) {
-      load<Bytes, Use::shared>(true, address, parts);
-    } else {
-      UNROLL for (int i = 0; i < Bytes; i++) load<1, Use::shared>(true, address + i, parts + i);
-    }
+// Loads the first `present` of Bytes bytes that lie at any alignment.
+template <u32 Bytes> DEVICE void load_bytes(u64 address, u32 present, u32 *words) {
+  UNROLL for (u32 i = 0; i < Bytes; i++) {
+    u32 byte;
+    load<1, Use::read>(i < present, address + i, &byte);
+    words[i / 4] = i % 4 ? words[i / 4] + (byte << 8 * (i % 4)) : byte;
   }
+}
 
-  DEVICE const u32 *words() {
-    if constexpr (!Aligned) {
-      UNROLL for (int i = 1; i < Bytes; i++) parts[0] += parts[i] << 8 * i;
-    }
-    return parts;
+// Where a block's lanes hand each other values. An address has room for its
+// slot's count of values in the top byte.
+struct Deal {
+  float values[4 * block_threads];
+  u64 targets[block_threads];
+
+  static DEVICE Deal &get() {
+    SHARED Deal deal;
+    return deal;
   }
 };
 
-// A slot is V values: 4 where both sides are aligned for it, else 1. General
-// adds several terms and adding to the tensor, which cost registers.
-template <class F, int V, bool General> struct Decoder {
-  static constexpr bool aligned = V == 4 && F::bits >= 8;
-
+// General adds several terms and adding to the tensor, which cost registers.
+template <class F, bool General> struct Decoder {
   const Arguments &a;
   const F format;
-  const Layout<F, V> piece;
+  const Layout<F, 4> piece;
 
   Place places[decode_depth];
   bool wanted[decode_depth];
-  float sums[decode_depth][V];
+  float sums[decode_depth][4];
 
-  DEVICE Decoder(const Arguments &a, const Piece &piece) : a(a), format(a), piece(a, piece) {}
+  DEVICE Decoder(const Arguments &a) : a(a), format(a), piece(a) {}
 
   DEVICE void run() {
+    if (piece.idle) return;
     UNROLL for (int k = 0; k < decode_depth; k++) {
-      const u32 slot = (block_index() - piece.first_tile) * decode_tile + k * block_threads + thread_index();
+      const u32 slot = piece.tile * decode_tile + k * block_threads + thread_index();
       // Spare lanes read the last slot again, which costs less than asking.
       places[k] = piece.place(lesser(slot, piece.slots - 1));
       wanted[k] = slot < piece.slots;
       // The one number whose addition changes nothing.
-      UNROLL for (int i = 0; i < V; i++) sums[k][i] = -0.0f;
+      UNROLL for (int i = 0; i < 4; i++) sums[k][i] = -0.0f;
     }
     u64 bytes = a.bytes + piece.first_byte;
     u32 terms = General ? a.terms : 1;
@@ -60,53 +58,90 @@ template <class F, int V, bool General> struct Decoder {
       add_term(bytes);
       bytes += a.term_bytes;
     } while (--terms);
+    if (a.factor != 1) {
+      UNROLL for (int i = 0; i < 4 * decode_depth; i++) sums[i / 4][i % 4] *= a.factor;
+    }
     if (a.dtype == float32) write<float32>();
     else if (a.dtype == bfloat16) write<bfloat16>();
     else write<float16>();
   }
 
+  DEVICE u32 values_in(int k) const { return lesser(piece.cols - places[k].col, 4u); }
+
   DEVICE void add_term(u64 bytes) {
-    Encoded<(V * F::bits + 7) / 8, aligned> data[decode_depth];
-    Encoded<F::scale_bytes ? F::scale_bytes : 1, aligned> scales[decode_depth] = {};
-    UNROLL for (int k = 0; k < decode_depth; k++) {
-      data[k].fetch(bytes, piece.data_offset(places[k]));
-      if constexpr (F::scale_bytes > 0) scales[k].fetch(bytes, piece.scale_offset(places[k]));
+    constexpr u32 data_size = F::bits / 2;
+    u32 data[decode_depth][(data_size + 3) / 4], scales[decode_depth] = {};
+    auto data_at = [&](int k) { return bytes + piece.data_offset(places[k]); };
+    auto scale_at = [&](int k) { return bytes + piece.scale_offset(places[k]); };
+    if (F::bits >= 8 && piece.aligned_bytes) {
+      UNROLL for (int k = 0; k < decode_depth; k++) {
+        load<data_size, Use::read>(true, data_at(k), data[k]);
+        if constexpr (F::scale_bytes > 0) load<F::scale_bytes, Use::read>(true, scale_at(k), scales + k);
+      }
+    } else {
+      UNROLL for (int k = 0; k < decode_depth; k++) {
+        // Where there are scales, fill or a scale completes a row's last slot.
+        load_bytes<data_size>(data_at(k), F::scale_bytes > 0 ? data_size : piece.data_bytes(values_in(k)), data[k]);
+        load_bytes<F::scale_bytes>(scale_at(k), F::scale_bytes, scales + k);
+      }
     }
     UNROLL for (int k = 0; k < decode_depth; k++) {
-      if constexpr (V * F::bits < 8) data[k].parts[0] >>= 4 * (places[k].col & 1);
-      float values[V];
-      format.template decode<V>(data[k].words(), *scales[k].words(), values);
-      UNROLL for (int i = 0; i < V; i++) sums[k][i] = General ? sums[k][i] + values[i] : values[i];
+      float values[4];
+      format.template decode<4>(data[k], scales[k], values);
+      UNROLL for (int i = 0; i < 4; i++) sums[k][i] = General ? sums[k][i] + values[i] : values[i];
     }
   }
 
-  template <DType T> DEVICE void write() const {
-    constexpr int size = T == float32 ? 4 : 2;
-    const bool add = General && a.add;
-    auto address = [&](int k) { return piece.template address<size>(a.values, places[k]); };
-    u32 old[decode_depth][V];
-    if constexpr (General) {
-      UNROLL for (int k = 0; k < decode_depth; k++) load<size * V, Use::update>(add && wanted[k], address(k), old[k]);
-    }
+  template <DType T> DEVICE void write() {
+    constexpr u32 size = T == float32 ? 4 : 2;
+    u64 addresses[decode_depth];
+    UNROLL for (int k = 0; k < decode_depth; k++) addresses[k] = piece.template address<size>(a.values, places[k]);
+    if (piece.vector == 4) return put<T, 4, decode_depth>(wanted, addresses, sums[0]);
+
+    // Values go one by one. So that neighbours still store neighbours, each run
+    // of 32 lanes deals its slots out again, four lanes to a slot.
+    Deal &deal = Deal::get();
+    const u32 run = thread_index() & ~31u, lane = thread_index() % 32;
     UNROLL for (int k = 0; k < decode_depth; k++) {
-      float v[V + 1] = {};
-      UNROLL for (int i = 0; i < V; i++) {
-        v[i] = sums[k][i] * a.factor;
-        if (add) v[i] += T == float32 ? float_of(old[k][i]) : T == bfloat16 ? bfloat16_at(old[k], i) : float16_at(old[k], i);
+      __builtin_memcpy(__builtin_assume_aligned(deal.values + 4 * thread_index(), 16), sums[k], 16);
+      deal.targets[thread_index()] = addresses[k] | u64(wanted[k] ? values_in(k) : 0) << 56;
+      wave_barrier();
+      bool present[4];
+      u64 each[4];
+      UNROLL for (int i = 0; i < 4; i++) {
+        const u64 target = deal.targets[run + 8 * i + lane / 4];
+        present[i] = u32(target >> 32) >= (lane % 4 + 1) << 24;
+        each[i] = (target & ((1ull << 56) - 1)) + lane % 4 * size;
+        sums[k][i] = deal.values[4 * run + 32 * i + lane];
       }
-      u32 words[V];
-      UNROLL for (int i = 0; 4 * i < size * V; i++) {
-        if constexpr (T == float32) words[i] = F::bits == 32 && a.verbatim ? bits_of(sums[k][i]) : canonical_float32(v[i]);
-        if constexpr (T == bfloat16) words[i] = canonical_bfloat16(v[2 * i], v[2 * i + 1]);
-        if constexpr (T == float16) words[i] = canonical_float16(v[2 * i], v[2 * i + 1]);
-      }
-      store<size * V>(wanted[k], address(k), words);
+      wave_barrier();
+      put<T, 1, 4>(present, each, sums[k]);
     }
+  }
+
+  // Makes N accesses of V values each.
+  template <DType T, int V, int N> DEVICE void put(const bool *present, const u64 *addresses, float *values) const {
+    constexpr int bytes = V * (T == float32 ? 4 : 2), count = (bytes + 3) / 4;
+    u32 words[N][count];
+    if (General && a.add) {
+      UNROLL for (int n = 0; n < N; n++) load<bytes, Use::update>(present[n], addresses[n], words[n]);
+      UNROLL for (int i = 0; i < N * V; i++) values[i] += value_at<T>(words[i / V], i % V);
+    }
+    bool nan = false;
+    UNROLL for (int i = 0; i < N * V; i += 2) nan |= __builtin_isunordered(values[i], values[i + 1]);
+    auto convert = [&]<bool Canonical>() __attribute__((always_inline)) {
+      UNROLL for (int n = 0; n < N; n++) {
+        UNROLL for (int i = 0; i < count; i++) {
+          const float *v = values + n * V + i * (V / count);
+          words[n][i] = word_of<T, Canonical>(v[0], v[V / count - 1]);
+        }
+      }
+    };
+    convert.template operator()<false>();
+    if (__builtin_expect(nan, 0) && !(F::bits == 32 && a.verbatim)) {
+      keep_branch();
+      convert.template operator()<true>();
+    }
+    UNROLL for (int n = 0; n < N; n++) store<bytes>(present[n], addresses[n], words[n]);
   }
 };
-
-template <class F, bool General> DEVICE void decode_tile_of(const Arguments &a) {
-  const Piece &piece = block_piece(a);
-  if (piece.vector == 4) Decoder<F, 4, General>(a, piece).run();
-  else Decoder<F, 1, General>(a, piece).run();
-}

@@ -40,14 +40,15 @@ template <class F, bool General> struct Encoder {
   int left[encode_depth];
   float x[encode_depth][8];
 
-  DEVICE Encoder(const Arguments &a) : a(a), format(a), piece(a, block_piece(a)), feedback(General && a.residual) {}
+  DEVICE Encoder(const Arguments &a) : a(a), format(a), piece(a), feedback(General && a.residual) {}
 
   static DEVICE u32 lane_slot(int k) { return k * block_threads + thread_index(); }
 
   DEVICE void run() {
+    if (piece.idle) return;
     const bool long_row = General && F::long_groups && piece.tile_slots == 0;
-    const u32 span = long_row ? piece.row_slots : piece.tile_slots;
-    u32 first = (block_index() - piece.first_tile) * span;
+    const u32 span = long_row ? piece.row_slots : F::long_groups ? piece.tile_slots : encode_tile;
+    u32 first = piece.tile * span;
     const u32 end = lesser(first + span, piece.slots);
     u32 maxima[encode_depth] = {};
     if (long_row) {
@@ -76,7 +77,7 @@ template <class F, bool General> struct Encoder {
       places[k] = piece.place(first + lane_slot(k));
       left[k] = lane_slot(k) < count ? int(piece.cols - places[k].col) : 0;
     }
-    if (a.dtype == float32) read_float32<Use::once>(a.values, x);
+    if (a.dtype == float32) read_float32<Use::read>(a.values, x);
     else read_16_bit();
     if (feedback) {
       float residual[encode_depth][8];
@@ -103,19 +104,19 @@ template <class F, bool General> struct Encoder {
   DEVICE void read_16_bit() {
     u32 words[encode_depth][8];
     if (piece.vector == 8) {
-      load_slots<2, 8, Use::once>(a.values, words);
+      load_slots<2, 8, Use::read>(a.values, words);
     } else if (piece.vector == 4) {
-      load_slots<2, 4, Use::once>(a.values, words);
+      load_slots<2, 4, Use::read>(a.values, words);
     } else {
-      load_slots<2, 1, Use::once>(a.values, words);
+      load_slots<2, 1, Use::read>(a.values, words);
       UNROLL for (int k = 0; k < encode_depth; k++) {
         UNROLL for (int i = 0; i < 4; i++) words[k][i] = pick_bytes<0x5410>(words[k][2 * i], words[k][2 * i + 1]);
       }
     }
     if (a.dtype == bfloat16) {
-      UNROLL for (int i = 0; i < 8 * encode_depth; i++) x[i / 8][i % 8] = bfloat16_at(words[i / 8], i % 8);
+      UNROLL for (int i = 0; i < 8 * encode_depth; i++) x[i / 8][i % 8] = value_at<bfloat16>(words[i / 8], i % 8);
     } else {
-      UNROLL for (int i = 0; i < 8 * encode_depth; i++) x[i / 8][i % 8] = float16_at(words[i / 8], i % 8);
+      UNROLL for (int i = 0; i < 8 * encode_depth; i++) x[i / 8][i % 8] = value_at<float16>(words[i / 8], i % 8);
     }
   }
 
@@ -149,11 +150,14 @@ template <class F, bool General> struct Encoder {
   }
 
   DEVICE void write(u32 first, u32 count, const u32 (&maxima)[encode_depth]) const {
-    const u32 start = piece.data_offset(piece.place(first));
-    const u32 size = piece.data_offset(piece.place(first + count)) - start;
+    // Groups are filled with zeros, so their bytes lie evenly. Whole rows are not.
+    const bool ragged = piece.whole_rows();
+    auto even = [&](u32 slot) { return slot * F::bits + (slot >> (a.group_shift - 3)) * F::scale_bytes; };
+    const u32 start = ragged ? piece.data_offset(piece.place(first)) : even(first);
+    const u32 size = ragged ? piece.data_offset(piece.place(first + count)) - start : even(count);
     const Stage<encode_tile * (F::bits + F::scale_bytes)> stage(a.bytes + piece.first_byte + start);
     // MX4's groups have an odd number of bytes.
-    const bool whole_words = F::bits >= 8 && piece.row_bytes % 4 == 0;
+    const bool whole_words = ragged ? piece.row_bytes % 4 == 0 : F::bits >= 8;
 
     UNROLL for (int k = 0; k < encode_depth; k++) {
       u32 words[F::bits / 4], scale = 0;
@@ -167,12 +171,10 @@ template <class F, bool General> struct Encoder {
       }
       if (feedback) write_residual(k, words, scale);
 
-      // Groups are filled with zeros, and whole rows are not.
-      const bool ragged = piece.whole_rows();
-      if (ragged ? left[k] <= 0 : lane_slot(k) >= count) continue;
-      const u32 at = piece.data_offset(places[k]) - start;
+      if (ragged && left[k] <= 0) continue;
+      const u32 at = ragged ? piece.data_offset(places[k]) - start : even(lane_slot(k));
       const u32 bytes = ragged ? piece.data_bytes(lesser(left[k], 8)) : F::bits;
-      const bool ends_group = ragged ? left[k] <= 8 : ((places[k].col + 8) & a.group_mask) == 0;
+      const bool ends_group = ragged ? left[k] <= 8 : (8 * (lane_slot(F::long_groups ? k : 0) + 1) & a.group_mask) == 0;
       stage.template put<F::bits>(at, words, bytes, whole_words);
       if (ends_group) stage.template put<F::scale_bytes>(at + bytes, &scale, F::scale_bytes, whole_words);
     }

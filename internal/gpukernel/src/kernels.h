@@ -8,7 +8,7 @@
 //   encode(x, scale, index, words)
 //                         eight values, the first at that index in the tensor
 //   decode<V>(words, scale, values)
-//                         the first V values in words
+//                         the V values in words, 4 or 8
 //
 // A format without scales needs neither nan_scale nor scale.
 #pragma once
@@ -16,7 +16,7 @@
 #include "encode.h"
 
 #define FORMAT_KERNELS(name, F) \
-  KERNEL(name##_encode) { Encoder<F, false>(a).run(); } \
-  KERNEL(name##_encode_general) { Encoder<F, true>(a).run(); } \
-  KERNEL(name##_decode) { decode_tile_of<F, false>(a); } \
-  KERNEL(name##_decode_general) { decode_tile_of<F, true>(a); }
+  KERNEL(name##_encode, 1024) { Encoder<F, false>(a).run(); } \
+  KERNEL(name##_encode_general, 512) { Encoder<F, true>(a).run(); } \
+  KERNEL(name##_decode, 1024) { Decoder<F, false>(a).run(); } \
+  KERNEL(name##_decode_general, 768) { Decoder<F, true>(a).run(); }

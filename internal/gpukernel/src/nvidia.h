@@ -1,12 +1,15 @@
 // The target's part of base.h for PTX, sm_80 and later.
 #pragma once
 
-#define KERNEL(name) \
-  extern "C" __attribute__((global, launch_bounds(block_threads))) void name(const __attribute__((grid_constant)) Arguments a)
+#define KERNEL(name, resident) \
+  extern "C" __attribute__((global, launch_bounds(block_threads, resident / block_threads))) \
+  void name(const __attribute__((grid_constant)) Arguments a)
 
 DEVICE u32 thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
 DEVICE u32 block_index() { return __nvvm_read_ptx_sreg_ctaid_x(); }
+DEVICE u32 band_index() { return __nvvm_read_ptx_sreg_ctaid_y(); }
 DEVICE void barrier() { __syncthreads(); }
+DEVICE void wave_barrier() { __nvvm_bar_warp_sync(~0u); }
 DEVICE u32 exchange(u32 x, u32 mask) { return __nvvm_shfl_sync_bfly_i32(~0u, x, mask, 31); }
 template <u32 S> DEVICE u32 pick_bytes(u32 a, u32 b) { return __nvvm_prmt(a, b, S); }
 DEVICE u32 max_magnitude(u32 m, float x) { return bits_of(__nvvm_fmax_nan_f(float_of(m), __builtin_fabsf(x))); }
@@ -22,6 +25,11 @@ DEVICE u64 multiply_add(u32 a, u32 b, u64 c) {
   return c;
 }
 
+DEVICE float clamped_fma(float x, float a, float b) {
+  asm("fma.rz.sat.f32 %0, %1, %2, %3;" : "=f"(x) : "f"(__builtin_fabsf(x)), "f"(a), "f"(b));
+  return x;
+}
+
 DEVICE u32 to_float16(float low, float high) {
   u32 pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -33,16 +41,6 @@ DEVICE u32 to_bfloat16(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
-
-#ifndef LD_ONCE
-#define LD_ONCE ".nc"
-#endif
-#ifndef LD_SHARED
-#define LD_SHARED ".nc"
-#endif
-#ifndef ST
-#define ST ""
-#endif
 
 // Loads are predicated by hand: behind branches they would not be in flight together.
 #define LOAD_IF(load, ...) \
@@ -57,13 +55,12 @@ DEVICE u32 to_bfloat16(float low, float high) {
 
 template <int Bytes, Use use> DEVICE void load(bool wanted, u64 address, u32 *w) {
   UNROLL for (int i = 0; 4 * i < Bytes; i++) w[i] = 0;
-  if constexpr (use == Use::once) { LOAD(LD_ONCE) }
-  if constexpr (use == Use::shared) { LOAD(LD_SHARED) }
+  if constexpr (use == Use::read) { LOAD(".nc") }
   if constexpr (use == Use::update) { LOAD("") }
 }
 
 #define STORE(store, ...) \
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %[wanted], 0; @p st.global" ST store ";}" \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %[wanted], 0; @p st.global" store ";}" \
                : : "l"(address), __VA_ARGS__, [wanted] "r"(u32(wanted)))
 
 template <int Bytes> DEVICE void store(bool wanted, u64 address, const u32 *w) {

@@ -122,10 +122,10 @@ int find_function(Function **function, Module *module, const char *name) {
   return success;
 }
 
-int launch(Function *f, unsigned blocks, unsigned threads, void **parameters) {
+int launch(Function *f, unsigned blocks, unsigned bands, unsigned threads, void **parameters) {
   std::lock_guard hold(device_lock);
   faulted = false;
-  if (blocks == 0 || !run_grid(f->kernel, parameters[0], blocks, threads, f->lanes)) return invalid_value;
+  if (blocks * bands == 0 || bands > 65535 || !run_grid(f->kernel, parameters[0], blocks, bands, threads, f->lanes)) return invalid_value;
   launches++;
   return faulted ? illegal_address : success;
 }
@@ -222,9 +222,9 @@ IN_CONTEXT(cuModuleLoadData, hipModuleLoadData, (Module **module, const char *im
 IN_CONTEXT(cuModuleUnload, hipModuleUnload, (Module *module), delete module; modules--)
 IN_CONTEXT(cuModuleGetFunction, hipModuleGetFunction, (Function **f, Module *module, const char *name), return find_function(f, module, name))
 IN_CONTEXT(cuLaunchKernel, hipModuleLaunchKernel,
-           (Function *f, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned block_y, unsigned block_z,
+           (Function *f, unsigned blocks, unsigned bands, unsigned grid_z, unsigned threads, unsigned block_y, unsigned block_z,
             unsigned shared, char *, void **parameters, void **extra),
-           if (grid_y * grid_z * block_y * block_z != 1 || shared || extra) return invalid_value;
-           return launch(f, blocks, threads, parameters))
+           if (grid_z * block_y * block_z != 1 || shared || extra) return invalid_value;
+           return launch(f, blocks, bands, threads, parameters))
 
 }  // extern "C"

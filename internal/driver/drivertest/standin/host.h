@@ -3,7 +3,7 @@
 #pragma once
 #include <cmath>
 
-#define KERNEL(name) \
+#define KERNEL(name, resident) \
   static void name##_thread(const Arguments &a); \
   extern "C" void name(const void *a) { name##_thread(*(const Arguments *)a); } \
   static void name##_thread(const Arguments &a)
@@ -11,7 +11,9 @@
 
 u32 thread_index();
 u32 block_index();
+u32 band_index();
 void barrier();
+void wave_barrier();
 u32 exchange(u32 x, u32 mask);
 
 // Returns address, or fails the launch as a GPU would and returns a harmless one.

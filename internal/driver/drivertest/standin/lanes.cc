@@ -26,7 +26,7 @@ Fiber fibers[block_threads];
 jmp_buf scheduler;
 Meeting block_meeting, wave_meetings[block_threads / 32];
 u32 offers[2][block_threads];
-u32 thread, block, wave_lanes;
+u32 thread, block, band, wave_lanes;
 Kernel kernel;
 const void *parameter;
 
@@ -81,6 +81,8 @@ bool step_wave(u32 first) {
 
 u32 thread_index() { return thread; }
 u32 block_index() { return block; }
+u32 band_index() { return band; }
+void wave_barrier() { meet(wave_meetings[thread / wave_lanes], wave_lanes); }
 void barrier() { meet(block_meeting, block_threads); }
 
 u32 exchange(u32 x, u32 mask) {
@@ -91,11 +93,12 @@ u32 exchange(u32 x, u32 mask) {
   return offer[thread ^ (mask % wave_lanes)];
 }
 
-bool run_grid(Kernel k, const void *p, unsigned blocks, unsigned threads, unsigned lanes) {
+bool run_grid(Kernel k, const void *p, unsigned blocks, unsigned bands, unsigned threads, unsigned lanes) {
   static const bool started = start_fibers();
   if (!started || threads != block_threads) return false;
   kernel = k, parameter = p, wave_lanes = lanes;
-  for (block = 0; block < blocks; block++) {
+  for (u32 i = 0; i < blocks * bands; i++) {
+    block = i % blocks, band = i / blocks;
     for (Fiber &fiber : fibers) fiber.done = false;
     for (bool ran = true; ran;) {
       ran = false;

@@ -47,7 +47,7 @@ struct FP8 : Scaled {
       // No encoder of ours writes these codes.
       const u32 word = words[first / 4], special = not_finite(word);
       if (__builtin_expect(special != 0, 0)) {
-        UNROLL for (int i = 0; i < lesser(V, 4); i++) {
+        UNROLL for (int i = 0; i < 4; i++) {
           const u32 code = word >> 8 * i & 0xFF;
           if (special >> 8 * i & 0x80) values[first + i] = float_of(code % 128 == 0x7C ? code / 128 << 31 | infinity_bits : nan_bits);
         }

@@ -10,11 +10,11 @@ struct Half {
   DEVICE explicit Half(const Arguments &a) : brain(a.option[0] == bfloat16) {}
 
   DEVICE void encode(const float *x, u32, u32, u32 *words) const {
-    UNROLL for (int i = 0; i < 8; i += 2) words[i / 2] = brain ? canonical_bfloat16(x[i], x[i + 1]) : canonical_float16(x[i], x[i + 1]);
+    UNROLL for (int i = 0; i < 8; i += 2) words[i / 2] = brain ? word_of<bfloat16, true>(x[i], x[i + 1]) : word_of<float16, true>(x[i], x[i + 1]);
   }
 
   template <int V> DEVICE void decode(const u32 *words, u32, float *values) const {
-    UNROLL for (int i = 0; i < V; i++) values[i] = brain ? bfloat16_at(words, i) : float16_at(words, i);
+    UNROLL for (int i = 0; i < V; i++) values[i] = brain ? value_at<bfloat16>(words, i) : value_at<float16>(words, i);
   }
 };
 

@@ -8,10 +8,10 @@ struct MX4 : E2M1 {
   static DEVICE u32 codes(const float *x, float inverse) {
     u32 tiny[4];
     UNROLL for (int i = 0; i < 4; i++) {
-      // No threshold has a bit below this mask, even among subnormal values.
-      // Without those bits, no product rounds up across a threshold.
-      const float magnitude = float_of(bits_of(x[2 * i]) & 0x7FF00000);
-      tiny[i] = bits_of(__builtin_fminf(magnitude * inverse, 6.0f) * 0x1p-126f);
+      // A scaled magnitude of 6 is 1 here, where clamping is free. No threshold
+      // has more than three fraction bits, even among subnormal values.
+      const float shifted = clamped_fma(x[2 * i], inverse * 0.125f, 0.25f);
+      tiny[i] = bits_of(__builtin_fmaf(shifted, 0x1p-123f, -0x1p-125f));
     }
     // Two at a time, add half a step and move the code to a byte's edge.
     auto rounded = [](u32 a, u32 b) { return pick_bytes<0x7632>(a, b) * 4 + 0x00800080; };

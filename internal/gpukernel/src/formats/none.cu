@@ -10,7 +10,7 @@ struct None {
   DEVICE explicit None(const Arguments &a) : verbatim(a.verbatim) {}
 
   DEVICE void encode(const float *x, u32, u32, u32 *words) const {
-    UNROLL for (int i = 0; i < 8; i++) words[i] = verbatim ? bits_of(x[i]) : canonical_float32(x[i]);
+    UNROLL for (int i = 0; i < 8; i++) words[i] = verbatim ? bits_of(x[i]) : word_of<float32, true>(x[i], 0);
   }
 
   template <int V> DEVICE void decode(const u32 *words, u32, float *values) const {

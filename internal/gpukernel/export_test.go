@@ -1,0 +1,5 @@
+package gpukernel
+
+import "unsafe"
+
+const ParameterBytes = unsafe.Sizeof(arguments{})

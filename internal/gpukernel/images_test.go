@@ -1,0 +1,106 @@
+package gpukernel_test
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/mxcomm/mxcomm/internal/driver/drivertest"
+	"github.com/mxcomm/mxcomm/internal/gpukernel"
+)
+
+// eachImage writes each of the target's images to a file.
+func eachImage(t *testing.T, target string, test func(t *testing.T, m gpukernel.Module, image []byte, file string)) {
+	for m := range gpukernel.ModuleCount {
+		t.Run(m.String()+"/"+target, func(t *testing.T) {
+			t.Parallel()
+			image, err := m.Image(target)
+			if err != nil {
+				t.Fatal(err)
+			}
+			file := filepath.Join(t.TempDir(), "image")
+			if err := os.WriteFile(file, image, 0o644); err != nil {
+				t.Fatal(err)
+			}
+			test(t, m, image, file)
+		})
+	}
+}
+
+func output(t *testing.T, tool string, args ...string) string {
+	t.Helper()
+	text, err := exec.Command(drivertest.Tool(t, tool), args...).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s: %v\n%s", tool, err, text)
+	}
+	return string(text)
+}
+
+func wantInEachKernel(t *testing.T, text string, patterns ...string) {
+	t.Helper()
+	for _, pattern := range patterns {
+		if n := len(regexp.MustCompile(pattern).FindAllString(text, -1)); n != int(gpukernel.KernelCount) {
+			t.Errorf("%d kernels match %s, want %d", n, pattern, gpukernel.KernelCount)
+		}
+	}
+}
+
+func TestPTX(t *testing.T) {
+	// Few GPUs are quick at float64, and the others here change bytes.
+	forbidden := regexp.MustCompile(`\S*(\.f64|\.ftz|\.approx|\.local|(mul|add|sub)\.f32)\S*`)
+	eachImage(t, gpukernel.PTX, func(t *testing.T, m gpukernel.Module, image []byte, _ string) {
+		if !bytes.Contains(image, []byte(".version 8.0\n.target sm_80\n")) {
+			t.Errorf("CUDA 12.0 cannot load %.40q", image)
+		}
+		if found := forbidden.Find(image); found != nil {
+			t.Errorf("the PTX has %s", found)
+		}
+		wantInEachKernel(t, string(image),
+			fmt.Sprintf(`\.param \.align 8 \.b8 \w+\[%d\]\s+\)\s+\.maxntid %d\b`, gpukernel.ParameterBytes, gpukernel.Threads))
+	})
+}
+
+// CUDA 12.9 was the first whose ptxas knows sm_103.
+func TestPTXAssemblesWithoutSpills(t *testing.T) {
+	drivertest.Tool(t, "ptxas")
+	eachImage(t, gpukernel.PTX, func(t *testing.T, _ gpukernel.Module, _ []byte, file string) {
+		for _, arch := range []string{"sm_80", "sm_90", "sm_100", "sm_103"} {
+			report := output(t, "ptxas", "-v", "--warn-on-double-precision-use", "--warning-as-error", "-arch="+arch, file, "-o", file+".cubin")
+			wantInEachKernel(t, report, `\b0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads`)
+		}
+	})
+}
+
+func TestCodeObjects(t *testing.T) {
+	for _, target := range gpukernel.Targets[1:] {
+		eachImage(t, target, func(t *testing.T, m gpukernel.Module, _ []byte, file string) {
+			notes := output(t, "llvm-readelf-22", "--file-header", "--notes", file)
+			// ABI version 3 is code object version 5.
+			for _, pattern := range []string{`ABI Version:\s+3\n`, `amdhsa.target:\s+amdgcn-amd-amdhsa--` + target + `\n`} {
+				if !regexp.MustCompile(pattern).MatchString(notes) {
+					t.Errorf("nothing matches %s", pattern)
+				}
+			}
+			for k := range gpukernel.KernelCount {
+				if !strings.Contains(notes, " "+m.KernelName(k)+".kd\n") {
+					t.Errorf("no kernel %s", m.KernelName(k))
+				}
+			}
+			wantInEachKernel(t, notes,
+				fmt.Sprintf(`\.args:\s+- \.offset:\s+0\s+\.size:\s+%d\s+\.value_kind:\s+by_value\s+\.group_segment`, gpukernel.ParameterBytes),
+				fmt.Sprintf(`\.kernarg_segment_size:\s+%d\n`, gpukernel.ParameterBytes),
+				fmt.Sprintf(`\.max_flat_workgroup_size:\s+%d\n`, gpukernel.Threads),
+				`\.wavefront_size:\s+64\n`, `\.private_segment_fixed_size:\s+0\n`, `\.vgpr_spill_count:\s+0\n`)
+			descriptors := output(t, "llvm-objdump-22", "--disassemble-all", "--section=.rodata", file)
+			wantInEachKernel(t, descriptors, `denorm_mode_32 3\n`, `denorm_mode_16_64 3\n`, `round_mode_32 0\n`)
+			if found := regexp.MustCompile(`v_\w*(_f64|_mix)\w*`).FindString(output(t, "llvm-objdump-22", "--disassemble", file)); found != "" {
+				t.Errorf("the code has %s", found)
+			}
+		})
+	}
+}
