@@ -23,16 +23,16 @@ func Host() (*topology.Job, error) {
 		return nil, err
 	}
 	devices, probes := gpus()
-	host := topology.Host{Name: name, ID: hostID(), Kernel: kernel, NICs: nics("/sys/class"), Probes: probes}
+	host := topology.Host{Name: name, ID: hostID(""), Kernel: kernel, NICs: nics("/sys/class"), Probes: probes}
 	return &topology.Job{Kernel: kernel, Hosts: []topology.Host{host}, Devices: devices, Ranks: []topology.Rank{{}}}, nil
 }
 
 // hostID is equal among processes that share a kernel and a loopback interface,
-// unless NCCL is told to take them for different hosts.
-func hostID() string {
+// and give the same label.
+func hostID(label string) string {
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	namespace, _ := os.Readlink("/proc/self/ns/net")
-	sum := sha256.Sum256(fmt.Appendf(boot, "%s\n%s", namespace, os.Getenv("NCCL_HOSTID")))
+	sum := sha256.Sum256(fmt.Appendf(boot, "%s\n%s", namespace, label))
 	return fmt.Sprintf("%x", sum[:8])
 }
 
@@ -42,6 +42,8 @@ func UseDevice(part *topology.Job, platform string, index int) error {
 	for i, d := range part.Devices {
 		if d.Platform == platform && d.Index == index {
 			part.Ranks[0].Device = &i
+			// Between ranks whose NCCL_HOSTID differs, NCCL uses the network.
+			part.Hosts[0].ID = hostID(os.Getenv("NCCL_HOSTID"))
 			return nil
 		}
 	}
