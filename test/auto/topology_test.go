@@ -165,3 +165,13 @@ func TestMeasuresALocalJob(t *testing.T) {
 		t.Errorf("%+v", job)
 	}
 }
+
+func TestMeasuresAJobOnGPUs(t *testing.T) {
+	needNoGPU(t)
+	drivertest.Use(t)
+	// Without NCCL, the bytes leave from host memory, at the pace of the GPU's codecs.
+	job := show(t, "--local", "2", "--device", "hip", "--timeout", "5m")
+	if l := job.Links[0]; l.Class != topology.SameHost || !l.Measured || job.Codecs[len(job.Codecs)-1].Encode > 500e6 {
+		t.Errorf("links %+v, codecs %+v", job.Links, job.Codecs)
+	}
+}
