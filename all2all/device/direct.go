@@ -131,18 +131,19 @@ func (d *direct) move(c *exchange.Call, w work) error {
 	if err := c.Agree(); err != nil {
 		return err
 	}
-	defer d.watch.expect(c, w)()
-	for k := range rounds {
-		if k+1 < rounds {
-			if err := d.encode(w, out, k+1); err != nil {
+	return d.watch.over(c, w, func() error {
+		for k := range rounds {
+			if k+1 < rounds {
+				if err := d.encode(w, out, k+1); err != nil {
+					return err
+				}
+			}
+			if err := d.transferAndDecode(c, w, in, k); err != nil {
 				return err
 			}
 		}
-		if err := d.transferAndDecode(c, w, in, k); err != nil {
-			return err
-		}
-	}
-	return nil
+		return nil
+	})
 }
 
 // encode fills round k's slot. The stream has decoded round k-2 before, and so

@@ -100,7 +100,7 @@ func (g *Group) open(ctx context.Context, r Route) (err error) {
 // Wait returns when every call so far has finished on the GPU, or with the
 // error that ended the group.
 func (g *Group) Wait(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, g.core.Timeout())
+	ctx, cancel := context.WithTimeout(ctx, g.core.Timeout()+2*explainTime) // the calls' own deadlines say more
 	defer cancel()
 	return g.using(func() error {
 		if err := g.await(ctx, g.last); err != nil {

@@ -1,6 +1,7 @@
 package device
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,8 +15,8 @@ import (
 const (
 	// watchInterval is how often calls that are still on the GPU are looked at.
 	watchInterval = 10 * time.Millisecond
-	// explainTime is how long the transport gets to name a rank after an error of
-	// NCCL's, which seldom names one.
+	// explainTime is how long the transport, or the rank at fault, gets to say who
+	// that is. NCCL seldom does.
 	explainTime = time.Second
 )
 
@@ -29,15 +30,20 @@ type watchdog struct {
 	done   sync.WaitGroup
 
 	mu      sync.Mutex
-	pending []enqueued // oldest first
+	pending []*enqueued // oldest first
 	spare   []driver.Event
 }
 
+// enqueued is a call, with events that follow its first encode and its last
+// transfer. The second is zero while the call is still being enqueued.
 type enqueued struct {
-	name     string
-	deadline time.Time
-	finished driver.Event // zero while the call is still being enqueued
+	name              string
+	deadline          time.Time
+	started, finished driver.Event
 }
+
+// errNotStarted is a deadline that this rank alone has missed.
+var errNotStarted = fmt.Errorf("its GPU is still busy with earlier work on the stream: %w", context.DeadlineExceeded)
 
 func startWatchdog(d *direct) *watchdog {
 	ctx, cancel := context.WithCancel(context.Background())
@@ -46,42 +52,45 @@ func startWatchdog(d *direct) *watchdog {
 	return w
 }
 
-// expect starts to watch a call, before it is enqueued since a full stream can
-// block that. The caller runs what it returns once the call is on the stream.
-func (w *watchdog) expect(c *exchange.Call, job work) (enqueuedAll func()) {
-	deadline, _ := c.Context().Deadline()
+// over watches a call from before enqueue puts it on the streams, since a full
+// stream can block that.
+func (w *watchdog) over(c *exchange.Call, job work, enqueue func() error) error {
+	started, err := w.mark(driver.Stream(job.stream))
+	if err != nil {
+		return err
+	}
+	call := &enqueued{name: job.Name(), started: started}
+	call.deadline, _ = c.Context().Deadline()
 	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.pending = append(w.pending, enqueued{name: job.Name(), deadline: deadline})
+	w.pending = append(w.pending, call)
+	w.mu.Unlock()
 	select {
 	case w.wake <- struct{}{}:
 	default:
 	}
-	return func() {
-		if err := w.mark(); err != nil {
-			_ = w.d.core.Abort(job.Name(), err) // Wait reports it
-		}
+	if err := enqueue(); err != nil {
+		return err
 	}
+	finished, err := w.mark(w.d.stream)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	call.finished = finished
+	return err
 }
 
-// mark puts an event behind the newest call's transfers.
-func (w *watchdog) mark() (err error) {
+// mark returns an event behind the stream's work so far.
+func (w *watchdog) mark(stream driver.Stream) (e driver.Event, err error) {
 	w.mu.Lock()
-	var e driver.Event
 	if n := len(w.spare); n > 0 {
 		e, w.spare = w.spare[n-1], w.spare[:n-1]
 	}
 	w.mu.Unlock()
 	if e == 0 {
 		if e, err = w.d.context.NewEvent(); err != nil {
-			return err
+			return 0, err
 		}
 	}
-	err = w.d.context.Record(w.d.stream, e)
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.pending[len(w.pending)-1].finished = e
-	return err
+	return e, w.d.context.Record(stream, e)
 }
 
 func (w *watchdog) run(ctx context.Context) {
@@ -124,21 +133,28 @@ func (w *watchdog) check() (oldest string, err error) {
 			return call.name, errors.Join(err, failed)
 		}
 		if !done {
-			if time.Now().After(call.deadline) {
-				err = fmt.Errorf("the transfer over %s did not finish: %w", w.d.name(), context.DeadlineExceeded)
-			}
-			return call.name, err
+			return call.name, w.overdue(call)
 		}
-		w.pending, w.spare = w.pending[1:], append(w.spare, call.finished)
+		w.pending, w.spare = w.pending[1:], append(w.spare, call.started, call.finished)
 	}
 	return "", nil
+}
+
+func (w *watchdog) overdue(call *enqueued) error {
+	if time.Now().Before(call.deadline) {
+		return nil
+	}
+	if started, err := w.d.context.QueryEvent(call.started); !started {
+		return cmp.Or(err, errNotStarted)
+	}
+	return fmt.Errorf("its transfer over %s waits for another rank's GPU or link: %w", w.d.name(), context.DeadlineExceeded)
 }
 
 func (w *watchdog) stop() {
 	w.cancel()
 	w.done.Wait()
 	for _, call := range w.pending {
-		w.spare = append(w.spare, call.finished)
+		w.spare = append(w.spare, call.started, call.finished)
 	}
 	for _, e := range w.spare {
 		if e != 0 {
@@ -149,7 +165,7 @@ func (w *watchdog) stop() {
 
 // explain returns the group's failure in place of err, if one comes soon.
 func (d *direct) explain(ctx context.Context, err error) error {
-	if errors.Is(err, context.DeadlineExceeded) {
+	if errors.Is(err, errNotStarted) {
 		return err
 	}
 	select {
