@@ -89,7 +89,9 @@ func (w *worker) encodeGroups(t *tile, src *view) {
 
 func (w *worker) encodeMX4(dst []byte, t *tile) {
 	a := &w.args
-	a.dst, a.scaleAdd = address(dst), w.Spec.ScaleAdd()
+	// The scale goes up where the largest mantissa exceeds this.
+	limit := 1<<23 - 1 - w.Spec.ScaleAdd()
+	a.dst, a.scaleAdd, a.limitLow = address(dst), (255-limit>>16<<1)*0x10001, limit&0xFFFF*0x10001
 	if !w.Spec.Stochastic() {
 		w.simd.encodeMX4[w.group/16](a)
 		return

@@ -839,14 +839,14 @@ test2:
 TEXT ·encodeMX4G8NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 0(R1), F0
-	FMOVQ 128(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 256(R1), F3
-	FMOVQ 272(R1), F4
-	FMOVQ 288(R1), F5
-	FMOVQ 304(R1), F6
-	FMOVQ 320(R1), F7
+	FMOVQ 32(R1), F0
+	FMOVQ 240(R1), F1
+	FMOVQ 256(R1), F2
+	FMOVQ 272(R1), F3
+	FMOVQ 96(R1), F4
+	FMOVQ 112(R1), F5
+	FMOVQ 128(R1), F6
+	FMOVQ 208(R1), F7
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
@@ -866,322 +866,440 @@ loop2:
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
 	FMOVQ 48(R3), F11
-	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
-	WORD $0x4E8B192D // uzp1 v13.4s, v9.4s, v11.4s
-	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
-	WORD $0x4E8B5929 // uzp2 v9.4s, v9.4s, v11.4s
-	WORD $0x4E48698A // trn2 v10.8h, v12.8h, v8.8h
-	WORD $0x4E4969AB // trn2 v11.8h, v13.8h, v9.8h
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4E201D08 // and v8.16b, v8.16b, v0.16b
-	WORD $0x4E201D29 // and v9.16b, v9.16b, v0.16b
-	WORD $0x4EA86588 // smax v8.4s, v12.4s, v8.4s
-	WORD $0x4EA965A9 // smax v9.4s, v13.4s, v9.4s
-	FMOVQ 64(R3), F12
-	FMOVQ 80(R3), F13
-	FMOVQ 96(R3), F14
-	FMOVQ 112(R3), F15
-	WORD $0x4E8E1990 // uzp1 v16.4s, v12.4s, v14.4s
-	WORD $0x4E8F19B1 // uzp1 v17.4s, v13.4s, v15.4s
-	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
-	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
-	WORD $0x4E4C6A0E // trn2 v14.8h, v16.8h, v12.8h
-	WORD $0x4E4D6A2F // trn2 v15.8h, v17.8h, v13.8h
-	WORD $0x4E201E10 // and v16.16b, v16.16b, v0.16b
-	WORD $0x4E201E31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4EAC660C // smax v12.4s, v16.4s, v12.4s
-	WORD $0x4EAD662D // smax v13.4s, v17.4s, v13.4s
-	WORD $0x4E8C1910 // uzp1 v16.4s, v8.4s, v12.4s
-	WORD $0x4E8D1931 // uzp1 v17.4s, v9.4s, v13.4s
-	WORD $0x4E8C5908 // uzp2 v8.4s, v8.4s, v12.4s
-	WORD $0x4E8D5929 // uzp2 v9.4s, v9.4s, v13.4s
-	WORD $0x4EA86608 // smax v8.4s, v16.4s, v8.4s
-	WORD $0x4EA96629 // smax v9.4s, v17.4s, v9.4s
-	FMOVQ 128(R3), F12
-	FMOVQ 144(R3), F13
+	WORD $0x4E4A6908 // trn2 v8.8h, v8.8h, v10.8h
+	WORD $0x4E4B6929 // trn2 v9.8h, v9.8h, v11.8h
+	FMOVQ 64(R3), F10
+	FMOVQ 80(R3), F11
+	FMOVQ 96(R3), F12
+	FMOVQ 112(R3), F13
+	WORD $0x4E4C694A // trn2 v10.8h, v10.8h, v12.8h
+	WORD $0x4E4D696B // trn2 v11.8h, v11.8h, v13.8h
+	WORD $0x4E0A590C // uzp2 v12.16b, v8.16b, v10.16b
+	WORD $0x4E0B592D // uzp2 v13.16b, v9.16b, v11.16b
+	WORD $0x4E688508 // add v8.8h, v8.8h, v8.8h
+	WORD $0x4E698529 // add v9.8h, v9.8h, v9.8h
+	WORD $0x4E6A854A // add v10.8h, v10.8h, v10.8h
+	WORD $0x4E6B856B // add v11.8h, v11.8h, v11.8h
+	FMOVQ 128(R3), F14
+	FMOVQ 144(R3), F15
 	FMOVQ 160(R3), F16
 	FMOVQ 176(R3), F17
-	WORD $0x4E901992 // uzp1 v18.4s, v12.4s, v16.4s
-	WORD $0x4E9119B3 // uzp1 v19.4s, v13.4s, v17.4s
-	WORD $0x4E90598C // uzp2 v12.4s, v12.4s, v16.4s
-	WORD $0x4E9159AD // uzp2 v13.4s, v13.4s, v17.4s
-	WORD $0x4E4C6A50 // trn2 v16.8h, v18.8h, v12.8h
-	WORD $0x4E4D6A71 // trn2 v17.8h, v19.8h, v13.8h
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4EAC664C // smax v12.4s, v18.4s, v12.4s
-	WORD $0x4EAD666D // smax v13.4s, v19.4s, v13.4s
-	FMOVQ 192(R3), F18
-	FMOVQ 208(R3), F19
-	FMOVQ 224(R3), F20
-	FMOVQ 240(R3), F21
-	WORD $0x4E941A56 // uzp1 v22.4s, v18.4s, v20.4s
-	WORD $0x4E951A77 // uzp1 v23.4s, v19.4s, v21.4s
-	WORD $0x4E945A52 // uzp2 v18.4s, v18.4s, v20.4s
-	WORD $0x4E955A73 // uzp2 v19.4s, v19.4s, v21.4s
-	WORD $0x4E526AD4 // trn2 v20.8h, v22.8h, v18.8h
-	WORD $0x4E536AF5 // trn2 v21.8h, v23.8h, v19.8h
-	WORD $0x4E201ED6 // and v22.16b, v22.16b, v0.16b
-	WORD $0x4E201EF7 // and v23.16b, v23.16b, v0.16b
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4EB266D2 // smax v18.4s, v22.4s, v18.4s
-	WORD $0x4EB366F3 // smax v19.4s, v23.4s, v19.4s
-	WORD $0x4E921996 // uzp1 v22.4s, v12.4s, v18.4s
-	WORD $0x4E9319B7 // uzp1 v23.4s, v13.4s, v19.4s
-	WORD $0x4E92598C // uzp2 v12.4s, v12.4s, v18.4s
-	WORD $0x4E9359AD // uzp2 v13.4s, v13.4s, v19.4s
-	WORD $0x4EAC66CC // smax v12.4s, v22.4s, v12.4s
-	WORD $0x4EAD66ED // smax v13.4s, v23.4s, v13.4s
-	WORD $0x4EA96508 // smax v8.4s, v8.4s, v9.4s
-	WORD $0x4EAD658C // smax v12.4s, v12.4s, v13.4s
+	WORD $0x4E5069CE // trn2 v14.8h, v14.8h, v16.8h
+	WORD $0x4E5169EF // trn2 v15.8h, v15.8h, v17.8h
+	FMOVQ 192(R3), F16
+	FMOVQ 208(R3), F17
+	FMOVQ 224(R3), F18
+	FMOVQ 240(R3), F19
+	WORD $0x4E526A10 // trn2 v16.8h, v16.8h, v18.8h
+	WORD $0x4E536A31 // trn2 v17.8h, v17.8h, v19.8h
+	WORD $0x4E1059D2 // uzp2 v18.16b, v14.16b, v16.16b
+	WORD $0x4E1159F3 // uzp2 v19.16b, v15.16b, v17.16b
+	WORD $0x4E6E85CE // add v14.8h, v14.8h, v14.8h
+	WORD $0x4E6F85EF // add v15.8h, v15.8h, v15.8h
+	WORD $0x4E708610 // add v16.8h, v16.8h, v16.8h
+	WORD $0x4E718631 // add v17.8h, v17.8h, v17.8h
+	WORD $0x4E8A1914 // uzp1 v20.4s, v8.4s, v10.4s
+	WORD $0x4E8B1935 // uzp1 v21.4s, v9.4s, v11.4s
+	WORD $0x4E8A5916 // uzp2 v22.4s, v8.4s, v10.4s
+	WORD $0x4E8B5937 // uzp2 v23.4s, v9.4s, v11.4s
+	WORD $0x6E766694 // umax v20.8h, v20.8h, v22.8h
+	WORD $0x6E7766B5 // umax v21.8h, v21.8h, v23.8h
+	WORD $0x4E9019D6 // uzp1 v22.4s, v14.4s, v16.4s
+	WORD $0x4E9119F7 // uzp1 v23.4s, v15.4s, v17.4s
+	WORD $0x4E9059D8 // uzp2 v24.4s, v14.4s, v16.4s
+	WORD $0x4E9159F9 // uzp2 v25.4s, v15.4s, v17.4s
+	WORD $0x6E7866D6 // umax v22.8h, v22.8h, v24.8h
+	WORD $0x6E7966F7 // umax v23.8h, v23.8h, v25.8h
+	WORD $0x4E961A98 // uzp1 v24.4s, v20.4s, v22.4s
+	WORD $0x4E971AB9 // uzp1 v25.4s, v21.4s, v23.4s
+	WORD $0x4E965A94 // uzp2 v20.4s, v20.4s, v22.4s
+	WORD $0x4E975AB5 // uzp2 v21.4s, v21.4s, v23.4s
+	WORD $0x6E746714 // umax v20.8h, v24.8h, v20.8h
+	WORD $0x6E756735 // umax v21.8h, v25.8h, v21.8h
+	WORD $0x6E756696 // umax v22.8h, v20.8h, v21.8h
+	WORD $0x6E7466B4 // umax v20.8h, v21.8h, v20.8h
 	ADD $args_scaleAdd, R0, R2
-	VLD1R (R2), [V9.S4]
-	WORD $0x4EA9850D // add v13.4s, v8.4s, v9.4s
-	WORD $0x4EA98589 // add v9.4s, v12.4s, v9.4s
-	WORD $0x6F2905AD // ushr v13.4s, v13.4s, #23
-	WORD $0x6F290529 // ushr v9.4s, v9.4s, #23
-	FMOVQ 96(R1), F18
-	WORD $0x6E722DAD // uqsub v13.8h, v13.8h, v18.8h
-	WORD $0x6E722D29 // uqsub v9.8h, v9.8h, v18.8h
-	FMOVQ 112(R1), F18
-	WORD $0x6E726DAD // umin v13.8h, v13.8h, v18.8h
-	WORD $0x6E726D29 // umin v9.8h, v9.8h, v18.8h
-	WORD $0x4E0E5952 // uzp2 v18.16b, v10.16b, v14.16b
-	WORD $0x4E0F5973 // uzp2 v19.16b, v11.16b, v15.16b
-	WORD $0x4E145A16 // uzp2 v22.16b, v16.16b, v20.16b
-	WORD $0x4E155A37 // uzp2 v23.16b, v17.16b, v21.16b
-	WORD $0x4E211D4A // and v10.16b, v10.16b, v1.16b
-	WORD $0x4E211D6B // and v11.16b, v11.16b, v1.16b
-	WORD $0x4E211DCE // and v14.16b, v14.16b, v1.16b
-	WORD $0x4E211DEF // and v15.16b, v15.16b, v1.16b
-	WORD $0x4E211E10 // and v16.16b, v16.16b, v1.16b
-	WORD $0x4E211E31 // and v17.16b, v17.16b, v1.16b
-	WORD $0x4E211E94 // and v20.16b, v20.16b, v1.16b
-	WORD $0x4E211EB5 // and v21.16b, v21.16b, v1.16b
-	FMOVQ 144(R1), F24
-	WORD $0x4EB865B9 // smax v25.4s, v13.4s, v24.4s
-	WORD $0x4EB86538 // smax v24.4s, v9.4s, v24.4s
-	WORD $0x4F275739 // shl v25.4s, v25.4s, #7
-	WORD $0x4F275718 // shl v24.4s, v24.4s, #7
-	WORD $0x4F30573A // shl v26.4s, v25.4s, #16
-	WORD $0x4F30571B // shl v27.4s, v24.4s, #16
-	WORD $0x4EBA1F39 // orr v25.16b, v25.16b, v26.16b
-	WORD $0x4EBB1F18 // orr v24.16b, v24.16b, v27.16b
-	FMOVQ 160(R1), F26
-	WORD $0x6EBA8739 // sub v25.4s, v25.4s, v26.4s
-	WORD $0x6EBA8718 // sub v24.4s, v24.4s, v26.4s
-	WORD $0x4EA0851A // add v26.4s, v8.4s, v0.4s
-	WORD $0x4EA0859B // add v27.4s, v12.4s, v0.4s
-	FMOVQ 176(R1), F28
-	WORD $0x4EBA379A // cmgt v26.4s, v28.4s, v26.4s
-	WORD $0x4EBB379B // cmgt v27.4s, v28.4s, v27.4s
-	WORD $0x4EBB1F5A // orr v26.16b, v26.16b, v27.16b
-	WORD $0x6EBAA75A // umaxp v26.4s, v26.4s, v26.4s
-	FMOVD F26, R2
+	VLD1R (R2), [V21.S4]
+	WORD $0x6E750ED7 // uqadd v23.8h, v22.8h, v21.8h
+	WORD $0x6E750E95 // uqadd v21.8h, v20.8h, v21.8h
+	WORD $0x6F1806F8 // ushr v24.8h, v23.8h, #8
+	WORD $0x6F1806B9 // ushr v25.8h, v21.8h, #8
+	WORD $0x6E642F18 // uqsub v24.8h, v24.8h, v4.8h
+	WORD $0x6E642F39 // uqsub v25.8h, v25.8h, v4.8h
+	WORD $0x6E252EF7 // uqsub v23.16b, v23.16b, v5.16b
+	WORD $0x6E252EB5 // uqsub v21.16b, v21.16b, v5.16b
+	WORD $0x6E762CDA // uqsub v26.8h, v6.8h, v22.8h
+	WORD $0x6E742CDB // uqsub v27.8h, v6.8h, v20.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6E94 // umin v20.8h, v20.8h, v27.8h
+	WORD $0x4EB61EF7 // orr v23.16b, v23.16b, v22.16b
+	WORD $0x4EB41EB5 // orr v21.16b, v21.16b, v20.16b
+	WORD $0x4EB51EF5 // orr v21.16b, v23.16b, v21.16b
+	WORD $0x6EB5A6B5 // umaxp v21.4s, v21.4s, v21.4s
+	FMOVD F21, R2
 	CBZ R2, usual3
-	FMOVQ 192(R1), F26
-	WORD $0x6E7A0D5B // uqadd v27.8h, v10.8h, v26.8h
-	WORD $0x6E7A0D7A // uqadd v26.8h, v11.8h, v26.8h
-	WORD $0x6E6A0D5C // uqadd v28.8h, v10.8h, v10.8h
-	WORD $0x6E6B0D7D // uqadd v29.8h, v11.8h, v11.8h
-	FMOVQ 208(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	FMOVQ 224(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	WORD $0x6E620F9C // uqadd v28.8h, v28.8h, v2.8h
-	WORD $0x6E620FBD // uqadd v29.8h, v29.8h, v2.8h
+	FMOVQ 0(R3), F21
+	FMOVQ 16(R3), F23
+	WORD $0x4F3056B5 // shl v21.4s, v21.4s, #16
+	WORD $0x4F3056F7 // shl v23.4s, v23.4s, #16
+	FMOVQ 32(R3), F26
+	FMOVQ 48(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	WORD $0x4E5A6AB5 // trn2 v21.8h, v21.8h, v26.8h
+	WORD $0x4E5B6AF7 // trn2 v23.8h, v23.8h, v27.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V26.S4]
+	WORD $0x6E7A2EB5 // uqsub v21.8h, v21.8h, v26.8h
+	WORD $0x6E7A2EF7 // uqsub v23.8h, v23.8h, v26.8h
+	FMOVQ 144(R1), F26
+	WORD $0x6E7A6EB5 // umin v21.8h, v21.8h, v26.8h
+	WORD $0x6E7A6EF7 // umin v23.8h, v23.8h, v26.8h
+	WORD $0x4EB51D15 // orr v21.16b, v8.16b, v21.16b
+	WORD $0x4EB71D37 // orr v23.16b, v9.16b, v23.16b
+	FMOVQ 64(R3), F26
+	FMOVQ 80(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	FMOVQ 96(R3), F28
+	FMOVQ 112(R3), F29
+	WORD $0x4F30579C // shl v28.4s, v28.4s, #16
+	WORD $0x4F3057BD // shl v29.4s, v29.4s, #16
+	WORD $0x4E5C6B5A // trn2 v26.8h, v26.8h, v28.8h
+	WORD $0x4E5D6B7B // trn2 v27.8h, v27.8h, v29.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V28.S4]
+	WORD $0x6E7C2F5A // uqsub v26.8h, v26.8h, v28.8h
+	WORD $0x6E7C2F7B // uqsub v27.8h, v27.8h, v28.8h
+	FMOVQ 144(R1), F28
+	WORD $0x6E7C6F5A // umin v26.8h, v26.8h, v28.8h
 	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
-	WORD $0x6E7D6F5A // umin v26.8h, v26.8h, v29.8h
-	VMOV V27.B16, V10.B16
-	VMOV V26.B16, V11.B16
-	FMOVQ 192(R1), F26
-	WORD $0x6E7A0DDB // uqadd v27.8h, v14.8h, v26.8h
-	WORD $0x6E7A0DFA // uqadd v26.8h, v15.8h, v26.8h
-	WORD $0x6E6E0DDC // uqadd v28.8h, v14.8h, v14.8h
-	WORD $0x6E6F0DFD // uqadd v29.8h, v15.8h, v15.8h
-	FMOVQ 208(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	FMOVQ 224(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	WORD $0x6E620F9C // uqadd v28.8h, v28.8h, v2.8h
-	WORD $0x6E620FBD // uqadd v29.8h, v29.8h, v2.8h
+	WORD $0x4EBA1D5A // orr v26.16b, v10.16b, v26.16b
+	WORD $0x4EBB1D7B // orr v27.16b, v11.16b, v27.16b
+	WORD $0x4E9A1ABC // uzp1 v28.4s, v21.4s, v26.4s
+	WORD $0x4E9B1AFD // uzp1 v29.4s, v23.4s, v27.4s
+	WORD $0x4E9A5AB5 // uzp2 v21.4s, v21.4s, v26.4s
+	WORD $0x4E9B5AF7 // uzp2 v23.4s, v23.4s, v27.4s
+	WORD $0x6E756795 // umax v21.8h, v28.8h, v21.8h
+	WORD $0x6E7767B7 // umax v23.8h, v29.8h, v23.8h
+	FMOVQ 128(R3), F26
+	FMOVQ 144(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	FMOVQ 160(R3), F28
+	FMOVQ 176(R3), F29
+	WORD $0x4F30579C // shl v28.4s, v28.4s, #16
+	WORD $0x4F3057BD // shl v29.4s, v29.4s, #16
+	WORD $0x4E5C6B5A // trn2 v26.8h, v26.8h, v28.8h
+	WORD $0x4E5D6B7B // trn2 v27.8h, v27.8h, v29.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V28.S4]
+	WORD $0x6E7C2F5A // uqsub v26.8h, v26.8h, v28.8h
+	WORD $0x6E7C2F7B // uqsub v27.8h, v27.8h, v28.8h
+	FMOVQ 144(R1), F28
+	WORD $0x6E7C6F5A // umin v26.8h, v26.8h, v28.8h
 	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
-	WORD $0x6E7D6F5A // umin v26.8h, v26.8h, v29.8h
-	VMOV V27.B16, V14.B16
-	VMOV V26.B16, V15.B16
-	FMOVQ 192(R1), F26
-	WORD $0x6E7A0E1B // uqadd v27.8h, v16.8h, v26.8h
-	WORD $0x6E7A0E3A // uqadd v26.8h, v17.8h, v26.8h
-	WORD $0x6E700E1C // uqadd v28.8h, v16.8h, v16.8h
-	WORD $0x6E710E3D // uqadd v29.8h, v17.8h, v17.8h
-	FMOVQ 208(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	FMOVQ 224(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	WORD $0x6E620F9C // uqadd v28.8h, v28.8h, v2.8h
-	WORD $0x6E620FBD // uqadd v29.8h, v29.8h, v2.8h
+	WORD $0x4EBA1DDA // orr v26.16b, v14.16b, v26.16b
+	WORD $0x4EBB1DFB // orr v27.16b, v15.16b, v27.16b
+	FMOVQ 192(R3), F28
+	FMOVQ 208(R3), F29
+	WORD $0x4F30579C // shl v28.4s, v28.4s, #16
+	WORD $0x4F3057BD // shl v29.4s, v29.4s, #16
+	FMOVQ 224(R3), F30
+	FMOVQ 240(R3), F31
+	WORD $0x4F3057DE // shl v30.4s, v30.4s, #16
+	WORD $0x4F3057FF // shl v31.4s, v31.4s, #16
+	WORD $0x4E5E6B9C // trn2 v28.8h, v28.8h, v30.8h
+	WORD $0x4E5F6BBD // trn2 v29.8h, v29.8h, v31.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V30.S4]
+	WORD $0x6E7E2F9C // uqsub v28.8h, v28.8h, v30.8h
+	WORD $0x6E7E2FBD // uqsub v29.8h, v29.8h, v30.8h
+	FMOVQ 144(R1), F30
+	WORD $0x6E7E6F9C // umin v28.8h, v28.8h, v30.8h
+	WORD $0x6E7E6FBD // umin v29.8h, v29.8h, v30.8h
+	WORD $0x4EBC1E1C // orr v28.16b, v16.16b, v28.16b
+	WORD $0x4EBD1E3D // orr v29.16b, v17.16b, v29.16b
+	WORD $0x4E9C1B5E // uzp1 v30.4s, v26.4s, v28.4s
+	WORD $0x4E9D1B7F // uzp1 v31.4s, v27.4s, v29.4s
+	WORD $0x4E9C5B5A // uzp2 v26.4s, v26.4s, v28.4s
+	WORD $0x4E9D5B7B // uzp2 v27.4s, v27.4s, v29.4s
+	WORD $0x6E7A67DA // umax v26.8h, v30.8h, v26.8h
+	WORD $0x6E7B67FB // umax v27.8h, v31.8h, v27.8h
+	WORD $0x4E9A1ABC // uzp1 v28.4s, v21.4s, v26.4s
+	WORD $0x4E9B1AFD // uzp1 v29.4s, v23.4s, v27.4s
+	WORD $0x4E9A5AB5 // uzp2 v21.4s, v21.4s, v26.4s
+	WORD $0x4E9B5AF7 // uzp2 v23.4s, v23.4s, v27.4s
+	WORD $0x6E756795 // umax v21.8h, v28.8h, v21.8h
+	WORD $0x6E7767B7 // umax v23.8h, v29.8h, v23.8h
+	WORD $0x6E7766BA // umax v26.8h, v21.8h, v23.8h
+	WORD $0x6E7566F5 // umax v21.8h, v23.8h, v21.8h
+	ADD $args_scaleAdd, R0, R2
+	VLD1R (R2), [V23.S4]
+	WORD $0x6E770F5B // uqadd v27.8h, v26.8h, v23.8h
+	WORD $0x6E770EB7 // uqadd v23.8h, v21.8h, v23.8h
+	WORD $0x6F18077B // ushr v27.8h, v27.8h, #8
+	WORD $0x6F1806F7 // ushr v23.8h, v23.8h, #8
+	WORD $0x6E642F7B // uqsub v27.8h, v27.8h, v4.8h
+	WORD $0x6E642EF7 // uqsub v23.8h, v23.8h, v4.8h
+	FMOVQ 160(R1), F28
 	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
-	WORD $0x6E7D6F5A // umin v26.8h, v26.8h, v29.8h
-	VMOV V27.B16, V16.B16
-	VMOV V26.B16, V17.B16
-	FMOVQ 192(R1), F26
-	WORD $0x6E7A0E9B // uqadd v27.8h, v20.8h, v26.8h
-	WORD $0x6E7A0EBA // uqadd v26.8h, v21.8h, v26.8h
-	WORD $0x6E740E9C // uqadd v28.8h, v20.8h, v20.8h
-	WORD $0x6E750EBD // uqadd v29.8h, v21.8h, v21.8h
-	FMOVQ 208(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	FMOVQ 224(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	WORD $0x6E620F9C // uqadd v28.8h, v28.8h, v2.8h
-	WORD $0x6E620FBD // uqadd v29.8h, v29.8h, v2.8h
-	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
-	WORD $0x6E7D6F5A // umin v26.8h, v26.8h, v29.8h
-	VMOV V27.B16, V20.B16
-	VMOV V26.B16, V21.B16
-	WORD $0x4F2755BA // shl v26.4s, v13.4s, #7
-	WORD $0x4F27553B // shl v27.4s, v9.4s, #7
-	WORD $0x4F30575C // shl v28.4s, v26.4s, #16
-	WORD $0x4F30577D // shl v29.4s, v27.4s, #16
-	WORD $0x4EBC1F5A // orr v26.16b, v26.16b, v28.16b
-	WORD $0x4EBD1F7B // orr v27.16b, v27.16b, v29.16b
-	FMOVQ 240(R1), F28
-	WORD $0x4EBC875A // add v26.4s, v26.4s, v28.4s
-	WORD $0x4EBC877B // add v27.4s, v27.4s, v28.4s
-	VMOV V26.B16, V25.B16
-	VMOV V27.B16, V24.B16
+	WORD $0x6E7C6EF7 // umin v23.8h, v23.8h, v28.8h
+	WORD $0x6F18075A // ushr v26.8h, v26.8h, #8
+	WORD $0x6F1806B5 // ushr v21.8h, v21.8h, #8
+	FMOVQ 176(R1), F28
+	WORD $0x6E7C2F5A // uqsub v26.8h, v26.8h, v28.8h
+	WORD $0x6E7C2EB5 // uqsub v21.8h, v21.8h, v28.8h
+	FMOVQ 192(R1), F28
+	WORD $0x4EBC9F5A // mul v26.4s, v26.4s, v28.4s
+	WORD $0x4EBC9EB5 // mul v21.4s, v21.4s, v28.4s
+	WORD $0x4EBA877A // add v26.4s, v27.4s, v26.4s
+	WORD $0x4EB586F5 // add v21.4s, v23.4s, v21.4s
+	VMOV V26.B16, V24.B16
+	VMOV V21.B16, V25.B16
+	WORD $0x4EB41ED4 // orr v20.16b, v22.16b, v20.16b
+	WORD $0x6EB4A694 // umaxp v20.4s, v20.4s, v20.4s
+	FMOVD F20, R2
+	CBZ R2, usual4
+	FMOVQ 144(R1), F20
+	WORD $0x6E782E95 // uqsub v21.8h, v20.8h, v24.8h
+	WORD $0x6E792E94 // uqsub v20.8h, v20.8h, v25.8h
+	FMOVQ 144(R1), F22
+	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
+	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
+	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x6E680D16 // uqadd v22.8h, v8.8h, v8.8h
+	WORD $0x6E690D37 // uqadd v23.8h, v9.8h, v9.8h
+	WORD $0x4E0406BA // dup v26.4s, v21.s[0]
+	WORD $0x4E04069B // dup v27.4s, v20.s[0]
+	WORD $0x6E7A0D1A // uqadd v26.8h, v8.8h, v26.8h
+	WORD $0x6E7B0D3B // uqadd v27.8h, v9.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V8.B16
+	VMOV V23.B16, V9.B16
+	WORD $0x6E6A0D56 // uqadd v22.8h, v10.8h, v10.8h
+	WORD $0x6E6B0D77 // uqadd v23.8h, v11.8h, v11.8h
+	WORD $0x4E0C06BA // dup v26.4s, v21.s[1]
+	WORD $0x4E0C069B // dup v27.4s, v20.s[1]
+	WORD $0x6E7A0D5A // uqadd v26.8h, v10.8h, v26.8h
+	WORD $0x6E7B0D7B // uqadd v27.8h, v11.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V10.B16
+	VMOV V23.B16, V11.B16
+	WORD $0x6E6E0DD6 // uqadd v22.8h, v14.8h, v14.8h
+	WORD $0x6E6F0DF7 // uqadd v23.8h, v15.8h, v15.8h
+	WORD $0x4E1406BA // dup v26.4s, v21.s[2]
+	WORD $0x4E14069B // dup v27.4s, v20.s[2]
+	WORD $0x6E7A0DDA // uqadd v26.8h, v14.8h, v26.8h
+	WORD $0x6E7B0DFB // uqadd v27.8h, v15.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V14.B16
+	VMOV V23.B16, V15.B16
+	WORD $0x6E700E16 // uqadd v22.8h, v16.8h, v16.8h
+	WORD $0x6E710E37 // uqadd v23.8h, v17.8h, v17.8h
+	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x6E750E15 // uqadd v21.8h, v16.8h, v21.8h
+	WORD $0x6E740E34 // uqadd v20.8h, v17.8h, v20.8h
+	WORD $0x6E756ED5 // umin v21.8h, v22.8h, v21.8h
+	WORD $0x6E746EF4 // umin v20.8h, v23.8h, v20.8h
+	VMOV V21.B16, V16.B16
+	VMOV V20.B16, V17.B16
+	WORD $0x6E782C94 // uqsub v20.8h, v4.8h, v24.8h
+	WORD $0x6E792C95 // uqsub v21.8h, v4.8h, v25.8h
+	FMOVQ 144(R1), F22
+	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
+	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
+	WORD $0x6E680D16 // uqadd v22.8h, v8.8h, v8.8h
+	WORD $0x6E690D37 // uqadd v23.8h, v9.8h, v9.8h
+	WORD $0x4E04069A // dup v26.4s, v20.s[0]
+	WORD $0x4E0406BB // dup v27.4s, v21.s[0]
+	WORD $0x6E7A0D1A // uqadd v26.8h, v8.8h, v26.8h
+	WORD $0x6E7B0D3B // uqadd v27.8h, v9.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V8.B16
+	VMOV V23.B16, V9.B16
+	WORD $0x6E6A0D56 // uqadd v22.8h, v10.8h, v10.8h
+	WORD $0x6E6B0D77 // uqadd v23.8h, v11.8h, v11.8h
+	WORD $0x4E0C069A // dup v26.4s, v20.s[1]
+	WORD $0x4E0C06BB // dup v27.4s, v21.s[1]
+	WORD $0x6E7A0D5A // uqadd v26.8h, v10.8h, v26.8h
+	WORD $0x6E7B0D7B // uqadd v27.8h, v11.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V10.B16
+	VMOV V23.B16, V11.B16
+	WORD $0x6E6E0DD6 // uqadd v22.8h, v14.8h, v14.8h
+	WORD $0x6E6F0DF7 // uqadd v23.8h, v15.8h, v15.8h
+	WORD $0x4E14069A // dup v26.4s, v20.s[2]
+	WORD $0x4E1406BB // dup v27.4s, v21.s[2]
+	WORD $0x6E7A0DDA // uqadd v26.8h, v14.8h, v26.8h
+	WORD $0x6E7B0DFB // uqadd v27.8h, v15.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V14.B16
+	VMOV V23.B16, V15.B16
+	WORD $0x6E700E16 // uqadd v22.8h, v16.8h, v16.8h
+	WORD $0x6E710E37 // uqadd v23.8h, v17.8h, v17.8h
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
+	WORD $0x6E740E14 // uqadd v20.8h, v16.8h, v20.8h
+	WORD $0x6E750E35 // uqadd v21.8h, v17.8h, v21.8h
+	WORD $0x6E746ED4 // umin v20.8h, v22.8h, v20.8h
+	WORD $0x6E756EF5 // umin v21.8h, v23.8h, v21.8h
+	VMOV V20.B16, V16.B16
+	VMOV V21.B16, V17.B16
+	WORD $0x6E782CF4 // uqsub v20.8h, v7.8h, v24.8h
+	WORD $0x6E792CF5 // uqsub v21.8h, v7.8h, v25.8h
+	FMOVQ 144(R1), F22
+	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
+	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
+	WORD $0x6E680D16 // uqadd v22.8h, v8.8h, v8.8h
+	WORD $0x6E690D37 // uqadd v23.8h, v9.8h, v9.8h
+	WORD $0x4E04069A // dup v26.4s, v20.s[0]
+	WORD $0x4E0406BB // dup v27.4s, v21.s[0]
+	WORD $0x6E7A0D1A // uqadd v26.8h, v8.8h, v26.8h
+	WORD $0x6E7B0D3B // uqadd v27.8h, v9.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V8.B16
+	VMOV V23.B16, V9.B16
+	WORD $0x6E6A0D56 // uqadd v22.8h, v10.8h, v10.8h
+	WORD $0x6E6B0D77 // uqadd v23.8h, v11.8h, v11.8h
+	WORD $0x4E0C069A // dup v26.4s, v20.s[1]
+	WORD $0x4E0C06BB // dup v27.4s, v21.s[1]
+	WORD $0x6E7A0D5A // uqadd v26.8h, v10.8h, v26.8h
+	WORD $0x6E7B0D7B // uqadd v27.8h, v11.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V10.B16
+	VMOV V23.B16, V11.B16
+	WORD $0x6E6E0DD6 // uqadd v22.8h, v14.8h, v14.8h
+	WORD $0x6E6F0DF7 // uqadd v23.8h, v15.8h, v15.8h
+	WORD $0x4E14069A // dup v26.4s, v20.s[2]
+	WORD $0x4E1406BB // dup v27.4s, v21.s[2]
+	WORD $0x6E7A0DDA // uqadd v26.8h, v14.8h, v26.8h
+	WORD $0x6E7B0DFB // uqadd v27.8h, v15.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V14.B16
+	VMOV V23.B16, V15.B16
+	WORD $0x6E700E16 // uqadd v22.8h, v16.8h, v16.8h
+	WORD $0x6E710E37 // uqadd v23.8h, v17.8h, v17.8h
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
+	WORD $0x6E740E14 // uqadd v20.8h, v16.8h, v20.8h
+	WORD $0x6E750E35 // uqadd v21.8h, v17.8h, v21.8h
+	WORD $0x6E746ED4 // umin v20.8h, v22.8h, v20.8h
+	WORD $0x6E756EF5 // umin v21.8h, v23.8h, v21.8h
+	VMOV V20.B16, V16.B16
+	VMOV V21.B16, V17.B16
+usual4:
 usual3:
-	WORD $0x4E03033A // tbl v26.16b, {v25.16b}, v3.16b
-	WORD $0x6E7A2D4A // uqsub v10.8h, v10.8h, v26.8h
-	WORD $0x6E7A2D6B // uqsub v11.8h, v11.8h, v26.8h
-	WORD $0x6F1B054A // ushr v10.8h, v10.8h, #5
-	WORD $0x6F1B056B // ushr v11.8h, v11.8h, #5
-	WORD $0x4E040339 // tbl v25.16b, {v25.16b}, v4.16b
-	WORD $0x6E792DCE // uqsub v14.8h, v14.8h, v25.8h
-	WORD $0x6E792DEF // uqsub v15.8h, v15.8h, v25.8h
-	WORD $0x6F1B05CE // ushr v14.8h, v14.8h, #5
-	WORD $0x6F1B05EF // ushr v15.8h, v15.8h, #5
-	WORD $0x4E0E194A // uzp1 v10.16b, v10.16b, v14.16b
-	WORD $0x4E0F196B // uzp1 v11.16b, v11.16b, v15.16b
-	WORD $0x6E252D4E // uqsub v14.16b, v10.16b, v5.16b
-	WORD $0x6E252D6F // uqsub v15.16b, v11.16b, v5.16b
-	WORD $0x4E0E00CE // tbl v14.16b, {v6.16b}, v14.16b
-	WORD $0x4E0F00CF // tbl v15.16b, {v6.16b}, v15.16b
-	WORD $0x6E2A6DCA // umin v10.16b, v14.16b, v10.16b
-	WORD $0x6E2B6DEB // umin v11.16b, v15.16b, v11.16b
+	WORD $0x6E672F14 // uqsub v20.8h, v24.8h, v7.8h
+	WORD $0x6E672F39 // uqsub v25.8h, v25.8h, v7.8h
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x4F285739 // shl v25.4s, v25.4s, #8
+	FMOVQ 224(R1), F21
+	WORD $0x4EB51E94 // orr v20.16b, v20.16b, v21.16b
+	WORD $0x4EB51F35 // orr v21.16b, v25.16b, v21.16b
+	WORD $0x4E040696 // dup v22.4s, v20.s[0]
+	WORD $0x4E0406B7 // dup v23.4s, v21.s[0]
+	WORD $0x6E762D08 // uqsub v8.8h, v8.8h, v22.8h
+	WORD $0x6E772D29 // uqsub v9.8h, v9.8h, v23.8h
+	WORD $0x6F1A0508 // ushr v8.8h, v8.8h, #6
+	WORD $0x6F1A0529 // ushr v9.8h, v9.8h, #6
+	WORD $0x4E0C0696 // dup v22.4s, v20.s[1]
+	WORD $0x4E0C06B7 // dup v23.4s, v21.s[1]
+	WORD $0x6E762D4A // uqsub v10.8h, v10.8h, v22.8h
+	WORD $0x6E772D6B // uqsub v11.8h, v11.8h, v23.8h
+	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
+	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
+	WORD $0x4E0A1908 // uzp1 v8.16b, v8.16b, v10.16b
+	WORD $0x4E0B1929 // uzp1 v9.16b, v9.16b, v11.16b
+	WORD $0x6E212D0A // uqsub v10.16b, v8.16b, v1.16b
+	WORD $0x6E212D2B // uqsub v11.16b, v9.16b, v1.16b
+	WORD $0x4E0A004A // tbl v10.16b, {v2.16b}, v10.16b
+	WORD $0x4E0B004B // tbl v11.16b, {v2.16b}, v11.16b
+	WORD $0x6E286D48 // umin v8.16b, v10.16b, v8.16b
+	WORD $0x6E296D69 // umin v9.16b, v11.16b, v9.16b
+	WORD $0x6F1C058C // ushr v12.8h, v12.8h, #4
+	WORD $0x6F1C05AD // ushr v13.8h, v13.8h, #4
+	WORD $0x4E231D8C // and v12.16b, v12.16b, v3.16b
+	WORD $0x4E231DAD // and v13.16b, v13.16b, v3.16b
+	WORD $0x4EAC1D08 // orr v8.16b, v8.16b, v12.16b
+	WORD $0x4EAD1D29 // orr v9.16b, v9.16b, v13.16b
+	WORD $0x4E14068A // dup v10.4s, v20.s[2]
+	WORD $0x4E1406AB // dup v11.4s, v21.s[2]
+	WORD $0x6E6A2DCA // uqsub v10.8h, v14.8h, v10.8h
+	WORD $0x6E6B2DEB // uqsub v11.8h, v15.8h, v11.8h
+	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
+	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
+	WORD $0x6E742E10 // uqsub v16.8h, v16.8h, v20.8h
+	WORD $0x6E752E31 // uqsub v17.8h, v17.8h, v21.8h
+	WORD $0x6F1A0610 // ushr v16.8h, v16.8h, #6
+	WORD $0x6F1A0631 // ushr v17.8h, v17.8h, #6
+	WORD $0x4E10194A // uzp1 v10.16b, v10.16b, v16.16b
+	WORD $0x4E11196B // uzp1 v11.16b, v11.16b, v17.16b
+	WORD $0x6E212D4C // uqsub v12.16b, v10.16b, v1.16b
+	WORD $0x6E212D6D // uqsub v13.16b, v11.16b, v1.16b
+	WORD $0x4E0C004C // tbl v12.16b, {v2.16b}, v12.16b
+	WORD $0x4E0D004D // tbl v13.16b, {v2.16b}, v13.16b
+	WORD $0x6E2A6D8A // umin v10.16b, v12.16b, v10.16b
+	WORD $0x6E2B6DAB // umin v11.16b, v13.16b, v11.16b
 	WORD $0x6F1C0652 // ushr v18.8h, v18.8h, #4
 	WORD $0x6F1C0673 // ushr v19.8h, v19.8h, #4
-	WORD $0x4E271E52 // and v18.16b, v18.16b, v7.16b
-	WORD $0x4E271E73 // and v19.16b, v19.16b, v7.16b
+	WORD $0x4E231E52 // and v18.16b, v18.16b, v3.16b
+	WORD $0x4E231E73 // and v19.16b, v19.16b, v3.16b
 	WORD $0x4EB21D4A // orr v10.16b, v10.16b, v18.16b
 	WORD $0x4EB31D6B // orr v11.16b, v11.16b, v19.16b
-	WORD $0x4E03030E // tbl v14.16b, {v24.16b}, v3.16b
-	WORD $0x6E6E2E10 // uqsub v16.8h, v16.8h, v14.8h
-	WORD $0x6E6E2E2E // uqsub v14.8h, v17.8h, v14.8h
-	WORD $0x6F1B0610 // ushr v16.8h, v16.8h, #5
-	WORD $0x6F1B05CE // ushr v14.8h, v14.8h, #5
-	WORD $0x4E040318 // tbl v24.16b, {v24.16b}, v4.16b
-	WORD $0x6E782E94 // uqsub v20.8h, v20.8h, v24.8h
-	WORD $0x6E782EB5 // uqsub v21.8h, v21.8h, v24.8h
-	WORD $0x6F1B0694 // ushr v20.8h, v20.8h, #5
-	WORD $0x6F1B06B5 // ushr v21.8h, v21.8h, #5
-	WORD $0x4E141A10 // uzp1 v16.16b, v16.16b, v20.16b
-	WORD $0x4E1519CE // uzp1 v14.16b, v14.16b, v21.16b
-	WORD $0x6E252E0F // uqsub v15.16b, v16.16b, v5.16b
-	WORD $0x6E252DD1 // uqsub v17.16b, v14.16b, v5.16b
-	WORD $0x4E0F00CF // tbl v15.16b, {v6.16b}, v15.16b
-	WORD $0x4E1100D1 // tbl v17.16b, {v6.16b}, v17.16b
-	WORD $0x6E306DEF // umin v15.16b, v15.16b, v16.16b
-	WORD $0x6E2E6E2E // umin v14.16b, v17.16b, v14.16b
-	WORD $0x6F1C06D6 // ushr v22.8h, v22.8h, #4
-	WORD $0x6F1C06F7 // ushr v23.8h, v23.8h, #4
-	WORD $0x4E271ED6 // and v22.16b, v22.16b, v7.16b
-	WORD $0x4E271EF7 // and v23.16b, v23.16b, v7.16b
-	WORD $0x4EB61DEF // orr v15.16b, v15.16b, v22.16b
-	WORD $0x4EB71DCE // orr v14.16b, v14.16b, v23.16b
-	WORD $0x6F1C154A // usra v10.8h, v10.8h, #4
-	WORD $0x6F1C156B // usra v11.8h, v11.8h, #4
-	WORD $0x6F1C15EF // usra v15.8h, v15.8h, #4
-	WORD $0x6F1C15CE // usra v14.8h, v14.8h, #4
-	WORD $0x4E0F194A // uzp1 v10.16b, v10.16b, v15.16b
-	WORD $0x4E0E196B // uzp1 v11.16b, v11.16b, v14.16b
-	WORD $0x4E4B394E // zip1 v14.8h, v10.8h, v11.8h
-	WORD $0x4E4B794A // zip2 v10.8h, v10.8h, v11.8h
-	FMOVQ 16(R1), F11
-	WORD $0x4EAB3508 // cmgt v8.4s, v8.4s, v11.4s
-	WORD $0x4EAB358B // cmgt v11.4s, v12.4s, v11.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x6E6E1C4C // bsl v12.16b, v2.16b, v14.16b
-	VMOV V11.B16, V14.B16
-	WORD $0x6E6A1C4E // bsl v14.16b, v2.16b, v10.16b
-	FMOVQ 336(R1), F10
-	WORD $0x6E6D1D48 // bsl v8.16b, v10.16b, v13.16b
-	FMOVQ 336(R1), F10
-	WORD $0x6E691D4B // bsl v11.16b, v10.16b, v9.16b
-	WORD $0x6F380589 // ushr v9.4s, v12.4s, #8
-	WORD $0x6F3805CA // ushr v10.4s, v14.4s, #8
-	WORD $0x4F38550D // shl v13.4s, v8.4s, #24
-	WORD $0x4F38556F // shl v15.4s, v11.4s, #24
-	WORD $0x4EAD1D29 // orr v9.16b, v9.16b, v13.16b
-	WORD $0x4EAF1D4A // orr v10.16b, v10.16b, v15.16b
-	FMOVQ F9, 4(R4)
-	FMOVQ F10, 24(R4)
-	FMOVQ 352(R1), F9
-	WORD $0x4E09018C // tbl v12.16b, {v12.16b}, v9.16b
-	WORD $0x4E0901C9 // tbl v9.16b, {v14.16b}, v9.16b
-	FMOVQ 368(R1), F10
+	WORD $0x6F341508 // usra v8.4s, v8.4s, #12
+	WORD $0x6F341529 // usra v9.4s, v9.4s, #12
+	WORD $0x6F34154A // usra v10.4s, v10.4s, #12
+	WORD $0x6F34156B // usra v11.4s, v11.4s, #12
+	WORD $0x4E4A1908 // uzp1 v8.8h, v8.8h, v10.8h
+	WORD $0x4E4B1929 // uzp1 v9.8h, v9.8h, v11.8h
+	FMOVQ 288(R1), F10
 	WORD $0x4E0A0108 // tbl v8.16b, {v8.16b}, v10.16b
-	WORD $0x4E0A016A // tbl v10.16b, {v11.16b}, v10.16b
-	WORD $0x4EA81D88 // orr v8.16b, v12.16b, v8.16b
-	WORD $0x4EAA1D29 // orr v9.16b, v9.16b, v10.16b
-	FMOVQ F8, 0(R4)
-	FMOVQ F9, 20(R4)
+	WORD $0x4E0A0129 // tbl v9.16b, {v9.16b}, v10.16b
+	WORD $0x4E49390A // zip1 v10.8h, v8.8h, v9.8h
+	WORD $0x4E497908 // zip2 v8.8h, v8.8h, v9.8h
+	WORD $0x2F10A709 // uxtl v9.4s, v24.4h
+	WORD $0x6F10A718 // uxtl2 v24.4s, v24.8h
+	FMOVQ 304(R1), F11
+	WORD $0x6EAB8D2C // cmeq v12.4s, v9.4s, v11.4s
+	WORD $0x6EAB8F0B // cmeq v11.4s, v24.4s, v11.4s
+	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
+	WORD $0x6E681C0B // bsl v11.16b, v0.16b, v8.16b
+	WORD $0x6F380588 // ushr v8.4s, v12.4s, #8
+	WORD $0x6F38056A // ushr v10.4s, v11.4s, #8
+	WORD $0x4F38552D // shl v13.4s, v9.4s, #24
+	WORD $0x4F38570E // shl v14.4s, v24.4s, #24
+	WORD $0x4EAD1D08 // orr v8.16b, v8.16b, v13.16b
+	WORD $0x4EAE1D4A // orr v10.16b, v10.16b, v14.16b
+	FMOVQ F8, 4(R4)
+	FMOVQ F10, 24(R4)
+	FMOVQ 320(R1), F8
+	WORD $0x4E08018C // tbl v12.16b, {v12.16b}, v8.16b
+	WORD $0x4E080168 // tbl v8.16b, {v11.16b}, v8.16b
+	FMOVQ 336(R1), F10
+	WORD $0x4E0A0129 // tbl v9.16b, {v9.16b}, v10.16b
+	WORD $0x4E0A030A // tbl v10.16b, {v24.16b}, v10.16b
+	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
+	WORD $0x4EAA1D08 // orr v8.16b, v8.16b, v10.16b
+	FMOVQ F9, 0(R4)
+	FMOVQ F8, 20(R4)
 	ADD $40, R4
 	ADD $256, R3
 	SUBS $1, R7
@@ -1196,22 +1314,23 @@ TEXT ·ditherMX4G8NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
 	FMOVQ 0(R1), F0
-	FMOVQ 400(R1), F1
-	FMOVQ 416(R1), F2
-	FMOVQ 448(R1), F3
-	FMOVQ 480(R1), F4
-	FMOVQ 496(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 320(R1), F7
-	FMOVQ 336(R1), F8
+	FMOVQ 352(R1), F1
+	FMOVQ 368(R1), F2
+	FMOVQ 384(R1), F3
+	FMOVQ 176(R1), F4
+	FMOVQ 32(R1), F5
+	FMOVQ 272(R1), F6
+	FMOVQ 400(R1), F7
+	FMOVQ 96(R1), F8
+	FMOVQ 112(R1), F9
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
 	MOVD args_aux(R0), R6
 	ADD $args_keyLow, R0, R2
-	VLD1R (R2), [V9.S4]
-	ADD $args_keyHigh, R0, R2
 	VLD1R (R2), [V10.S4]
+	ADD $args_keyHigh, R0, R2
+	VLD1R (R2), [V11.S4]
 	MOVD args_rows(R0), R7
 loop1:
 	MOVD args_count(R0), R8
@@ -1224,484 +1343,577 @@ loop2:
 	PRFM 128(R2), PLDL1KEEP
 	ADD R5, R3, R2
 	PRFM 192(R2), PLDL1KEEP
-	FMOVQ 0(R3), F11
-	FMOVQ 16(R3), F12
-	FMOVQ 32(R3), F13
-	FMOVQ 48(R3), F14
-	WORD $0x4E8D196F // uzp1 v15.4s, v11.4s, v13.4s
-	WORD $0x4E8E1990 // uzp1 v16.4s, v12.4s, v14.4s
-	WORD $0x4E8D596B // uzp2 v11.4s, v11.4s, v13.4s
-	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
-	WORD $0x4E201DEF // and v15.16b, v15.16b, v0.16b
-	WORD $0x4E201E10 // and v16.16b, v16.16b, v0.16b
-	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4EAB65EB // smax v11.4s, v15.4s, v11.4s
-	WORD $0x4EAC660C // smax v12.4s, v16.4s, v12.4s
-	FMOVQ 64(R3), F13
-	FMOVQ 80(R3), F14
-	FMOVQ 96(R3), F15
-	FMOVQ 112(R3), F16
-	WORD $0x4E8F19B1 // uzp1 v17.4s, v13.4s, v15.4s
-	WORD $0x4E9019D2 // uzp1 v18.4s, v14.4s, v16.4s
-	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
-	WORD $0x4E9059CE // uzp2 v14.4s, v14.4s, v16.4s
-	WORD $0x4E201E31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4E201DCE // and v14.16b, v14.16b, v0.16b
-	WORD $0x4EAD662D // smax v13.4s, v17.4s, v13.4s
-	WORD $0x4EAE664E // smax v14.4s, v18.4s, v14.4s
-	WORD $0x4E8D196F // uzp1 v15.4s, v11.4s, v13.4s
-	WORD $0x4E8E1990 // uzp1 v16.4s, v12.4s, v14.4s
-	WORD $0x4E8D596B // uzp2 v11.4s, v11.4s, v13.4s
-	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
-	WORD $0x4EAB65EB // smax v11.4s, v15.4s, v11.4s
-	WORD $0x4EAC660C // smax v12.4s, v16.4s, v12.4s
-	FMOVQ 128(R3), F13
-	FMOVQ 144(R3), F14
-	FMOVQ 160(R3), F15
-	FMOVQ 176(R3), F16
-	WORD $0x4E8F19B1 // uzp1 v17.4s, v13.4s, v15.4s
-	WORD $0x4E9019D2 // uzp1 v18.4s, v14.4s, v16.4s
-	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
-	WORD $0x4E9059CE // uzp2 v14.4s, v14.4s, v16.4s
-	WORD $0x4E201E31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4E201DCE // and v14.16b, v14.16b, v0.16b
-	WORD $0x4EAD662D // smax v13.4s, v17.4s, v13.4s
-	WORD $0x4EAE664E // smax v14.4s, v18.4s, v14.4s
-	FMOVQ 192(R3), F15
-	FMOVQ 208(R3), F16
-	FMOVQ 224(R3), F17
-	FMOVQ 240(R3), F18
-	WORD $0x4E9119F3 // uzp1 v19.4s, v15.4s, v17.4s
-	WORD $0x4E921A14 // uzp1 v20.4s, v16.4s, v18.4s
-	WORD $0x4E9159EF // uzp2 v15.4s, v15.4s, v17.4s
-	WORD $0x4E925A10 // uzp2 v16.4s, v16.4s, v18.4s
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	WORD $0x4E201DEF // and v15.16b, v15.16b, v0.16b
-	WORD $0x4E201E10 // and v16.16b, v16.16b, v0.16b
-	WORD $0x4EAF666F // smax v15.4s, v19.4s, v15.4s
-	WORD $0x4EB06690 // smax v16.4s, v20.4s, v16.4s
-	WORD $0x4E8F19B1 // uzp1 v17.4s, v13.4s, v15.4s
-	WORD $0x4E9019D2 // uzp1 v18.4s, v14.4s, v16.4s
-	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
-	WORD $0x4E9059CE // uzp2 v14.4s, v14.4s, v16.4s
-	WORD $0x4EAD662D // smax v13.4s, v17.4s, v13.4s
-	WORD $0x4EAE664E // smax v14.4s, v18.4s, v14.4s
-	WORD $0x4EAC656B // smax v11.4s, v11.4s, v12.4s
-	WORD $0x4EAE65AD // smax v13.4s, v13.4s, v14.4s
-	ADD $args_scaleAdd, R0, R2
-	VLD1R (R2), [V12.S4]
-	WORD $0x4EAC856E // add v14.4s, v11.4s, v12.4s
-	WORD $0x4EAC85AC // add v12.4s, v13.4s, v12.4s
-	WORD $0x6F2905CE // ushr v14.4s, v14.4s, #23
-	WORD $0x6F29058C // ushr v12.4s, v12.4s, #23
-	FMOVQ 96(R1), F15
-	WORD $0x6E6F2DCE // uqsub v14.8h, v14.8h, v15.8h
-	WORD $0x6E6F2D8C // uqsub v12.8h, v12.8h, v15.8h
-	FMOVQ 112(R1), F15
-	WORD $0x6E6F6DCE // umin v14.8h, v14.8h, v15.8h
-	WORD $0x6E6F6D8C // umin v12.8h, v12.8h, v15.8h
-	FMOVQ 384(R1), F15
-	WORD $0x6EAE85F0 // sub v16.4s, v15.4s, v14.4s
-	WORD $0x6EAC85EF // sub v15.4s, v15.4s, v12.4s
-	WORD $0x4F375610 // shl v16.4s, v16.4s, #23
-	WORD $0x4F3755EF // shl v15.4s, v15.4s, #23
-	FMOVQ 0(R3), F17
-	FMOVQ 16(R3), F18
-	FMOVQ 32(R3), F19
-	FMOVQ 48(R3), F20
-	WORD $0x4E535A35 // uzp2 v21.8h, v17.8h, v19.8h
-	WORD $0x4E545A56 // uzp2 v22.8h, v18.8h, v20.8h
-	FMOVQ 0(R6), F23
-	FMOVQ 16(R6), F24
-	WORD $0x4EA986F7 // add v23.4s, v23.4s, v9.4s
-	WORD $0x4EA98718 // add v24.4s, v24.4s, v9.4s
-	WORD $0x6F3006F9 // ushr v25.4s, v23.4s, #16
-	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
-	WORD $0x6E391EF7 // eor v23.16b, v23.16b, v25.16b
-	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
-	WORD $0x4EA19EF7 // mul v23.4s, v23.4s, v1.4s
-	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
-	WORD $0x6F3106F9 // ushr v25.4s, v23.4s, #15
-	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
-	WORD $0x6E2A1EF7 // eor v23.16b, v23.16b, v10.16b
-	WORD $0x6E2A1F18 // eor v24.16b, v24.16b, v10.16b
-	WORD $0x6E371F37 // eor v23.16b, v25.16b, v23.16b
-	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
-	WORD $0x4EA29EF7 // mul v23.4s, v23.4s, v2.4s
-	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
-	WORD $0x4E201E31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	FMOVQ 432(R1), F25
-	WORD $0x4E190219 // tbl v25.16b, {v16.16b}, v25.16b
-	WORD $0x6E39DE31 // fmul v17.4s, v17.4s, v25.4s
-	WORD $0x6E39DE52 // fmul v18.4s, v18.4s, v25.4s
-	WORD $0x4E23D639 // fadd v25.4s, v17.4s, v3.4s
-	WORD $0x4E23D65A // fadd v26.4s, v18.4s, v3.4s
-	WORD $0x4E31D631 // fadd v17.4s, v17.4s, v17.4s
-	WORD $0x4E32D652 // fadd v18.4s, v18.4s, v18.4s
-	WORD $0x4EB16731 // smax v17.4s, v25.4s, v17.4s
-	WORD $0x4EB26752 // smax v18.4s, v26.4s, v18.4s
-	WORD $0x6F3606F7 // ushr v23.4s, v23.4s, #10
-	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
-	WORD $0x4EB78631 // add v17.4s, v17.4s, v23.4s
-	WORD $0x4EB88652 // add v18.4s, v18.4s, v24.4s
-	WORD $0x6F2A0631 // ushr v17.4s, v17.4s, #22
-	WORD $0x6F2A0652 // ushr v18.4s, v18.4s, #22
-	FMOVQ 32(R6), F23
-	FMOVQ 48(R6), F24
-	WORD $0x4EA986F7 // add v23.4s, v23.4s, v9.4s
-	WORD $0x4EA98718 // add v24.4s, v24.4s, v9.4s
-	WORD $0x6F3006F9 // ushr v25.4s, v23.4s, #16
-	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
-	WORD $0x6E391EF7 // eor v23.16b, v23.16b, v25.16b
-	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
-	WORD $0x4EA19EF7 // mul v23.4s, v23.4s, v1.4s
-	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
-	WORD $0x6F3106F9 // ushr v25.4s, v23.4s, #15
-	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
-	WORD $0x6E2A1EF7 // eor v23.16b, v23.16b, v10.16b
-	WORD $0x6E2A1F18 // eor v24.16b, v24.16b, v10.16b
-	WORD $0x6E371F37 // eor v23.16b, v25.16b, v23.16b
-	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
-	WORD $0x4EA29EF7 // mul v23.4s, v23.4s, v2.4s
-	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	FMOVQ 464(R1), F25
-	WORD $0x4E190219 // tbl v25.16b, {v16.16b}, v25.16b
-	WORD $0x6E39DE73 // fmul v19.4s, v19.4s, v25.4s
-	WORD $0x6E39DE94 // fmul v20.4s, v20.4s, v25.4s
-	WORD $0x4E23D679 // fadd v25.4s, v19.4s, v3.4s
-	WORD $0x4E23D69A // fadd v26.4s, v20.4s, v3.4s
-	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
-	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
-	WORD $0x4EB36733 // smax v19.4s, v25.4s, v19.4s
-	WORD $0x4EB46754 // smax v20.4s, v26.4s, v20.4s
-	WORD $0x6F3606F7 // ushr v23.4s, v23.4s, #10
-	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
-	WORD $0x4EB78673 // add v19.4s, v19.4s, v23.4s
-	WORD $0x4EB88694 // add v20.4s, v20.4s, v24.4s
-	WORD $0x6F2A0673 // ushr v19.4s, v19.4s, #22
-	WORD $0x6F2A0694 // ushr v20.4s, v20.4s, #22
-	WORD $0x4E531A31 // uzp1 v17.8h, v17.8h, v19.8h
-	WORD $0x4E541A52 // uzp1 v18.8h, v18.8h, v20.8h
-	WORD $0x6E642E31 // uqsub v17.8h, v17.8h, v4.8h
-	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
-	WORD $0x6E656E31 // umin v17.8h, v17.8h, v5.8h
-	WORD $0x6E656E52 // umin v18.8h, v18.8h, v5.8h
-	FMOVQ 64(R3), F19
-	FMOVQ 80(R3), F20
-	FMOVQ 96(R3), F23
-	FMOVQ 112(R3), F24
-	WORD $0x4E575A79 // uzp2 v25.8h, v19.8h, v23.8h
-	WORD $0x4E585A9A // uzp2 v26.8h, v20.8h, v24.8h
-	FMOVQ 64(R6), F27
-	FMOVQ 80(R6), F28
-	WORD $0x4EA9877B // add v27.4s, v27.4s, v9.4s
-	WORD $0x4EA9879C // add v28.4s, v28.4s, v9.4s
-	WORD $0x6F30077D // ushr v29.4s, v27.4s, #16
-	WORD $0x6F30079E // ushr v30.4s, v28.4s, #16
-	WORD $0x6E3D1F7B // eor v27.16b, v27.16b, v29.16b
-	WORD $0x6E3E1F9C // eor v28.16b, v28.16b, v30.16b
-	WORD $0x4EA19F7B // mul v27.4s, v27.4s, v1.4s
-	WORD $0x4EA19F9C // mul v28.4s, v28.4s, v1.4s
-	WORD $0x6F31077D // ushr v29.4s, v27.4s, #15
-	WORD $0x6F31079E // ushr v30.4s, v28.4s, #15
-	WORD $0x6E2A1F7B // eor v27.16b, v27.16b, v10.16b
-	WORD $0x6E2A1F9C // eor v28.16b, v28.16b, v10.16b
-	WORD $0x6E3B1FBB // eor v27.16b, v29.16b, v27.16b
-	WORD $0x6E3C1FDC // eor v28.16b, v30.16b, v28.16b
-	WORD $0x4EA29F7B // mul v27.4s, v27.4s, v2.4s
-	WORD $0x4EA29F9C // mul v28.4s, v28.4s, v2.4s
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	FMOVQ 512(R1), F29
-	WORD $0x4E1D021D // tbl v29.16b, {v16.16b}, v29.16b
-	WORD $0x6E3DDE73 // fmul v19.4s, v19.4s, v29.4s
-	WORD $0x6E3DDE94 // fmul v20.4s, v20.4s, v29.4s
-	WORD $0x4E23D67D // fadd v29.4s, v19.4s, v3.4s
-	WORD $0x4E23D69E // fadd v30.4s, v20.4s, v3.4s
-	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
-	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
-	WORD $0x4EB367B3 // smax v19.4s, v29.4s, v19.4s
-	WORD $0x4EB467D4 // smax v20.4s, v30.4s, v20.4s
-	WORD $0x6F36077B // ushr v27.4s, v27.4s, #10
-	WORD $0x6F36079C // ushr v28.4s, v28.4s, #10
-	WORD $0x4EBB8673 // add v19.4s, v19.4s, v27.4s
-	WORD $0x4EBC8694 // add v20.4s, v20.4s, v28.4s
-	WORD $0x6F2A0673 // ushr v19.4s, v19.4s, #22
-	WORD $0x6F2A0694 // ushr v20.4s, v20.4s, #22
-	FMOVQ 96(R6), F27
-	FMOVQ 112(R6), F28
-	WORD $0x4EA9877B // add v27.4s, v27.4s, v9.4s
-	WORD $0x4EA9879C // add v28.4s, v28.4s, v9.4s
-	WORD $0x6F30077D // ushr v29.4s, v27.4s, #16
-	WORD $0x6F30079E // ushr v30.4s, v28.4s, #16
-	WORD $0x6E3D1F7B // eor v27.16b, v27.16b, v29.16b
-	WORD $0x6E3E1F9C // eor v28.16b, v28.16b, v30.16b
-	WORD $0x4EA19F7B // mul v27.4s, v27.4s, v1.4s
-	WORD $0x4EA19F9C // mul v28.4s, v28.4s, v1.4s
-	WORD $0x6F31077D // ushr v29.4s, v27.4s, #15
-	WORD $0x6F31079E // ushr v30.4s, v28.4s, #15
-	WORD $0x6E2A1F7B // eor v27.16b, v27.16b, v10.16b
-	WORD $0x6E2A1F9C // eor v28.16b, v28.16b, v10.16b
-	WORD $0x6E3B1FBB // eor v27.16b, v29.16b, v27.16b
-	WORD $0x6E3C1FDC // eor v28.16b, v30.16b, v28.16b
-	WORD $0x4EA29F7B // mul v27.4s, v27.4s, v2.4s
-	WORD $0x4EA29F9C // mul v28.4s, v28.4s, v2.4s
-	WORD $0x4E201EF7 // and v23.16b, v23.16b, v0.16b
-	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
-	FMOVQ 528(R1), F29
-	WORD $0x4E1D0210 // tbl v16.16b, {v16.16b}, v29.16b
-	WORD $0x6E30DEF7 // fmul v23.4s, v23.4s, v16.4s
-	WORD $0x6E30DF10 // fmul v16.4s, v24.4s, v16.4s
-	WORD $0x4E23D6F8 // fadd v24.4s, v23.4s, v3.4s
-	WORD $0x4E23D61D // fadd v29.4s, v16.4s, v3.4s
-	WORD $0x4E37D6F7 // fadd v23.4s, v23.4s, v23.4s
-	WORD $0x4E30D610 // fadd v16.4s, v16.4s, v16.4s
-	WORD $0x4EB76717 // smax v23.4s, v24.4s, v23.4s
-	WORD $0x4EB067B0 // smax v16.4s, v29.4s, v16.4s
-	WORD $0x6F36077B // ushr v27.4s, v27.4s, #10
-	WORD $0x6F36079C // ushr v28.4s, v28.4s, #10
-	WORD $0x4EBB86F7 // add v23.4s, v23.4s, v27.4s
-	WORD $0x4EBC8610 // add v16.4s, v16.4s, v28.4s
-	WORD $0x6F2A06F7 // ushr v23.4s, v23.4s, #22
-	WORD $0x6F2A0610 // ushr v16.4s, v16.4s, #22
-	WORD $0x4E571A73 // uzp1 v19.8h, v19.8h, v23.8h
-	WORD $0x4E501A90 // uzp1 v16.8h, v20.8h, v16.8h
-	WORD $0x6E642E73 // uqsub v19.8h, v19.8h, v4.8h
-	WORD $0x6E642E10 // uqsub v16.8h, v16.8h, v4.8h
-	WORD $0x6E656E73 // umin v19.8h, v19.8h, v5.8h
-	WORD $0x6E656E10 // umin v16.8h, v16.8h, v5.8h
-	WORD $0x4E131A31 // uzp1 v17.16b, v17.16b, v19.16b
-	WORD $0x4E101A50 // uzp1 v16.16b, v18.16b, v16.16b
-	WORD $0x4E195AB5 // uzp2 v21.16b, v21.16b, v25.16b
-	WORD $0x4E1A5AD6 // uzp2 v22.16b, v22.16b, v26.16b
-	WORD $0x6F1C06B5 // ushr v21.8h, v21.8h, #4
-	WORD $0x6F1C06D6 // ushr v22.8h, v22.8h, #4
-	WORD $0x4E271EB5 // and v21.16b, v21.16b, v7.16b
-	WORD $0x4E271ED6 // and v22.16b, v22.16b, v7.16b
-	WORD $0x4EB51E31 // orr v17.16b, v17.16b, v21.16b
-	WORD $0x4EB61E10 // orr v16.16b, v16.16b, v22.16b
+	FMOVQ 0(R3), F12
+	FMOVQ 16(R3), F13
+	FMOVQ 32(R3), F14
+	FMOVQ 48(R3), F15
+	WORD $0x4E4E698C // trn2 v12.8h, v12.8h, v14.8h
+	WORD $0x4E4F69AD // trn2 v13.8h, v13.8h, v15.8h
+	FMOVQ 64(R3), F14
+	FMOVQ 80(R3), F15
+	FMOVQ 96(R3), F16
+	FMOVQ 112(R3), F17
+	WORD $0x4E5069CE // trn2 v14.8h, v14.8h, v16.8h
+	WORD $0x4E5169EF // trn2 v15.8h, v15.8h, v17.8h
+	WORD $0x4E0E5990 // uzp2 v16.16b, v12.16b, v14.16b
+	WORD $0x4E0F59B1 // uzp2 v17.16b, v13.16b, v15.16b
+	WORD $0x4E6C858C // add v12.8h, v12.8h, v12.8h
+	WORD $0x4E6D85AD // add v13.8h, v13.8h, v13.8h
+	WORD $0x4E6E85CE // add v14.8h, v14.8h, v14.8h
+	WORD $0x4E6F85EF // add v15.8h, v15.8h, v15.8h
 	FMOVQ 128(R3), F18
 	FMOVQ 144(R3), F19
 	FMOVQ 160(R3), F20
 	FMOVQ 176(R3), F21
-	WORD $0x4E545A56 // uzp2 v22.8h, v18.8h, v20.8h
-	WORD $0x4E555A77 // uzp2 v23.8h, v19.8h, v21.8h
-	FMOVQ 128(R6), F24
-	FMOVQ 144(R6), F25
-	WORD $0x4EA98718 // add v24.4s, v24.4s, v9.4s
-	WORD $0x4EA98739 // add v25.4s, v25.4s, v9.4s
-	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
-	WORD $0x6F30073B // ushr v27.4s, v25.4s, #16
-	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
-	WORD $0x6E3B1F39 // eor v25.16b, v25.16b, v27.16b
-	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
-	WORD $0x4EA19F39 // mul v25.4s, v25.4s, v1.4s
-	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
-	WORD $0x6F31073B // ushr v27.4s, v25.4s, #15
-	WORD $0x6E2A1F18 // eor v24.16b, v24.16b, v10.16b
-	WORD $0x6E2A1F39 // eor v25.16b, v25.16b, v10.16b
-	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
-	WORD $0x6E391F79 // eor v25.16b, v27.16b, v25.16b
-	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
-	WORD $0x4EA29F39 // mul v25.4s, v25.4s, v2.4s
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	FMOVQ 432(R1), F26
-	WORD $0x4E1A01FA // tbl v26.16b, {v15.16b}, v26.16b
-	WORD $0x6E3ADE52 // fmul v18.4s, v18.4s, v26.4s
-	WORD $0x6E3ADE73 // fmul v19.4s, v19.4s, v26.4s
-	WORD $0x4E23D65A // fadd v26.4s, v18.4s, v3.4s
-	WORD $0x4E23D67B // fadd v27.4s, v19.4s, v3.4s
-	WORD $0x4E32D652 // fadd v18.4s, v18.4s, v18.4s
-	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
-	WORD $0x4EB26752 // smax v18.4s, v26.4s, v18.4s
-	WORD $0x4EB36773 // smax v19.4s, v27.4s, v19.4s
-	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
-	WORD $0x6F360739 // ushr v25.4s, v25.4s, #10
-	WORD $0x4EB88652 // add v18.4s, v18.4s, v24.4s
-	WORD $0x4EB98673 // add v19.4s, v19.4s, v25.4s
-	WORD $0x6F2A0652 // ushr v18.4s, v18.4s, #22
-	WORD $0x6F2A0673 // ushr v19.4s, v19.4s, #22
-	FMOVQ 160(R6), F24
-	FMOVQ 176(R6), F25
-	WORD $0x4EA98718 // add v24.4s, v24.4s, v9.4s
-	WORD $0x4EA98739 // add v25.4s, v25.4s, v9.4s
-	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
-	WORD $0x6F30073B // ushr v27.4s, v25.4s, #16
-	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
-	WORD $0x6E3B1F39 // eor v25.16b, v25.16b, v27.16b
-	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
-	WORD $0x4EA19F39 // mul v25.4s, v25.4s, v1.4s
-	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
-	WORD $0x6F31073B // ushr v27.4s, v25.4s, #15
-	WORD $0x6E2A1F18 // eor v24.16b, v24.16b, v10.16b
-	WORD $0x6E2A1F39 // eor v25.16b, v25.16b, v10.16b
-	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
-	WORD $0x6E391F79 // eor v25.16b, v27.16b, v25.16b
-	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
-	WORD $0x4EA29F39 // mul v25.4s, v25.4s, v2.4s
-	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
-	FMOVQ 464(R1), F26
-	WORD $0x4E1A01FA // tbl v26.16b, {v15.16b}, v26.16b
-	WORD $0x6E3ADE94 // fmul v20.4s, v20.4s, v26.4s
-	WORD $0x6E3ADEB5 // fmul v21.4s, v21.4s, v26.4s
-	WORD $0x4E23D69A // fadd v26.4s, v20.4s, v3.4s
-	WORD $0x4E23D6BB // fadd v27.4s, v21.4s, v3.4s
-	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
-	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
-	WORD $0x4EB46754 // smax v20.4s, v26.4s, v20.4s
-	WORD $0x4EB56775 // smax v21.4s, v27.4s, v21.4s
-	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
-	WORD $0x6F360739 // ushr v25.4s, v25.4s, #10
-	WORD $0x4EB88694 // add v20.4s, v20.4s, v24.4s
-	WORD $0x4EB986B5 // add v21.4s, v21.4s, v25.4s
-	WORD $0x6F2A0694 // ushr v20.4s, v20.4s, #22
-	WORD $0x6F2A06B5 // ushr v21.4s, v21.4s, #22
-	WORD $0x4E541A52 // uzp1 v18.8h, v18.8h, v20.8h
-	WORD $0x4E551A73 // uzp1 v19.8h, v19.8h, v21.8h
-	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
-	WORD $0x6E642E73 // uqsub v19.8h, v19.8h, v4.8h
-	WORD $0x6E656E52 // umin v18.8h, v18.8h, v5.8h
-	WORD $0x6E656E73 // umin v19.8h, v19.8h, v5.8h
+	WORD $0x4E546A52 // trn2 v18.8h, v18.8h, v20.8h
+	WORD $0x4E556A73 // trn2 v19.8h, v19.8h, v21.8h
 	FMOVQ 192(R3), F20
 	FMOVQ 208(R3), F21
+	FMOVQ 224(R3), F22
+	FMOVQ 240(R3), F23
+	WORD $0x4E566A94 // trn2 v20.8h, v20.8h, v22.8h
+	WORD $0x4E576AB5 // trn2 v21.8h, v21.8h, v23.8h
+	WORD $0x4E145A56 // uzp2 v22.16b, v18.16b, v20.16b
+	WORD $0x4E155A77 // uzp2 v23.16b, v19.16b, v21.16b
+	WORD $0x4E728652 // add v18.8h, v18.8h, v18.8h
+	WORD $0x4E738673 // add v19.8h, v19.8h, v19.8h
+	WORD $0x4E748694 // add v20.8h, v20.8h, v20.8h
+	WORD $0x4E7586B5 // add v21.8h, v21.8h, v21.8h
+	WORD $0x4E8E1998 // uzp1 v24.4s, v12.4s, v14.4s
+	WORD $0x4E8F19B9 // uzp1 v25.4s, v13.4s, v15.4s
+	WORD $0x4E8E599A // uzp2 v26.4s, v12.4s, v14.4s
+	WORD $0x4E8F59BB // uzp2 v27.4s, v13.4s, v15.4s
+	WORD $0x6E7A6718 // umax v24.8h, v24.8h, v26.8h
+	WORD $0x6E7B6739 // umax v25.8h, v25.8h, v27.8h
+	WORD $0x4E941A5A // uzp1 v26.4s, v18.4s, v20.4s
+	WORD $0x4E951A7B // uzp1 v27.4s, v19.4s, v21.4s
+	WORD $0x4E945A5C // uzp2 v28.4s, v18.4s, v20.4s
+	WORD $0x4E955A7D // uzp2 v29.4s, v19.4s, v21.4s
+	WORD $0x6E7C675A // umax v26.8h, v26.8h, v28.8h
+	WORD $0x6E7D677B // umax v27.8h, v27.8h, v29.8h
+	WORD $0x4E9A1B1C // uzp1 v28.4s, v24.4s, v26.4s
+	WORD $0x4E9B1B3D // uzp1 v29.4s, v25.4s, v27.4s
+	WORD $0x4E9A5B18 // uzp2 v24.4s, v24.4s, v26.4s
+	WORD $0x4E9B5B39 // uzp2 v25.4s, v25.4s, v27.4s
+	WORD $0x6E786798 // umax v24.8h, v28.8h, v24.8h
+	WORD $0x6E7967B9 // umax v25.8h, v29.8h, v25.8h
+	WORD $0x6E79671A // umax v26.8h, v24.8h, v25.8h
+	WORD $0x6E786738 // umax v24.8h, v25.8h, v24.8h
+	ADD $args_scaleAdd, R0, R2
+	VLD1R (R2), [V25.S4]
+	WORD $0x6E790F5B // uqadd v27.8h, v26.8h, v25.8h
+	WORD $0x6E790F19 // uqadd v25.8h, v24.8h, v25.8h
+	WORD $0x6F18077C // ushr v28.8h, v27.8h, #8
+	WORD $0x6F18073D // ushr v29.8h, v25.8h, #8
+	WORD $0x6E682F9C // uqsub v28.8h, v28.8h, v8.8h
+	WORD $0x6E682FBD // uqsub v29.8h, v29.8h, v8.8h
+	WORD $0x6E292F7B // uqsub v27.16b, v27.16b, v9.16b
+	WORD $0x6E292F39 // uqsub v25.16b, v25.16b, v9.16b
+	FMOVQ 128(R1), F30
+	WORD $0x6E7A2FDF // uqsub v31.8h, v30.8h, v26.8h
+	WORD $0x6E782FDE // uqsub v30.8h, v30.8h, v24.8h
+	WORD $0x6E7F6F5A // umin v26.8h, v26.8h, v31.8h
+	WORD $0x6E7E6F18 // umin v24.8h, v24.8h, v30.8h
+	WORD $0x4EB91F79 // orr v25.16b, v27.16b, v25.16b
+	WORD $0x6EB9A739 // umaxp v25.4s, v25.4s, v25.4s
+	FMOVD F25, R2
+	CBZ R2, usual3
+	FMOVQ 0(R3), F24
+	FMOVQ 16(R3), F25
+	WORD $0x4F305718 // shl v24.4s, v24.4s, #16
+	WORD $0x4F305739 // shl v25.4s, v25.4s, #16
+	FMOVQ 32(R3), F26
+	FMOVQ 48(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	WORD $0x4E5A6B18 // trn2 v24.8h, v24.8h, v26.8h
+	WORD $0x4E5B6B39 // trn2 v25.8h, v25.8h, v27.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V26.S4]
+	WORD $0x6E7A2F18 // uqsub v24.8h, v24.8h, v26.8h
+	WORD $0x6E7A2F39 // uqsub v25.8h, v25.8h, v26.8h
+	FMOVQ 144(R1), F26
+	WORD $0x6E7A6F18 // umin v24.8h, v24.8h, v26.8h
+	WORD $0x6E7A6F39 // umin v25.8h, v25.8h, v26.8h
+	WORD $0x4EB81D8C // orr v12.16b, v12.16b, v24.16b
+	WORD $0x4EB91DAD // orr v13.16b, v13.16b, v25.16b
+	FMOVQ 64(R3), F24
+	FMOVQ 80(R3), F25
+	WORD $0x4F305718 // shl v24.4s, v24.4s, #16
+	WORD $0x4F305739 // shl v25.4s, v25.4s, #16
+	FMOVQ 96(R3), F26
+	FMOVQ 112(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	WORD $0x4E5A6B18 // trn2 v24.8h, v24.8h, v26.8h
+	WORD $0x4E5B6B39 // trn2 v25.8h, v25.8h, v27.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V26.S4]
+	WORD $0x6E7A2F18 // uqsub v24.8h, v24.8h, v26.8h
+	WORD $0x6E7A2F39 // uqsub v25.8h, v25.8h, v26.8h
+	FMOVQ 144(R1), F26
+	WORD $0x6E7A6F18 // umin v24.8h, v24.8h, v26.8h
+	WORD $0x6E7A6F39 // umin v25.8h, v25.8h, v26.8h
+	WORD $0x4EB81DCE // orr v14.16b, v14.16b, v24.16b
+	WORD $0x4EB91DEF // orr v15.16b, v15.16b, v25.16b
+	WORD $0x4E8E1998 // uzp1 v24.4s, v12.4s, v14.4s
+	WORD $0x4E8F19B9 // uzp1 v25.4s, v13.4s, v15.4s
+	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
+	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
+	WORD $0x6E6C670C // umax v12.8h, v24.8h, v12.8h
+	WORD $0x6E6D672D // umax v13.8h, v25.8h, v13.8h
+	FMOVQ 128(R3), F14
+	FMOVQ 144(R3), F15
+	WORD $0x4F3055CE // shl v14.4s, v14.4s, #16
+	WORD $0x4F3055EF // shl v15.4s, v15.4s, #16
+	FMOVQ 160(R3), F24
+	FMOVQ 176(R3), F25
+	WORD $0x4F305718 // shl v24.4s, v24.4s, #16
+	WORD $0x4F305739 // shl v25.4s, v25.4s, #16
+	WORD $0x4E5869CE // trn2 v14.8h, v14.8h, v24.8h
+	WORD $0x4E5969EF // trn2 v15.8h, v15.8h, v25.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V24.S4]
+	WORD $0x6E782DCE // uqsub v14.8h, v14.8h, v24.8h
+	WORD $0x6E782DEF // uqsub v15.8h, v15.8h, v24.8h
+	FMOVQ 144(R1), F24
+	WORD $0x6E786DCE // umin v14.8h, v14.8h, v24.8h
+	WORD $0x6E786DEF // umin v15.8h, v15.8h, v24.8h
+	WORD $0x4EAE1E4E // orr v14.16b, v18.16b, v14.16b
+	WORD $0x4EAF1E6F // orr v15.16b, v19.16b, v15.16b
+	FMOVQ 192(R3), F18
+	FMOVQ 208(R3), F19
+	WORD $0x4F305652 // shl v18.4s, v18.4s, #16
+	WORD $0x4F305673 // shl v19.4s, v19.4s, #16
 	FMOVQ 224(R3), F24
 	FMOVQ 240(R3), F25
-	WORD $0x4E585A9A // uzp2 v26.8h, v20.8h, v24.8h
-	WORD $0x4E595ABB // uzp2 v27.8h, v21.8h, v25.8h
-	FMOVQ 192(R6), F28
-	FMOVQ 208(R6), F29
-	WORD $0x4EA9879C // add v28.4s, v28.4s, v9.4s
-	WORD $0x4EA987BD // add v29.4s, v29.4s, v9.4s
-	WORD $0x6F30079E // ushr v30.4s, v28.4s, #16
-	WORD $0x6F3007BF // ushr v31.4s, v29.4s, #16
-	WORD $0x6E3E1F9C // eor v28.16b, v28.16b, v30.16b
-	WORD $0x6E3F1FBD // eor v29.16b, v29.16b, v31.16b
-	WORD $0x4EA19F9C // mul v28.4s, v28.4s, v1.4s
-	WORD $0x4EA19FBD // mul v29.4s, v29.4s, v1.4s
-	WORD $0x6F31079E // ushr v30.4s, v28.4s, #15
-	WORD $0x6F3107BF // ushr v31.4s, v29.4s, #15
-	WORD $0x6E2A1F9C // eor v28.16b, v28.16b, v10.16b
-	WORD $0x6E2A1FBD // eor v29.16b, v29.16b, v10.16b
-	WORD $0x6E3C1FDC // eor v28.16b, v30.16b, v28.16b
-	WORD $0x6E3D1FFD // eor v29.16b, v31.16b, v29.16b
-	WORD $0x4EA29F9C // mul v28.4s, v28.4s, v2.4s
-	WORD $0x4EA29FBD // mul v29.4s, v29.4s, v2.4s
+	WORD $0x4F305718 // shl v24.4s, v24.4s, #16
+	WORD $0x4F305739 // shl v25.4s, v25.4s, #16
+	WORD $0x4E586A52 // trn2 v18.8h, v18.8h, v24.8h
+	WORD $0x4E596A73 // trn2 v19.8h, v19.8h, v25.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V24.S4]
+	WORD $0x6E782E52 // uqsub v18.8h, v18.8h, v24.8h
+	WORD $0x6E782E73 // uqsub v19.8h, v19.8h, v24.8h
+	FMOVQ 144(R1), F24
+	WORD $0x6E786E52 // umin v18.8h, v18.8h, v24.8h
+	WORD $0x6E786E73 // umin v19.8h, v19.8h, v24.8h
+	WORD $0x4EB21E92 // orr v18.16b, v20.16b, v18.16b
+	WORD $0x4EB31EB3 // orr v19.16b, v21.16b, v19.16b
+	WORD $0x4E9219D4 // uzp1 v20.4s, v14.4s, v18.4s
+	WORD $0x4E9319F5 // uzp1 v21.4s, v15.4s, v19.4s
+	WORD $0x4E9259CE // uzp2 v14.4s, v14.4s, v18.4s
+	WORD $0x4E9359EF // uzp2 v15.4s, v15.4s, v19.4s
+	WORD $0x6E6E668E // umax v14.8h, v20.8h, v14.8h
+	WORD $0x6E6F66AF // umax v15.8h, v21.8h, v15.8h
+	WORD $0x4E8E1992 // uzp1 v18.4s, v12.4s, v14.4s
+	WORD $0x4E8F19B3 // uzp1 v19.4s, v13.4s, v15.4s
+	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
+	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
+	WORD $0x6E6C664C // umax v12.8h, v18.8h, v12.8h
+	WORD $0x6E6D666D // umax v13.8h, v19.8h, v13.8h
+	WORD $0x6E6D658E // umax v14.8h, v12.8h, v13.8h
+	WORD $0x6E6C65AC // umax v12.8h, v13.8h, v12.8h
+	ADD $args_scaleAdd, R0, R2
+	VLD1R (R2), [V13.S4]
+	WORD $0x6E6D0DCF // uqadd v15.8h, v14.8h, v13.8h
+	WORD $0x6E6D0D8D // uqadd v13.8h, v12.8h, v13.8h
+	WORD $0x6F1805EF // ushr v15.8h, v15.8h, #8
+	WORD $0x6F1805AD // ushr v13.8h, v13.8h, #8
+	WORD $0x6E682DEF // uqsub v15.8h, v15.8h, v8.8h
+	WORD $0x6E682DAD // uqsub v13.8h, v13.8h, v8.8h
+	FMOVQ 160(R1), F18
+	WORD $0x6E726DEF // umin v15.8h, v15.8h, v18.8h
+	WORD $0x6E726DAD // umin v13.8h, v13.8h, v18.8h
+	WORD $0x6F1805CE // ushr v14.8h, v14.8h, #8
+	WORD $0x6F18058C // ushr v12.8h, v12.8h, #8
+	WORD $0x6E642DCE // uqsub v14.8h, v14.8h, v4.8h
+	WORD $0x6E642D8C // uqsub v12.8h, v12.8h, v4.8h
+	FMOVQ 192(R1), F18
+	WORD $0x4EB29DCE // mul v14.4s, v14.4s, v18.4s
+	WORD $0x4EB29D8C // mul v12.4s, v12.4s, v18.4s
+	WORD $0x4EAE85EE // add v14.4s, v15.4s, v14.4s
+	WORD $0x4EAC85AC // add v12.4s, v13.4s, v12.4s
+	VMOV V14.B16, V28.B16
+	VMOV V12.B16, V29.B16
+usual3:
+	WORD $0x6E7C2C8C // uqsub v12.8h, v4.8h, v28.8h
+	WORD $0x6E7D2C9D // uqsub v29.8h, v4.8h, v29.8h
+	WORD $0x4F37558D // shl v13.4s, v12.4s, #23
+	WORD $0x4F3757AE // shl v14.4s, v29.4s, #23
+	WORD $0x6F30058C // ushr v12.4s, v12.4s, #16
+	WORD $0x6F3007BD // ushr v29.4s, v29.4s, #16
+	WORD $0x4F37558C // shl v12.4s, v12.4s, #23
+	WORD $0x4F3757BD // shl v29.4s, v29.4s, #23
+	FMOVQ 0(R6), F15
+	FMOVQ 16(R6), F18
+	WORD $0x4EAA85EF // add v15.4s, v15.4s, v10.4s
+	WORD $0x4EAA8652 // add v18.4s, v18.4s, v10.4s
+	WORD $0x6F3005F3 // ushr v19.4s, v15.4s, #16
+	WORD $0x6F300654 // ushr v20.4s, v18.4s, #16
+	WORD $0x6E331DEF // eor v15.16b, v15.16b, v19.16b
+	WORD $0x6E341E52 // eor v18.16b, v18.16b, v20.16b
+	WORD $0x4EA19DEF // mul v15.4s, v15.4s, v1.4s
+	WORD $0x4EA19E52 // mul v18.4s, v18.4s, v1.4s
+	WORD $0x6F3105F3 // ushr v19.4s, v15.4s, #15
+	WORD $0x6F310654 // ushr v20.4s, v18.4s, #15
+	WORD $0x6E2B1DEF // eor v15.16b, v15.16b, v11.16b
+	WORD $0x6E2B1E52 // eor v18.16b, v18.16b, v11.16b
+	WORD $0x6E2F1E6F // eor v15.16b, v19.16b, v15.16b
+	WORD $0x6E321E92 // eor v18.16b, v20.16b, v18.16b
+	WORD $0x4EA29DEF // mul v15.4s, v15.4s, v2.4s
+	WORD $0x4EA29E52 // mul v18.4s, v18.4s, v2.4s
+	FMOVQ 0(R3), F19
+	FMOVQ 16(R3), F20
+	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
 	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
-	FMOVQ 512(R1), F30
-	WORD $0x4E1E01FE // tbl v30.16b, {v15.16b}, v30.16b
-	WORD $0x6E3EDE94 // fmul v20.4s, v20.4s, v30.4s
-	WORD $0x6E3EDEB5 // fmul v21.4s, v21.4s, v30.4s
-	WORD $0x4E23D69E // fadd v30.4s, v20.4s, v3.4s
-	WORD $0x4E23D6BF // fadd v31.4s, v21.4s, v3.4s
+	WORD $0x4E0405B5 // dup v21.4s, v13.s[0]
+	WORD $0x4E0405D8 // dup v24.4s, v14.s[0]
+	WORD $0x6E35DE73 // fmul v19.4s, v19.4s, v21.4s
+	WORD $0x6E38DE94 // fmul v20.4s, v20.4s, v24.4s
+	WORD $0x4E23D675 // fadd v21.4s, v19.4s, v3.4s
+	WORD $0x4E23D698 // fadd v24.4s, v20.4s, v3.4s
+	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
 	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
-	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
-	WORD $0x4EB467D4 // smax v20.4s, v30.4s, v20.4s
-	WORD $0x4EB567F5 // smax v21.4s, v31.4s, v21.4s
-	WORD $0x6F36079C // ushr v28.4s, v28.4s, #10
-	WORD $0x6F3607BD // ushr v29.4s, v29.4s, #10
-	WORD $0x4EBC8694 // add v20.4s, v20.4s, v28.4s
-	WORD $0x4EBD86B5 // add v21.4s, v21.4s, v29.4s
-	WORD $0x6F2A0694 // ushr v20.4s, v20.4s, #22
-	WORD $0x6F2A06B5 // ushr v21.4s, v21.4s, #22
-	FMOVQ 224(R6), F28
-	FMOVQ 240(R6), F29
-	WORD $0x4EA9879C // add v28.4s, v28.4s, v9.4s
-	WORD $0x4EA987BD // add v29.4s, v29.4s, v9.4s
-	WORD $0x6F30079E // ushr v30.4s, v28.4s, #16
-	WORD $0x6F3007BF // ushr v31.4s, v29.4s, #16
-	WORD $0x6E3E1F9C // eor v28.16b, v28.16b, v30.16b
-	WORD $0x6E3F1FBD // eor v29.16b, v29.16b, v31.16b
-	WORD $0x4EA19F9C // mul v28.4s, v28.4s, v1.4s
-	WORD $0x4EA19FBD // mul v29.4s, v29.4s, v1.4s
-	WORD $0x6F31079E // ushr v30.4s, v28.4s, #15
-	WORD $0x6F3107BF // ushr v31.4s, v29.4s, #15
-	WORD $0x6E2A1F9C // eor v28.16b, v28.16b, v10.16b
-	WORD $0x6E2A1FBD // eor v29.16b, v29.16b, v10.16b
-	WORD $0x6E3C1FDC // eor v28.16b, v30.16b, v28.16b
-	WORD $0x6E3D1FFD // eor v29.16b, v31.16b, v29.16b
-	WORD $0x4EA29F9C // mul v28.4s, v28.4s, v2.4s
-	WORD $0x4EA29FBD // mul v29.4s, v29.4s, v2.4s
+	WORD $0x4EB366B3 // smax v19.4s, v21.4s, v19.4s
+	WORD $0x4EB46714 // smax v20.4s, v24.4s, v20.4s
+	WORD $0x6F3605EF // ushr v15.4s, v15.4s, #10
+	WORD $0x6F360652 // ushr v18.4s, v18.4s, #10
+	WORD $0x4EAF866F // add v15.4s, v19.4s, v15.4s
+	WORD $0x4EB28692 // add v18.4s, v20.4s, v18.4s
+	FMOVQ 32(R6), F19
+	FMOVQ 48(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 32(R3), F21
+	FMOVQ 48(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
 	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
-	WORD $0x4E201F39 // and v25.16b, v25.16b, v0.16b
-	FMOVQ 528(R1), F30
-	WORD $0x4E1E01EF // tbl v15.16b, {v15.16b}, v30.16b
-	WORD $0x6E2FDF18 // fmul v24.4s, v24.4s, v15.4s
-	WORD $0x6E2FDF2F // fmul v15.4s, v25.4s, v15.4s
-	WORD $0x4E23D719 // fadd v25.4s, v24.4s, v3.4s
-	WORD $0x4E23D5FE // fadd v30.4s, v15.4s, v3.4s
+	WORD $0x4E040599 // dup v25.4s, v12.s[0]
+	WORD $0x4E0407BA // dup v26.4s, v29.s[0]
+	WORD $0x6E39DEB5 // fmul v21.4s, v21.4s, v25.4s
+	WORD $0x6E3ADF18 // fmul v24.4s, v24.4s, v26.4s
+	WORD $0x4E23D6B9 // fadd v25.4s, v21.4s, v3.4s
+	WORD $0x4E23D71A // fadd v26.4s, v24.4s, v3.4s
+	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
 	WORD $0x4E38D718 // fadd v24.4s, v24.4s, v24.4s
-	WORD $0x4E2FD5EF // fadd v15.4s, v15.4s, v15.4s
-	WORD $0x4EB86738 // smax v24.4s, v25.4s, v24.4s
-	WORD $0x4EAF67CF // smax v15.4s, v30.4s, v15.4s
-	WORD $0x6F36079C // ushr v28.4s, v28.4s, #10
-	WORD $0x6F3607BD // ushr v29.4s, v29.4s, #10
-	WORD $0x4EBC8718 // add v24.4s, v24.4s, v28.4s
-	WORD $0x4EBD85EF // add v15.4s, v15.4s, v29.4s
-	WORD $0x6F2A0718 // ushr v24.4s, v24.4s, #22
-	WORD $0x6F2A05EF // ushr v15.4s, v15.4s, #22
-	WORD $0x4E581A94 // uzp1 v20.8h, v20.8h, v24.8h
-	WORD $0x4E4F1AAF // uzp1 v15.8h, v21.8h, v15.8h
-	WORD $0x6E642E94 // uqsub v20.8h, v20.8h, v4.8h
+	WORD $0x4EB56735 // smax v21.4s, v25.4s, v21.4s
+	WORD $0x4EB86758 // smax v24.4s, v26.4s, v24.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB386B3 // add v19.4s, v21.4s, v19.4s
+	WORD $0x4EB48714 // add v20.4s, v24.4s, v20.4s
+	WORD $0x4E5369EF // trn2 v15.8h, v15.8h, v19.8h
+	WORD $0x4E546A52 // trn2 v18.8h, v18.8h, v20.8h
+	WORD $0x6F1A05EF // ushr v15.8h, v15.8h, #6
+	WORD $0x6F1A0652 // ushr v18.8h, v18.8h, #6
 	WORD $0x6E642DEF // uqsub v15.8h, v15.8h, v4.8h
-	WORD $0x6E656E94 // umin v20.8h, v20.8h, v5.8h
-	WORD $0x6E656DEF // umin v15.8h, v15.8h, v5.8h
+	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
+	FMOVQ 64(R6), F19
+	FMOVQ 80(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 64(R3), F21
+	FMOVQ 80(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
+	WORD $0x4E0C05B9 // dup v25.4s, v13.s[1]
+	WORD $0x4E0C05DA // dup v26.4s, v14.s[1]
+	WORD $0x6E39DEB5 // fmul v21.4s, v21.4s, v25.4s
+	WORD $0x6E3ADF18 // fmul v24.4s, v24.4s, v26.4s
+	WORD $0x4E23D6B9 // fadd v25.4s, v21.4s, v3.4s
+	WORD $0x4E23D71A // fadd v26.4s, v24.4s, v3.4s
+	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
+	WORD $0x4E38D718 // fadd v24.4s, v24.4s, v24.4s
+	WORD $0x4EB56735 // smax v21.4s, v25.4s, v21.4s
+	WORD $0x4EB86758 // smax v24.4s, v26.4s, v24.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB386B3 // add v19.4s, v21.4s, v19.4s
+	WORD $0x4EB48714 // add v20.4s, v24.4s, v20.4s
+	FMOVQ 96(R6), F21
+	FMOVQ 112(R6), F24
+	WORD $0x4EAA86B5 // add v21.4s, v21.4s, v10.4s
+	WORD $0x4EAA8718 // add v24.4s, v24.4s, v10.4s
+	WORD $0x6F3006B9 // ushr v25.4s, v21.4s, #16
+	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
+	WORD $0x6E391EB5 // eor v21.16b, v21.16b, v25.16b
+	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
+	WORD $0x4EA19EB5 // mul v21.4s, v21.4s, v1.4s
+	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
+	WORD $0x6F3106B9 // ushr v25.4s, v21.4s, #15
+	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
+	WORD $0x6E2B1EB5 // eor v21.16b, v21.16b, v11.16b
+	WORD $0x6E2B1F18 // eor v24.16b, v24.16b, v11.16b
+	WORD $0x6E351F35 // eor v21.16b, v25.16b, v21.16b
+	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
+	WORD $0x4EA29EB5 // mul v21.4s, v21.4s, v2.4s
+	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
+	FMOVQ 96(R3), F25
+	FMOVQ 112(R3), F26
+	WORD $0x4E201F39 // and v25.16b, v25.16b, v0.16b
+	WORD $0x4E201F5A // and v26.16b, v26.16b, v0.16b
+	WORD $0x4E0C059B // dup v27.4s, v12.s[1]
+	WORD $0x4E0C07BE // dup v30.4s, v29.s[1]
+	WORD $0x6E3BDF39 // fmul v25.4s, v25.4s, v27.4s
+	WORD $0x6E3EDF5A // fmul v26.4s, v26.4s, v30.4s
+	WORD $0x4E23D73B // fadd v27.4s, v25.4s, v3.4s
+	WORD $0x4E23D75E // fadd v30.4s, v26.4s, v3.4s
+	WORD $0x4E39D739 // fadd v25.4s, v25.4s, v25.4s
+	WORD $0x4E3AD75A // fadd v26.4s, v26.4s, v26.4s
+	WORD $0x4EB96779 // smax v25.4s, v27.4s, v25.4s
+	WORD $0x4EBA67DA // smax v26.4s, v30.4s, v26.4s
+	WORD $0x6F3606B5 // ushr v21.4s, v21.4s, #10
+	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
+	WORD $0x4EB58735 // add v21.4s, v25.4s, v21.4s
+	WORD $0x4EB88758 // add v24.4s, v26.4s, v24.4s
+	WORD $0x4E556A73 // trn2 v19.8h, v19.8h, v21.8h
+	WORD $0x4E586A94 // trn2 v20.8h, v20.8h, v24.8h
+	WORD $0x6F1A0673 // ushr v19.8h, v19.8h, #6
+	WORD $0x6F1A0694 // ushr v20.8h, v20.8h, #6
+	WORD $0x6E642E73 // uqsub v19.8h, v19.8h, v4.8h
+	WORD $0x6E642E94 // uqsub v20.8h, v20.8h, v4.8h
+	WORD $0x4E1319EF // uzp1 v15.16b, v15.16b, v19.16b
 	WORD $0x4E141A52 // uzp1 v18.16b, v18.16b, v20.16b
-	WORD $0x4E0F1A6F // uzp1 v15.16b, v19.16b, v15.16b
-	WORD $0x4E1A5AD6 // uzp2 v22.16b, v22.16b, v26.16b
-	WORD $0x4E1B5AF7 // uzp2 v23.16b, v23.16b, v27.16b
+	WORD $0x6E276DEF // umin v15.16b, v15.16b, v7.16b
+	WORD $0x6E276E52 // umin v18.16b, v18.16b, v7.16b
+	ADD $128, R6
+	WORD $0x6F1C0610 // ushr v16.8h, v16.8h, #4
+	WORD $0x6F1C0631 // ushr v17.8h, v17.8h, #4
+	WORD $0x4E261E10 // and v16.16b, v16.16b, v6.16b
+	WORD $0x4E261E31 // and v17.16b, v17.16b, v6.16b
+	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
+	WORD $0x4EB11E51 // orr v17.16b, v18.16b, v17.16b
+	FMOVQ 0(R6), F16
+	FMOVQ 16(R6), F18
+	WORD $0x4EAA8610 // add v16.4s, v16.4s, v10.4s
+	WORD $0x4EAA8652 // add v18.4s, v18.4s, v10.4s
+	WORD $0x6F300613 // ushr v19.4s, v16.4s, #16
+	WORD $0x6F300654 // ushr v20.4s, v18.4s, #16
+	WORD $0x6E331E10 // eor v16.16b, v16.16b, v19.16b
+	WORD $0x6E341E52 // eor v18.16b, v18.16b, v20.16b
+	WORD $0x4EA19E10 // mul v16.4s, v16.4s, v1.4s
+	WORD $0x4EA19E52 // mul v18.4s, v18.4s, v1.4s
+	WORD $0x6F310613 // ushr v19.4s, v16.4s, #15
+	WORD $0x6F310654 // ushr v20.4s, v18.4s, #15
+	WORD $0x6E2B1E10 // eor v16.16b, v16.16b, v11.16b
+	WORD $0x6E2B1E52 // eor v18.16b, v18.16b, v11.16b
+	WORD $0x6E301E70 // eor v16.16b, v19.16b, v16.16b
+	WORD $0x6E321E92 // eor v18.16b, v20.16b, v18.16b
+	WORD $0x4EA29E10 // mul v16.4s, v16.4s, v2.4s
+	WORD $0x4EA29E52 // mul v18.4s, v18.4s, v2.4s
+	FMOVQ 128(R3), F19
+	FMOVQ 144(R3), F20
+	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
+	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
+	WORD $0x4E1405B5 // dup v21.4s, v13.s[2]
+	WORD $0x4E1405D8 // dup v24.4s, v14.s[2]
+	WORD $0x6E35DE73 // fmul v19.4s, v19.4s, v21.4s
+	WORD $0x6E38DE94 // fmul v20.4s, v20.4s, v24.4s
+	WORD $0x4E23D675 // fadd v21.4s, v19.4s, v3.4s
+	WORD $0x4E23D698 // fadd v24.4s, v20.4s, v3.4s
+	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
+	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
+	WORD $0x4EB366B3 // smax v19.4s, v21.4s, v19.4s
+	WORD $0x4EB46714 // smax v20.4s, v24.4s, v20.4s
+	WORD $0x6F360610 // ushr v16.4s, v16.4s, #10
+	WORD $0x6F360652 // ushr v18.4s, v18.4s, #10
+	WORD $0x4EB08670 // add v16.4s, v19.4s, v16.4s
+	WORD $0x4EB28692 // add v18.4s, v20.4s, v18.4s
+	FMOVQ 32(R6), F19
+	FMOVQ 48(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 160(R3), F21
+	FMOVQ 176(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
+	WORD $0x4E140599 // dup v25.4s, v12.s[2]
+	WORD $0x4E1407BA // dup v26.4s, v29.s[2]
+	WORD $0x6E39DEB5 // fmul v21.4s, v21.4s, v25.4s
+	WORD $0x6E3ADF18 // fmul v24.4s, v24.4s, v26.4s
+	WORD $0x4E23D6B9 // fadd v25.4s, v21.4s, v3.4s
+	WORD $0x4E23D71A // fadd v26.4s, v24.4s, v3.4s
+	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
+	WORD $0x4E38D718 // fadd v24.4s, v24.4s, v24.4s
+	WORD $0x4EB56735 // smax v21.4s, v25.4s, v21.4s
+	WORD $0x4EB86758 // smax v24.4s, v26.4s, v24.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB386B3 // add v19.4s, v21.4s, v19.4s
+	WORD $0x4EB48714 // add v20.4s, v24.4s, v20.4s
+	WORD $0x4E536A10 // trn2 v16.8h, v16.8h, v19.8h
+	WORD $0x4E546A52 // trn2 v18.8h, v18.8h, v20.8h
+	WORD $0x6F1A0610 // ushr v16.8h, v16.8h, #6
+	WORD $0x6F1A0652 // ushr v18.8h, v18.8h, #6
+	WORD $0x6E642E10 // uqsub v16.8h, v16.8h, v4.8h
+	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
+	FMOVQ 64(R6), F19
+	FMOVQ 80(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 192(R3), F21
+	FMOVQ 208(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
+	WORD $0x4E1C05AD // dup v13.4s, v13.s[3]
+	WORD $0x4E1C05CE // dup v14.4s, v14.s[3]
+	WORD $0x6E2DDEAD // fmul v13.4s, v21.4s, v13.4s
+	WORD $0x6E2EDF0E // fmul v14.4s, v24.4s, v14.4s
+	WORD $0x4E23D5B5 // fadd v21.4s, v13.4s, v3.4s
+	WORD $0x4E23D5D8 // fadd v24.4s, v14.4s, v3.4s
+	WORD $0x4E2DD5AD // fadd v13.4s, v13.4s, v13.4s
+	WORD $0x4E2ED5CE // fadd v14.4s, v14.4s, v14.4s
+	WORD $0x4EAD66AD // smax v13.4s, v21.4s, v13.4s
+	WORD $0x4EAE670E // smax v14.4s, v24.4s, v14.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB385AD // add v13.4s, v13.4s, v19.4s
+	WORD $0x4EB485CE // add v14.4s, v14.4s, v20.4s
+	FMOVQ 96(R6), F19
+	FMOVQ 112(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 224(R3), F21
+	FMOVQ 240(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
+	WORD $0x4E1C058C // dup v12.4s, v12.s[3]
+	WORD $0x4E1C07BD // dup v29.4s, v29.s[3]
+	WORD $0x6E2CDEAC // fmul v12.4s, v21.4s, v12.4s
+	WORD $0x6E3DDF18 // fmul v24.4s, v24.4s, v29.4s
+	WORD $0x4E23D595 // fadd v21.4s, v12.4s, v3.4s
+	WORD $0x4E23D719 // fadd v25.4s, v24.4s, v3.4s
+	WORD $0x4E2CD58C // fadd v12.4s, v12.4s, v12.4s
+	WORD $0x4E38D718 // fadd v24.4s, v24.4s, v24.4s
+	WORD $0x4EAC66AC // smax v12.4s, v21.4s, v12.4s
+	WORD $0x4EB86738 // smax v24.4s, v25.4s, v24.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB3858C // add v12.4s, v12.4s, v19.4s
+	WORD $0x4EB48714 // add v20.4s, v24.4s, v20.4s
+	WORD $0x4E4C69AC // trn2 v12.8h, v13.8h, v12.8h
+	WORD $0x4E5469CE // trn2 v14.8h, v14.8h, v20.8h
+	WORD $0x6F1A058C // ushr v12.8h, v12.8h, #6
+	WORD $0x6F1A05CE // ushr v14.8h, v14.8h, #6
+	WORD $0x6E642D8C // uqsub v12.8h, v12.8h, v4.8h
+	WORD $0x6E642DCE // uqsub v14.8h, v14.8h, v4.8h
+	WORD $0x4E0C1A0C // uzp1 v12.16b, v16.16b, v12.16b
+	WORD $0x4E0E1A4E // uzp1 v14.16b, v18.16b, v14.16b
+	WORD $0x6E276D8C // umin v12.16b, v12.16b, v7.16b
+	WORD $0x6E276DCE // umin v14.16b, v14.16b, v7.16b
+	ADD $128, R6
 	WORD $0x6F1C06D6 // ushr v22.8h, v22.8h, #4
 	WORD $0x6F1C06F7 // ushr v23.8h, v23.8h, #4
-	WORD $0x4E271ED6 // and v22.16b, v22.16b, v7.16b
-	WORD $0x4E271EF7 // and v23.16b, v23.16b, v7.16b
-	WORD $0x4EB61E52 // orr v18.16b, v18.16b, v22.16b
-	WORD $0x4EB71DEF // orr v15.16b, v15.16b, v23.16b
-	ADD $256, R6
-	WORD $0x6F1C1631 // usra v17.8h, v17.8h, #4
-	WORD $0x6F1C1610 // usra v16.8h, v16.8h, #4
-	WORD $0x6F1C1652 // usra v18.8h, v18.8h, #4
-	WORD $0x6F1C15EF // usra v15.8h, v15.8h, #4
-	WORD $0x4E121A31 // uzp1 v17.16b, v17.16b, v18.16b
-	WORD $0x4E0F1A0F // uzp1 v15.16b, v16.16b, v15.16b
-	WORD $0x4E4F3A30 // zip1 v16.8h, v17.8h, v15.8h
-	WORD $0x4E4F7A2F // zip2 v15.8h, v17.8h, v15.8h
-	FMOVQ 16(R1), F17
-	WORD $0x4EB1356B // cmgt v11.4s, v11.4s, v17.4s
-	WORD $0x4EB135AD // cmgt v13.4s, v13.4s, v17.4s
-	VMOV V11.B16, V17.B16
-	WORD $0x6E701CD1 // bsl v17.16b, v6.16b, v16.16b
-	VMOV V13.B16, V16.B16
-	WORD $0x6E6F1CD0 // bsl v16.16b, v6.16b, v15.16b
-	WORD $0x6E6E1D0B // bsl v11.16b, v8.16b, v14.16b
-	WORD $0x6E6C1D0D // bsl v13.16b, v8.16b, v12.16b
-	WORD $0x6F38062C // ushr v12.4s, v17.4s, #8
-	WORD $0x6F38060E // ushr v14.4s, v16.4s, #8
-	WORD $0x4F38556F // shl v15.4s, v11.4s, #24
-	WORD $0x4F3855B2 // shl v18.4s, v13.4s, #24
-	WORD $0x4EAF1D8C // orr v12.16b, v12.16b, v15.16b
+	WORD $0x4E261ED6 // and v22.16b, v22.16b, v6.16b
+	WORD $0x4E261EF7 // and v23.16b, v23.16b, v6.16b
+	WORD $0x4EB61D8C // orr v12.16b, v12.16b, v22.16b
+	WORD $0x4EB71DCE // orr v14.16b, v14.16b, v23.16b
+	WORD $0x6F3415EF // usra v15.4s, v15.4s, #12
+	WORD $0x6F341631 // usra v17.4s, v17.4s, #12
+	WORD $0x6F34158C // usra v12.4s, v12.4s, #12
+	WORD $0x6F3415CE // usra v14.4s, v14.4s, #12
+	WORD $0x4E4C19EC // uzp1 v12.8h, v15.8h, v12.8h
+	WORD $0x4E4E1A2E // uzp1 v14.8h, v17.8h, v14.8h
+	FMOVQ 288(R1), F13
+	WORD $0x4E0D018C // tbl v12.16b, {v12.16b}, v13.16b
+	WORD $0x4E0D01CD // tbl v13.16b, {v14.16b}, v13.16b
+	WORD $0x4E4D398E // zip1 v14.8h, v12.8h, v13.8h
+	WORD $0x4E4D798C // zip2 v12.8h, v12.8h, v13.8h
+	WORD $0x2F10A78D // uxtl v13.4s, v28.4h
+	WORD $0x6F10A79C // uxtl2 v28.4s, v28.8h
+	FMOVQ 304(R1), F15
+	WORD $0x6EAF8DB0 // cmeq v16.4s, v13.4s, v15.4s
+	WORD $0x6EAF8F8F // cmeq v15.4s, v28.4s, v15.4s
+	WORD $0x6E6E1CB0 // bsl v16.16b, v5.16b, v14.16b
+	WORD $0x6E6C1CAF // bsl v15.16b, v5.16b, v12.16b
+	WORD $0x6F38060C // ushr v12.4s, v16.4s, #8
+	WORD $0x6F3805EE // ushr v14.4s, v15.4s, #8
+	WORD $0x4F3855B1 // shl v17.4s, v13.4s, #24
+	WORD $0x4F385792 // shl v18.4s, v28.4s, #24
+	WORD $0x4EB11D8C // orr v12.16b, v12.16b, v17.16b
 	WORD $0x4EB21DCE // orr v14.16b, v14.16b, v18.16b
 	FMOVQ F12, 4(R4)
 	FMOVQ F14, 24(R4)
-	FMOVQ 352(R1), F12
-	WORD $0x4E0C0231 // tbl v17.16b, {v17.16b}, v12.16b
-	WORD $0x4E0C020C // tbl v12.16b, {v16.16b}, v12.16b
-	FMOVQ 368(R1), F14
-	WORD $0x4E0E016B // tbl v11.16b, {v11.16b}, v14.16b
+	FMOVQ 320(R1), F12
+	WORD $0x4E0C0210 // tbl v16.16b, {v16.16b}, v12.16b
+	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
+	FMOVQ 336(R1), F14
 	WORD $0x4E0E01AD // tbl v13.16b, {v13.16b}, v14.16b
-	WORD $0x4EAB1E2B // orr v11.16b, v17.16b, v11.16b
-	WORD $0x4EAD1D8C // orr v12.16b, v12.16b, v13.16b
-	FMOVQ F11, 0(R4)
+	WORD $0x4E0E038E // tbl v14.16b, {v28.16b}, v14.16b
+	WORD $0x4EAD1E0D // orr v13.16b, v16.16b, v13.16b
+	WORD $0x4EAE1D8C // orr v12.16b, v12.16b, v14.16b
+	FMOVQ F13, 0(R4)
 	FMOVQ F12, 20(R4)
 	ADD $40, R4
 	ADD $256, R3
@@ -1716,10 +1928,10 @@ loop2:
 TEXT ·decodeMX4G8NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 544(R1), F0
-	FMOVQ 560(R1), F1
-	FMOVQ 576(R1), F2
-	FMOVQ 592(R1), F3
+	FMOVQ 416(R1), F0
+	FMOVQ 432(R1), F1
+	FMOVQ 448(R1), F2
+	FMOVQ 464(R1), F3
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_aux(R0), R5
@@ -1815,14 +2027,14 @@ loop2:
 TEXT ·encodeMX4G16NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 0(R1), F0
-	FMOVQ 128(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 256(R1), F3
-	FMOVQ 272(R1), F4
-	FMOVQ 288(R1), F5
-	FMOVQ 304(R1), F6
-	FMOVQ 320(R1), F7
+	FMOVQ 32(R1), F0
+	FMOVQ 240(R1), F1
+	FMOVQ 256(R1), F2
+	FMOVQ 272(R1), F3
+	FMOVQ 96(R1), F4
+	FMOVQ 112(R1), F5
+	FMOVQ 128(R1), F6
+	FMOVQ 208(R1), F7
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
@@ -1842,327 +2054,450 @@ loop2:
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
 	FMOVQ 48(R3), F11
-	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
-	WORD $0x4E8B192D // uzp1 v13.4s, v9.4s, v11.4s
-	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
-	WORD $0x4E8B5929 // uzp2 v9.4s, v9.4s, v11.4s
-	WORD $0x4E48698A // trn2 v10.8h, v12.8h, v8.8h
-	WORD $0x4E4969AB // trn2 v11.8h, v13.8h, v9.8h
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4E201D08 // and v8.16b, v8.16b, v0.16b
-	WORD $0x4E201D29 // and v9.16b, v9.16b, v0.16b
-	WORD $0x4EA86588 // smax v8.4s, v12.4s, v8.4s
-	WORD $0x4EA965A9 // smax v9.4s, v13.4s, v9.4s
-	FMOVQ 64(R3), F12
-	FMOVQ 80(R3), F13
-	FMOVQ 96(R3), F14
-	FMOVQ 112(R3), F15
-	WORD $0x4E8E1990 // uzp1 v16.4s, v12.4s, v14.4s
-	WORD $0x4E8F19B1 // uzp1 v17.4s, v13.4s, v15.4s
-	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
-	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
-	WORD $0x4E4C6A0E // trn2 v14.8h, v16.8h, v12.8h
-	WORD $0x4E4D6A2F // trn2 v15.8h, v17.8h, v13.8h
-	WORD $0x4E201E10 // and v16.16b, v16.16b, v0.16b
-	WORD $0x4E201E31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4EAC660C // smax v12.4s, v16.4s, v12.4s
-	WORD $0x4EAD662D // smax v13.4s, v17.4s, v13.4s
-	WORD $0x4E8C1910 // uzp1 v16.4s, v8.4s, v12.4s
-	WORD $0x4E8D1931 // uzp1 v17.4s, v9.4s, v13.4s
-	WORD $0x4E8C5908 // uzp2 v8.4s, v8.4s, v12.4s
-	WORD $0x4E8D5929 // uzp2 v9.4s, v9.4s, v13.4s
-	WORD $0x4EA86608 // smax v8.4s, v16.4s, v8.4s
-	WORD $0x4EA96629 // smax v9.4s, v17.4s, v9.4s
-	FMOVQ 128(R3), F12
-	FMOVQ 144(R3), F13
+	WORD $0x4E4A6908 // trn2 v8.8h, v8.8h, v10.8h
+	WORD $0x4E4B6929 // trn2 v9.8h, v9.8h, v11.8h
+	FMOVQ 64(R3), F10
+	FMOVQ 80(R3), F11
+	FMOVQ 96(R3), F12
+	FMOVQ 112(R3), F13
+	WORD $0x4E4C694A // trn2 v10.8h, v10.8h, v12.8h
+	WORD $0x4E4D696B // trn2 v11.8h, v11.8h, v13.8h
+	WORD $0x4E0A590C // uzp2 v12.16b, v8.16b, v10.16b
+	WORD $0x4E0B592D // uzp2 v13.16b, v9.16b, v11.16b
+	WORD $0x4E688508 // add v8.8h, v8.8h, v8.8h
+	WORD $0x4E698529 // add v9.8h, v9.8h, v9.8h
+	WORD $0x4E6A854A // add v10.8h, v10.8h, v10.8h
+	WORD $0x4E6B856B // add v11.8h, v11.8h, v11.8h
+	FMOVQ 128(R3), F14
+	FMOVQ 144(R3), F15
 	FMOVQ 160(R3), F16
 	FMOVQ 176(R3), F17
-	WORD $0x4E901992 // uzp1 v18.4s, v12.4s, v16.4s
-	WORD $0x4E9119B3 // uzp1 v19.4s, v13.4s, v17.4s
-	WORD $0x4E90598C // uzp2 v12.4s, v12.4s, v16.4s
-	WORD $0x4E9159AD // uzp2 v13.4s, v13.4s, v17.4s
-	WORD $0x4E4C6A50 // trn2 v16.8h, v18.8h, v12.8h
-	WORD $0x4E4D6A71 // trn2 v17.8h, v19.8h, v13.8h
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4EAC664C // smax v12.4s, v18.4s, v12.4s
-	WORD $0x4EAD666D // smax v13.4s, v19.4s, v13.4s
-	FMOVQ 192(R3), F18
-	FMOVQ 208(R3), F19
-	FMOVQ 224(R3), F20
-	FMOVQ 240(R3), F21
-	WORD $0x4E941A56 // uzp1 v22.4s, v18.4s, v20.4s
-	WORD $0x4E951A77 // uzp1 v23.4s, v19.4s, v21.4s
-	WORD $0x4E945A52 // uzp2 v18.4s, v18.4s, v20.4s
-	WORD $0x4E955A73 // uzp2 v19.4s, v19.4s, v21.4s
-	WORD $0x4E526AD4 // trn2 v20.8h, v22.8h, v18.8h
-	WORD $0x4E536AF5 // trn2 v21.8h, v23.8h, v19.8h
-	WORD $0x4E201ED6 // and v22.16b, v22.16b, v0.16b
-	WORD $0x4E201EF7 // and v23.16b, v23.16b, v0.16b
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4EB266D2 // smax v18.4s, v22.4s, v18.4s
-	WORD $0x4EB366F3 // smax v19.4s, v23.4s, v19.4s
-	WORD $0x4E921996 // uzp1 v22.4s, v12.4s, v18.4s
-	WORD $0x4E9319B7 // uzp1 v23.4s, v13.4s, v19.4s
-	WORD $0x4E92598C // uzp2 v12.4s, v12.4s, v18.4s
-	WORD $0x4E9359AD // uzp2 v13.4s, v13.4s, v19.4s
-	WORD $0x4EAC66CC // smax v12.4s, v22.4s, v12.4s
-	WORD $0x4EAD66ED // smax v13.4s, v23.4s, v13.4s
-	WORD $0x4EA96508 // smax v8.4s, v8.4s, v9.4s
-	WORD $0x4EAD658C // smax v12.4s, v12.4s, v13.4s
-	FMOVQ 608(R1), F9
-	WORD $0x4E09010D // tbl v13.16b, {v8.16b}, v9.16b
-	WORD $0x4E090189 // tbl v9.16b, {v12.16b}, v9.16b
-	WORD $0x4EAD6508 // smax v8.4s, v8.4s, v13.4s
-	WORD $0x4EA96589 // smax v9.4s, v12.4s, v9.4s
+	WORD $0x4E5069CE // trn2 v14.8h, v14.8h, v16.8h
+	WORD $0x4E5169EF // trn2 v15.8h, v15.8h, v17.8h
+	FMOVQ 192(R3), F16
+	FMOVQ 208(R3), F17
+	FMOVQ 224(R3), F18
+	FMOVQ 240(R3), F19
+	WORD $0x4E526A10 // trn2 v16.8h, v16.8h, v18.8h
+	WORD $0x4E536A31 // trn2 v17.8h, v17.8h, v19.8h
+	WORD $0x4E1059D2 // uzp2 v18.16b, v14.16b, v16.16b
+	WORD $0x4E1159F3 // uzp2 v19.16b, v15.16b, v17.16b
+	WORD $0x4E6E85CE // add v14.8h, v14.8h, v14.8h
+	WORD $0x4E6F85EF // add v15.8h, v15.8h, v15.8h
+	WORD $0x4E708610 // add v16.8h, v16.8h, v16.8h
+	WORD $0x4E718631 // add v17.8h, v17.8h, v17.8h
+	WORD $0x4E8A1914 // uzp1 v20.4s, v8.4s, v10.4s
+	WORD $0x4E8B1935 // uzp1 v21.4s, v9.4s, v11.4s
+	WORD $0x4E8A5916 // uzp2 v22.4s, v8.4s, v10.4s
+	WORD $0x4E8B5937 // uzp2 v23.4s, v9.4s, v11.4s
+	WORD $0x6E766694 // umax v20.8h, v20.8h, v22.8h
+	WORD $0x6E7766B5 // umax v21.8h, v21.8h, v23.8h
+	WORD $0x4E9019D6 // uzp1 v22.4s, v14.4s, v16.4s
+	WORD $0x4E9119F7 // uzp1 v23.4s, v15.4s, v17.4s
+	WORD $0x4E9059D8 // uzp2 v24.4s, v14.4s, v16.4s
+	WORD $0x4E9159F9 // uzp2 v25.4s, v15.4s, v17.4s
+	WORD $0x6E7866D6 // umax v22.8h, v22.8h, v24.8h
+	WORD $0x6E7966F7 // umax v23.8h, v23.8h, v25.8h
+	WORD $0x4E961A98 // uzp1 v24.4s, v20.4s, v22.4s
+	WORD $0x4E971AB9 // uzp1 v25.4s, v21.4s, v23.4s
+	WORD $0x4E965A94 // uzp2 v20.4s, v20.4s, v22.4s
+	WORD $0x4E975AB5 // uzp2 v21.4s, v21.4s, v23.4s
+	WORD $0x6E746714 // umax v20.8h, v24.8h, v20.8h
+	WORD $0x6E756735 // umax v21.8h, v25.8h, v21.8h
+	WORD $0x6E756696 // umax v22.8h, v20.8h, v21.8h
+	WORD $0x6E7466B4 // umax v20.8h, v21.8h, v20.8h
+	FMOVQ 480(R1), F21
+	WORD $0x4E1502D7 // tbl v23.16b, {v22.16b}, v21.16b
+	WORD $0x4E150295 // tbl v21.16b, {v20.16b}, v21.16b
+	WORD $0x6E7766D6 // umax v22.8h, v22.8h, v23.8h
+	WORD $0x6E756694 // umax v20.8h, v20.8h, v21.8h
 	ADD $args_scaleAdd, R0, R2
-	VLD1R (R2), [V12.S4]
-	WORD $0x4EAC850D // add v13.4s, v8.4s, v12.4s
-	WORD $0x4EAC852C // add v12.4s, v9.4s, v12.4s
-	WORD $0x6F2905AD // ushr v13.4s, v13.4s, #23
-	WORD $0x6F29058C // ushr v12.4s, v12.4s, #23
-	FMOVQ 96(R1), F18
-	WORD $0x6E722DAD // uqsub v13.8h, v13.8h, v18.8h
-	WORD $0x6E722D8C // uqsub v12.8h, v12.8h, v18.8h
-	FMOVQ 112(R1), F18
-	WORD $0x6E726DAD // umin v13.8h, v13.8h, v18.8h
-	WORD $0x6E726D8C // umin v12.8h, v12.8h, v18.8h
-	WORD $0x4E0E5952 // uzp2 v18.16b, v10.16b, v14.16b
-	WORD $0x4E0F5973 // uzp2 v19.16b, v11.16b, v15.16b
-	WORD $0x4E145A16 // uzp2 v22.16b, v16.16b, v20.16b
-	WORD $0x4E155A37 // uzp2 v23.16b, v17.16b, v21.16b
-	WORD $0x4E211D4A // and v10.16b, v10.16b, v1.16b
-	WORD $0x4E211D6B // and v11.16b, v11.16b, v1.16b
-	WORD $0x4E211DCE // and v14.16b, v14.16b, v1.16b
-	WORD $0x4E211DEF // and v15.16b, v15.16b, v1.16b
-	WORD $0x4E211E10 // and v16.16b, v16.16b, v1.16b
-	WORD $0x4E211E31 // and v17.16b, v17.16b, v1.16b
-	WORD $0x4E211E94 // and v20.16b, v20.16b, v1.16b
-	WORD $0x4E211EB5 // and v21.16b, v21.16b, v1.16b
-	FMOVQ 144(R1), F24
-	WORD $0x4EB865B9 // smax v25.4s, v13.4s, v24.4s
-	WORD $0x4EB86598 // smax v24.4s, v12.4s, v24.4s
-	WORD $0x4F275739 // shl v25.4s, v25.4s, #7
-	WORD $0x4F275718 // shl v24.4s, v24.4s, #7
-	WORD $0x4F30573A // shl v26.4s, v25.4s, #16
-	WORD $0x4F30571B // shl v27.4s, v24.4s, #16
-	WORD $0x4EBA1F39 // orr v25.16b, v25.16b, v26.16b
-	WORD $0x4EBB1F18 // orr v24.16b, v24.16b, v27.16b
-	FMOVQ 160(R1), F26
-	WORD $0x6EBA8739 // sub v25.4s, v25.4s, v26.4s
-	WORD $0x6EBA8718 // sub v24.4s, v24.4s, v26.4s
-	WORD $0x4EA0851A // add v26.4s, v8.4s, v0.4s
-	WORD $0x4EA0853B // add v27.4s, v9.4s, v0.4s
-	FMOVQ 176(R1), F28
-	WORD $0x4EBA379A // cmgt v26.4s, v28.4s, v26.4s
-	WORD $0x4EBB379B // cmgt v27.4s, v28.4s, v27.4s
-	WORD $0x4EBB1F5A // orr v26.16b, v26.16b, v27.16b
-	WORD $0x6EBAA75A // umaxp v26.4s, v26.4s, v26.4s
-	FMOVD F26, R2
+	VLD1R (R2), [V21.S4]
+	WORD $0x6E750ED7 // uqadd v23.8h, v22.8h, v21.8h
+	WORD $0x6E750E95 // uqadd v21.8h, v20.8h, v21.8h
+	WORD $0x6F1806F8 // ushr v24.8h, v23.8h, #8
+	WORD $0x6F1806B9 // ushr v25.8h, v21.8h, #8
+	WORD $0x6E642F18 // uqsub v24.8h, v24.8h, v4.8h
+	WORD $0x6E642F39 // uqsub v25.8h, v25.8h, v4.8h
+	WORD $0x6E252EF7 // uqsub v23.16b, v23.16b, v5.16b
+	WORD $0x6E252EB5 // uqsub v21.16b, v21.16b, v5.16b
+	WORD $0x6E762CDA // uqsub v26.8h, v6.8h, v22.8h
+	WORD $0x6E742CDB // uqsub v27.8h, v6.8h, v20.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6E94 // umin v20.8h, v20.8h, v27.8h
+	WORD $0x4EB61EF7 // orr v23.16b, v23.16b, v22.16b
+	WORD $0x4EB41EB5 // orr v21.16b, v21.16b, v20.16b
+	WORD $0x4EB51EF5 // orr v21.16b, v23.16b, v21.16b
+	WORD $0x6EB5A6B5 // umaxp v21.4s, v21.4s, v21.4s
+	FMOVD F21, R2
 	CBZ R2, usual3
-	FMOVQ 192(R1), F26
-	WORD $0x6E7A0D5B // uqadd v27.8h, v10.8h, v26.8h
-	WORD $0x6E7A0D7A // uqadd v26.8h, v11.8h, v26.8h
-	WORD $0x6E6A0D5C // uqadd v28.8h, v10.8h, v10.8h
-	WORD $0x6E6B0D7D // uqadd v29.8h, v11.8h, v11.8h
-	FMOVQ 208(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	FMOVQ 224(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	WORD $0x6E620F9C // uqadd v28.8h, v28.8h, v2.8h
-	WORD $0x6E620FBD // uqadd v29.8h, v29.8h, v2.8h
+	FMOVQ 0(R3), F21
+	FMOVQ 16(R3), F23
+	WORD $0x4F3056B5 // shl v21.4s, v21.4s, #16
+	WORD $0x4F3056F7 // shl v23.4s, v23.4s, #16
+	FMOVQ 32(R3), F26
+	FMOVQ 48(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	WORD $0x4E5A6AB5 // trn2 v21.8h, v21.8h, v26.8h
+	WORD $0x4E5B6AF7 // trn2 v23.8h, v23.8h, v27.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V26.S4]
+	WORD $0x6E7A2EB5 // uqsub v21.8h, v21.8h, v26.8h
+	WORD $0x6E7A2EF7 // uqsub v23.8h, v23.8h, v26.8h
+	FMOVQ 144(R1), F26
+	WORD $0x6E7A6EB5 // umin v21.8h, v21.8h, v26.8h
+	WORD $0x6E7A6EF7 // umin v23.8h, v23.8h, v26.8h
+	WORD $0x4EB51D15 // orr v21.16b, v8.16b, v21.16b
+	WORD $0x4EB71D37 // orr v23.16b, v9.16b, v23.16b
+	FMOVQ 64(R3), F26
+	FMOVQ 80(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	FMOVQ 96(R3), F28
+	FMOVQ 112(R3), F29
+	WORD $0x4F30579C // shl v28.4s, v28.4s, #16
+	WORD $0x4F3057BD // shl v29.4s, v29.4s, #16
+	WORD $0x4E5C6B5A // trn2 v26.8h, v26.8h, v28.8h
+	WORD $0x4E5D6B7B // trn2 v27.8h, v27.8h, v29.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V28.S4]
+	WORD $0x6E7C2F5A // uqsub v26.8h, v26.8h, v28.8h
+	WORD $0x6E7C2F7B // uqsub v27.8h, v27.8h, v28.8h
+	FMOVQ 144(R1), F28
+	WORD $0x6E7C6F5A // umin v26.8h, v26.8h, v28.8h
 	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
-	WORD $0x6E7D6F5A // umin v26.8h, v26.8h, v29.8h
-	VMOV V27.B16, V10.B16
-	VMOV V26.B16, V11.B16
-	FMOVQ 192(R1), F26
-	WORD $0x6E7A0DDB // uqadd v27.8h, v14.8h, v26.8h
-	WORD $0x6E7A0DFA // uqadd v26.8h, v15.8h, v26.8h
-	WORD $0x6E6E0DDC // uqadd v28.8h, v14.8h, v14.8h
-	WORD $0x6E6F0DFD // uqadd v29.8h, v15.8h, v15.8h
-	FMOVQ 208(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	FMOVQ 224(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	WORD $0x6E620F9C // uqadd v28.8h, v28.8h, v2.8h
-	WORD $0x6E620FBD // uqadd v29.8h, v29.8h, v2.8h
+	WORD $0x4EBA1D5A // orr v26.16b, v10.16b, v26.16b
+	WORD $0x4EBB1D7B // orr v27.16b, v11.16b, v27.16b
+	WORD $0x4E9A1ABC // uzp1 v28.4s, v21.4s, v26.4s
+	WORD $0x4E9B1AFD // uzp1 v29.4s, v23.4s, v27.4s
+	WORD $0x4E9A5AB5 // uzp2 v21.4s, v21.4s, v26.4s
+	WORD $0x4E9B5AF7 // uzp2 v23.4s, v23.4s, v27.4s
+	WORD $0x6E756795 // umax v21.8h, v28.8h, v21.8h
+	WORD $0x6E7767B7 // umax v23.8h, v29.8h, v23.8h
+	FMOVQ 128(R3), F26
+	FMOVQ 144(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	FMOVQ 160(R3), F28
+	FMOVQ 176(R3), F29
+	WORD $0x4F30579C // shl v28.4s, v28.4s, #16
+	WORD $0x4F3057BD // shl v29.4s, v29.4s, #16
+	WORD $0x4E5C6B5A // trn2 v26.8h, v26.8h, v28.8h
+	WORD $0x4E5D6B7B // trn2 v27.8h, v27.8h, v29.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V28.S4]
+	WORD $0x6E7C2F5A // uqsub v26.8h, v26.8h, v28.8h
+	WORD $0x6E7C2F7B // uqsub v27.8h, v27.8h, v28.8h
+	FMOVQ 144(R1), F28
+	WORD $0x6E7C6F5A // umin v26.8h, v26.8h, v28.8h
 	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
-	WORD $0x6E7D6F5A // umin v26.8h, v26.8h, v29.8h
-	VMOV V27.B16, V14.B16
-	VMOV V26.B16, V15.B16
-	FMOVQ 192(R1), F26
-	WORD $0x6E7A0E1B // uqadd v27.8h, v16.8h, v26.8h
-	WORD $0x6E7A0E3A // uqadd v26.8h, v17.8h, v26.8h
-	WORD $0x6E700E1C // uqadd v28.8h, v16.8h, v16.8h
-	WORD $0x6E710E3D // uqadd v29.8h, v17.8h, v17.8h
-	FMOVQ 208(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	FMOVQ 224(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	WORD $0x6E620F9C // uqadd v28.8h, v28.8h, v2.8h
-	WORD $0x6E620FBD // uqadd v29.8h, v29.8h, v2.8h
+	WORD $0x4EBA1DDA // orr v26.16b, v14.16b, v26.16b
+	WORD $0x4EBB1DFB // orr v27.16b, v15.16b, v27.16b
+	FMOVQ 192(R3), F28
+	FMOVQ 208(R3), F29
+	WORD $0x4F30579C // shl v28.4s, v28.4s, #16
+	WORD $0x4F3057BD // shl v29.4s, v29.4s, #16
+	FMOVQ 224(R3), F30
+	FMOVQ 240(R3), F31
+	WORD $0x4F3057DE // shl v30.4s, v30.4s, #16
+	WORD $0x4F3057FF // shl v31.4s, v31.4s, #16
+	WORD $0x4E5E6B9C // trn2 v28.8h, v28.8h, v30.8h
+	WORD $0x4E5F6BBD // trn2 v29.8h, v29.8h, v31.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V30.S4]
+	WORD $0x6E7E2F9C // uqsub v28.8h, v28.8h, v30.8h
+	WORD $0x6E7E2FBD // uqsub v29.8h, v29.8h, v30.8h
+	FMOVQ 144(R1), F30
+	WORD $0x6E7E6F9C // umin v28.8h, v28.8h, v30.8h
+	WORD $0x6E7E6FBD // umin v29.8h, v29.8h, v30.8h
+	WORD $0x4EBC1E1C // orr v28.16b, v16.16b, v28.16b
+	WORD $0x4EBD1E3D // orr v29.16b, v17.16b, v29.16b
+	WORD $0x4E9C1B5E // uzp1 v30.4s, v26.4s, v28.4s
+	WORD $0x4E9D1B7F // uzp1 v31.4s, v27.4s, v29.4s
+	WORD $0x4E9C5B5A // uzp2 v26.4s, v26.4s, v28.4s
+	WORD $0x4E9D5B7B // uzp2 v27.4s, v27.4s, v29.4s
+	WORD $0x6E7A67DA // umax v26.8h, v30.8h, v26.8h
+	WORD $0x6E7B67FB // umax v27.8h, v31.8h, v27.8h
+	WORD $0x4E9A1ABC // uzp1 v28.4s, v21.4s, v26.4s
+	WORD $0x4E9B1AFD // uzp1 v29.4s, v23.4s, v27.4s
+	WORD $0x4E9A5AB5 // uzp2 v21.4s, v21.4s, v26.4s
+	WORD $0x4E9B5AF7 // uzp2 v23.4s, v23.4s, v27.4s
+	WORD $0x6E756795 // umax v21.8h, v28.8h, v21.8h
+	WORD $0x6E7767B7 // umax v23.8h, v29.8h, v23.8h
+	WORD $0x6E7766BA // umax v26.8h, v21.8h, v23.8h
+	WORD $0x6E7566F5 // umax v21.8h, v23.8h, v21.8h
+	FMOVQ 480(R1), F23
+	WORD $0x4E17035B // tbl v27.16b, {v26.16b}, v23.16b
+	WORD $0x4E1702B7 // tbl v23.16b, {v21.16b}, v23.16b
+	WORD $0x6E7B675A // umax v26.8h, v26.8h, v27.8h
+	WORD $0x6E7766B5 // umax v21.8h, v21.8h, v23.8h
+	ADD $args_scaleAdd, R0, R2
+	VLD1R (R2), [V23.S4]
+	WORD $0x6E770F5B // uqadd v27.8h, v26.8h, v23.8h
+	WORD $0x6E770EB7 // uqadd v23.8h, v21.8h, v23.8h
+	WORD $0x6F18077B // ushr v27.8h, v27.8h, #8
+	WORD $0x6F1806F7 // ushr v23.8h, v23.8h, #8
+	WORD $0x6E642F7B // uqsub v27.8h, v27.8h, v4.8h
+	WORD $0x6E642EF7 // uqsub v23.8h, v23.8h, v4.8h
+	FMOVQ 160(R1), F28
 	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
-	WORD $0x6E7D6F5A // umin v26.8h, v26.8h, v29.8h
-	VMOV V27.B16, V16.B16
-	VMOV V26.B16, V17.B16
-	FMOVQ 192(R1), F26
-	WORD $0x6E7A0E9B // uqadd v27.8h, v20.8h, v26.8h
-	WORD $0x6E7A0EBA // uqadd v26.8h, v21.8h, v26.8h
-	WORD $0x6E740E9C // uqadd v28.8h, v20.8h, v20.8h
-	WORD $0x6E750EBD // uqadd v29.8h, v21.8h, v21.8h
-	FMOVQ 208(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	FMOVQ 224(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	WORD $0x6E620F9C // uqadd v28.8h, v28.8h, v2.8h
-	WORD $0x6E620FBD // uqadd v29.8h, v29.8h, v2.8h
-	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
-	WORD $0x6E7D6F5A // umin v26.8h, v26.8h, v29.8h
-	VMOV V27.B16, V20.B16
-	VMOV V26.B16, V21.B16
-	WORD $0x4F2755BA // shl v26.4s, v13.4s, #7
-	WORD $0x4F27559B // shl v27.4s, v12.4s, #7
-	WORD $0x4F30575C // shl v28.4s, v26.4s, #16
-	WORD $0x4F30577D // shl v29.4s, v27.4s, #16
-	WORD $0x4EBC1F5A // orr v26.16b, v26.16b, v28.16b
-	WORD $0x4EBD1F7B // orr v27.16b, v27.16b, v29.16b
-	FMOVQ 240(R1), F28
-	WORD $0x4EBC875A // add v26.4s, v26.4s, v28.4s
-	WORD $0x4EBC877B // add v27.4s, v27.4s, v28.4s
-	VMOV V26.B16, V25.B16
-	VMOV V27.B16, V24.B16
+	WORD $0x6E7C6EF7 // umin v23.8h, v23.8h, v28.8h
+	WORD $0x6F18075A // ushr v26.8h, v26.8h, #8
+	WORD $0x6F1806B5 // ushr v21.8h, v21.8h, #8
+	FMOVQ 176(R1), F28
+	WORD $0x6E7C2F5A // uqsub v26.8h, v26.8h, v28.8h
+	WORD $0x6E7C2EB5 // uqsub v21.8h, v21.8h, v28.8h
+	FMOVQ 192(R1), F28
+	WORD $0x4EBC9F5A // mul v26.4s, v26.4s, v28.4s
+	WORD $0x4EBC9EB5 // mul v21.4s, v21.4s, v28.4s
+	WORD $0x4EBA877A // add v26.4s, v27.4s, v26.4s
+	WORD $0x4EB586F5 // add v21.4s, v23.4s, v21.4s
+	VMOV V26.B16, V24.B16
+	VMOV V21.B16, V25.B16
+	WORD $0x4EB41ED4 // orr v20.16b, v22.16b, v20.16b
+	WORD $0x6EB4A694 // umaxp v20.4s, v20.4s, v20.4s
+	FMOVD F20, R2
+	CBZ R2, usual4
+	FMOVQ 144(R1), F20
+	WORD $0x6E782E95 // uqsub v21.8h, v20.8h, v24.8h
+	WORD $0x6E792E94 // uqsub v20.8h, v20.8h, v25.8h
+	FMOVQ 144(R1), F22
+	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
+	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
+	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x6E680D16 // uqadd v22.8h, v8.8h, v8.8h
+	WORD $0x6E690D37 // uqadd v23.8h, v9.8h, v9.8h
+	WORD $0x4E0406BA // dup v26.4s, v21.s[0]
+	WORD $0x4E04069B // dup v27.4s, v20.s[0]
+	WORD $0x6E7A0D1A // uqadd v26.8h, v8.8h, v26.8h
+	WORD $0x6E7B0D3B // uqadd v27.8h, v9.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V8.B16
+	VMOV V23.B16, V9.B16
+	WORD $0x6E6A0D56 // uqadd v22.8h, v10.8h, v10.8h
+	WORD $0x6E6B0D77 // uqadd v23.8h, v11.8h, v11.8h
+	WORD $0x4E0C06BA // dup v26.4s, v21.s[1]
+	WORD $0x4E0C069B // dup v27.4s, v20.s[1]
+	WORD $0x6E7A0D5A // uqadd v26.8h, v10.8h, v26.8h
+	WORD $0x6E7B0D7B // uqadd v27.8h, v11.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V10.B16
+	VMOV V23.B16, V11.B16
+	WORD $0x6E6E0DD6 // uqadd v22.8h, v14.8h, v14.8h
+	WORD $0x6E6F0DF7 // uqadd v23.8h, v15.8h, v15.8h
+	WORD $0x4E1406BA // dup v26.4s, v21.s[2]
+	WORD $0x4E14069B // dup v27.4s, v20.s[2]
+	WORD $0x6E7A0DDA // uqadd v26.8h, v14.8h, v26.8h
+	WORD $0x6E7B0DFB // uqadd v27.8h, v15.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V14.B16
+	VMOV V23.B16, V15.B16
+	WORD $0x6E700E16 // uqadd v22.8h, v16.8h, v16.8h
+	WORD $0x6E710E37 // uqadd v23.8h, v17.8h, v17.8h
+	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x6E750E15 // uqadd v21.8h, v16.8h, v21.8h
+	WORD $0x6E740E34 // uqadd v20.8h, v17.8h, v20.8h
+	WORD $0x6E756ED5 // umin v21.8h, v22.8h, v21.8h
+	WORD $0x6E746EF4 // umin v20.8h, v23.8h, v20.8h
+	VMOV V21.B16, V16.B16
+	VMOV V20.B16, V17.B16
+	WORD $0x6E782C94 // uqsub v20.8h, v4.8h, v24.8h
+	WORD $0x6E792C95 // uqsub v21.8h, v4.8h, v25.8h
+	FMOVQ 144(R1), F22
+	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
+	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
+	WORD $0x6E680D16 // uqadd v22.8h, v8.8h, v8.8h
+	WORD $0x6E690D37 // uqadd v23.8h, v9.8h, v9.8h
+	WORD $0x4E04069A // dup v26.4s, v20.s[0]
+	WORD $0x4E0406BB // dup v27.4s, v21.s[0]
+	WORD $0x6E7A0D1A // uqadd v26.8h, v8.8h, v26.8h
+	WORD $0x6E7B0D3B // uqadd v27.8h, v9.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V8.B16
+	VMOV V23.B16, V9.B16
+	WORD $0x6E6A0D56 // uqadd v22.8h, v10.8h, v10.8h
+	WORD $0x6E6B0D77 // uqadd v23.8h, v11.8h, v11.8h
+	WORD $0x4E0C069A // dup v26.4s, v20.s[1]
+	WORD $0x4E0C06BB // dup v27.4s, v21.s[1]
+	WORD $0x6E7A0D5A // uqadd v26.8h, v10.8h, v26.8h
+	WORD $0x6E7B0D7B // uqadd v27.8h, v11.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V10.B16
+	VMOV V23.B16, V11.B16
+	WORD $0x6E6E0DD6 // uqadd v22.8h, v14.8h, v14.8h
+	WORD $0x6E6F0DF7 // uqadd v23.8h, v15.8h, v15.8h
+	WORD $0x4E14069A // dup v26.4s, v20.s[2]
+	WORD $0x4E1406BB // dup v27.4s, v21.s[2]
+	WORD $0x6E7A0DDA // uqadd v26.8h, v14.8h, v26.8h
+	WORD $0x6E7B0DFB // uqadd v27.8h, v15.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V14.B16
+	VMOV V23.B16, V15.B16
+	WORD $0x6E700E16 // uqadd v22.8h, v16.8h, v16.8h
+	WORD $0x6E710E37 // uqadd v23.8h, v17.8h, v17.8h
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
+	WORD $0x6E740E14 // uqadd v20.8h, v16.8h, v20.8h
+	WORD $0x6E750E35 // uqadd v21.8h, v17.8h, v21.8h
+	WORD $0x6E746ED4 // umin v20.8h, v22.8h, v20.8h
+	WORD $0x6E756EF5 // umin v21.8h, v23.8h, v21.8h
+	VMOV V20.B16, V16.B16
+	VMOV V21.B16, V17.B16
+	WORD $0x6E782CF4 // uqsub v20.8h, v7.8h, v24.8h
+	WORD $0x6E792CF5 // uqsub v21.8h, v7.8h, v25.8h
+	FMOVQ 144(R1), F22
+	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
+	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
+	WORD $0x6E680D16 // uqadd v22.8h, v8.8h, v8.8h
+	WORD $0x6E690D37 // uqadd v23.8h, v9.8h, v9.8h
+	WORD $0x4E04069A // dup v26.4s, v20.s[0]
+	WORD $0x4E0406BB // dup v27.4s, v21.s[0]
+	WORD $0x6E7A0D1A // uqadd v26.8h, v8.8h, v26.8h
+	WORD $0x6E7B0D3B // uqadd v27.8h, v9.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V8.B16
+	VMOV V23.B16, V9.B16
+	WORD $0x6E6A0D56 // uqadd v22.8h, v10.8h, v10.8h
+	WORD $0x6E6B0D77 // uqadd v23.8h, v11.8h, v11.8h
+	WORD $0x4E0C069A // dup v26.4s, v20.s[1]
+	WORD $0x4E0C06BB // dup v27.4s, v21.s[1]
+	WORD $0x6E7A0D5A // uqadd v26.8h, v10.8h, v26.8h
+	WORD $0x6E7B0D7B // uqadd v27.8h, v11.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V10.B16
+	VMOV V23.B16, V11.B16
+	WORD $0x6E6E0DD6 // uqadd v22.8h, v14.8h, v14.8h
+	WORD $0x6E6F0DF7 // uqadd v23.8h, v15.8h, v15.8h
+	WORD $0x4E14069A // dup v26.4s, v20.s[2]
+	WORD $0x4E1406BB // dup v27.4s, v21.s[2]
+	WORD $0x6E7A0DDA // uqadd v26.8h, v14.8h, v26.8h
+	WORD $0x6E7B0DFB // uqadd v27.8h, v15.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V14.B16
+	VMOV V23.B16, V15.B16
+	WORD $0x6E700E16 // uqadd v22.8h, v16.8h, v16.8h
+	WORD $0x6E710E37 // uqadd v23.8h, v17.8h, v17.8h
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
+	WORD $0x6E740E14 // uqadd v20.8h, v16.8h, v20.8h
+	WORD $0x6E750E35 // uqadd v21.8h, v17.8h, v21.8h
+	WORD $0x6E746ED4 // umin v20.8h, v22.8h, v20.8h
+	WORD $0x6E756EF5 // umin v21.8h, v23.8h, v21.8h
+	VMOV V20.B16, V16.B16
+	VMOV V21.B16, V17.B16
+usual4:
 usual3:
-	WORD $0x4E03033A // tbl v26.16b, {v25.16b}, v3.16b
-	WORD $0x6E7A2D4A // uqsub v10.8h, v10.8h, v26.8h
-	WORD $0x6E7A2D6B // uqsub v11.8h, v11.8h, v26.8h
-	WORD $0x6F1B054A // ushr v10.8h, v10.8h, #5
-	WORD $0x6F1B056B // ushr v11.8h, v11.8h, #5
-	WORD $0x4E040339 // tbl v25.16b, {v25.16b}, v4.16b
-	WORD $0x6E792DCE // uqsub v14.8h, v14.8h, v25.8h
-	WORD $0x6E792DEF // uqsub v15.8h, v15.8h, v25.8h
-	WORD $0x6F1B05CE // ushr v14.8h, v14.8h, #5
-	WORD $0x6F1B05EF // ushr v15.8h, v15.8h, #5
-	WORD $0x4E0E194A // uzp1 v10.16b, v10.16b, v14.16b
-	WORD $0x4E0F196B // uzp1 v11.16b, v11.16b, v15.16b
-	WORD $0x6E252D4E // uqsub v14.16b, v10.16b, v5.16b
-	WORD $0x6E252D6F // uqsub v15.16b, v11.16b, v5.16b
-	WORD $0x4E0E00CE // tbl v14.16b, {v6.16b}, v14.16b
-	WORD $0x4E0F00CF // tbl v15.16b, {v6.16b}, v15.16b
-	WORD $0x6E2A6DCA // umin v10.16b, v14.16b, v10.16b
-	WORD $0x6E2B6DEB // umin v11.16b, v15.16b, v11.16b
+	WORD $0x6E672F14 // uqsub v20.8h, v24.8h, v7.8h
+	WORD $0x6E672F39 // uqsub v25.8h, v25.8h, v7.8h
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x4F285739 // shl v25.4s, v25.4s, #8
+	FMOVQ 224(R1), F21
+	WORD $0x4EB51E94 // orr v20.16b, v20.16b, v21.16b
+	WORD $0x4EB51F35 // orr v21.16b, v25.16b, v21.16b
+	WORD $0x4E040696 // dup v22.4s, v20.s[0]
+	WORD $0x4E0406B7 // dup v23.4s, v21.s[0]
+	WORD $0x6E762D08 // uqsub v8.8h, v8.8h, v22.8h
+	WORD $0x6E772D29 // uqsub v9.8h, v9.8h, v23.8h
+	WORD $0x6F1A0508 // ushr v8.8h, v8.8h, #6
+	WORD $0x6F1A0529 // ushr v9.8h, v9.8h, #6
+	WORD $0x4E0C0696 // dup v22.4s, v20.s[1]
+	WORD $0x4E0C06B7 // dup v23.4s, v21.s[1]
+	WORD $0x6E762D4A // uqsub v10.8h, v10.8h, v22.8h
+	WORD $0x6E772D6B // uqsub v11.8h, v11.8h, v23.8h
+	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
+	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
+	WORD $0x4E0A1908 // uzp1 v8.16b, v8.16b, v10.16b
+	WORD $0x4E0B1929 // uzp1 v9.16b, v9.16b, v11.16b
+	WORD $0x6E212D0A // uqsub v10.16b, v8.16b, v1.16b
+	WORD $0x6E212D2B // uqsub v11.16b, v9.16b, v1.16b
+	WORD $0x4E0A004A // tbl v10.16b, {v2.16b}, v10.16b
+	WORD $0x4E0B004B // tbl v11.16b, {v2.16b}, v11.16b
+	WORD $0x6E286D48 // umin v8.16b, v10.16b, v8.16b
+	WORD $0x6E296D69 // umin v9.16b, v11.16b, v9.16b
+	WORD $0x6F1C058C // ushr v12.8h, v12.8h, #4
+	WORD $0x6F1C05AD // ushr v13.8h, v13.8h, #4
+	WORD $0x4E231D8C // and v12.16b, v12.16b, v3.16b
+	WORD $0x4E231DAD // and v13.16b, v13.16b, v3.16b
+	WORD $0x4EAC1D08 // orr v8.16b, v8.16b, v12.16b
+	WORD $0x4EAD1D29 // orr v9.16b, v9.16b, v13.16b
+	WORD $0x4E14068A // dup v10.4s, v20.s[2]
+	WORD $0x4E1406AB // dup v11.4s, v21.s[2]
+	WORD $0x6E6A2DCA // uqsub v10.8h, v14.8h, v10.8h
+	WORD $0x6E6B2DEB // uqsub v11.8h, v15.8h, v11.8h
+	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
+	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
+	WORD $0x6E742E10 // uqsub v16.8h, v16.8h, v20.8h
+	WORD $0x6E752E31 // uqsub v17.8h, v17.8h, v21.8h
+	WORD $0x6F1A0610 // ushr v16.8h, v16.8h, #6
+	WORD $0x6F1A0631 // ushr v17.8h, v17.8h, #6
+	WORD $0x4E10194A // uzp1 v10.16b, v10.16b, v16.16b
+	WORD $0x4E11196B // uzp1 v11.16b, v11.16b, v17.16b
+	WORD $0x6E212D4C // uqsub v12.16b, v10.16b, v1.16b
+	WORD $0x6E212D6D // uqsub v13.16b, v11.16b, v1.16b
+	WORD $0x4E0C004C // tbl v12.16b, {v2.16b}, v12.16b
+	WORD $0x4E0D004D // tbl v13.16b, {v2.16b}, v13.16b
+	WORD $0x6E2A6D8A // umin v10.16b, v12.16b, v10.16b
+	WORD $0x6E2B6DAB // umin v11.16b, v13.16b, v11.16b
 	WORD $0x6F1C0652 // ushr v18.8h, v18.8h, #4
 	WORD $0x6F1C0673 // ushr v19.8h, v19.8h, #4
-	WORD $0x4E271E52 // and v18.16b, v18.16b, v7.16b
-	WORD $0x4E271E73 // and v19.16b, v19.16b, v7.16b
+	WORD $0x4E231E52 // and v18.16b, v18.16b, v3.16b
+	WORD $0x4E231E73 // and v19.16b, v19.16b, v3.16b
 	WORD $0x4EB21D4A // orr v10.16b, v10.16b, v18.16b
 	WORD $0x4EB31D6B // orr v11.16b, v11.16b, v19.16b
-	WORD $0x4E03030E // tbl v14.16b, {v24.16b}, v3.16b
-	WORD $0x6E6E2E10 // uqsub v16.8h, v16.8h, v14.8h
-	WORD $0x6E6E2E2E // uqsub v14.8h, v17.8h, v14.8h
-	WORD $0x6F1B0610 // ushr v16.8h, v16.8h, #5
-	WORD $0x6F1B05CE // ushr v14.8h, v14.8h, #5
-	WORD $0x4E040318 // tbl v24.16b, {v24.16b}, v4.16b
-	WORD $0x6E782E94 // uqsub v20.8h, v20.8h, v24.8h
-	WORD $0x6E782EB5 // uqsub v21.8h, v21.8h, v24.8h
-	WORD $0x6F1B0694 // ushr v20.8h, v20.8h, #5
-	WORD $0x6F1B06B5 // ushr v21.8h, v21.8h, #5
-	WORD $0x4E141A10 // uzp1 v16.16b, v16.16b, v20.16b
-	WORD $0x4E1519CE // uzp1 v14.16b, v14.16b, v21.16b
-	WORD $0x6E252E0F // uqsub v15.16b, v16.16b, v5.16b
-	WORD $0x6E252DD1 // uqsub v17.16b, v14.16b, v5.16b
-	WORD $0x4E0F00CF // tbl v15.16b, {v6.16b}, v15.16b
-	WORD $0x4E1100D1 // tbl v17.16b, {v6.16b}, v17.16b
-	WORD $0x6E306DEF // umin v15.16b, v15.16b, v16.16b
-	WORD $0x6E2E6E2E // umin v14.16b, v17.16b, v14.16b
-	WORD $0x6F1C06D6 // ushr v22.8h, v22.8h, #4
-	WORD $0x6F1C06F7 // ushr v23.8h, v23.8h, #4
-	WORD $0x4E271ED6 // and v22.16b, v22.16b, v7.16b
-	WORD $0x4E271EF7 // and v23.16b, v23.16b, v7.16b
-	WORD $0x4EB61DEF // orr v15.16b, v15.16b, v22.16b
-	WORD $0x4EB71DCE // orr v14.16b, v14.16b, v23.16b
-	WORD $0x6F1C154A // usra v10.8h, v10.8h, #4
-	WORD $0x6F1C156B // usra v11.8h, v11.8h, #4
-	WORD $0x6F1C15EF // usra v15.8h, v15.8h, #4
-	WORD $0x6F1C15CE // usra v14.8h, v14.8h, #4
-	WORD $0x4E0F194A // uzp1 v10.16b, v10.16b, v15.16b
-	WORD $0x4E0E196B // uzp1 v11.16b, v11.16b, v14.16b
-	WORD $0x4E4B394E // zip1 v14.8h, v10.8h, v11.8h
-	WORD $0x4E4B794A // zip2 v10.8h, v10.8h, v11.8h
-	FMOVQ 16(R1), F11
-	WORD $0x4EAB3508 // cmgt v8.4s, v8.4s, v11.4s
-	WORD $0x4EAB3529 // cmgt v9.4s, v9.4s, v11.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x6E6E1C4B // bsl v11.16b, v2.16b, v14.16b
-	VMOV V9.B16, V14.B16
-	WORD $0x6E6A1C4E // bsl v14.16b, v2.16b, v10.16b
-	FMOVQ 336(R1), F10
-	WORD $0x6E6D1D48 // bsl v8.16b, v10.16b, v13.16b
-	FMOVQ 336(R1), F10
-	WORD $0x6E6C1D49 // bsl v9.16b, v10.16b, v12.16b
+	WORD $0x6F341508 // usra v8.4s, v8.4s, #12
+	WORD $0x6F341529 // usra v9.4s, v9.4s, #12
+	WORD $0x6F34154A // usra v10.4s, v10.4s, #12
+	WORD $0x6F34156B // usra v11.4s, v11.4s, #12
+	WORD $0x4E4A1908 // uzp1 v8.8h, v8.8h, v10.8h
+	WORD $0x4E4B1929 // uzp1 v9.8h, v9.8h, v11.8h
+	FMOVQ 288(R1), F10
+	WORD $0x4E0A0108 // tbl v8.16b, {v8.16b}, v10.16b
+	WORD $0x4E0A0129 // tbl v9.16b, {v9.16b}, v10.16b
+	WORD $0x4E49390A // zip1 v10.8h, v8.8h, v9.8h
+	WORD $0x4E497908 // zip2 v8.8h, v8.8h, v9.8h
+	WORD $0x2F10A709 // uxtl v9.4s, v24.4h
+	WORD $0x6F10A718 // uxtl2 v24.4s, v24.8h
+	FMOVQ 304(R1), F11
+	WORD $0x6EAB8D2C // cmeq v12.4s, v9.4s, v11.4s
+	WORD $0x6EAB8F0B // cmeq v11.4s, v24.4s, v11.4s
+	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
+	WORD $0x6E681C0B // bsl v11.16b, v0.16b, v8.16b
+	WORD $0x6F380588 // ushr v8.4s, v12.4s, #8
 	WORD $0x6F38056A // ushr v10.4s, v11.4s, #8
-	WORD $0x6F3805CC // ushr v12.4s, v14.4s, #8
-	WORD $0x4F38550D // shl v13.4s, v8.4s, #24
-	WORD $0x4F38552F // shl v15.4s, v9.4s, #24
-	WORD $0x4EAD1D4A // orr v10.16b, v10.16b, v13.16b
-	WORD $0x4EAF1D8C // orr v12.16b, v12.16b, v15.16b
-	FMOVQ F10, 2(R4)
-	FMOVQ F12, 20(R4)
-	FMOVQ 624(R1), F10
-	WORD $0x4E0A016B // tbl v11.16b, {v11.16b}, v10.16b
-	WORD $0x4E0A01CA // tbl v10.16b, {v14.16b}, v10.16b
-	FMOVQ 640(R1), F12
-	WORD $0x4E0C0108 // tbl v8.16b, {v8.16b}, v12.16b
-	WORD $0x4E0C0129 // tbl v9.16b, {v9.16b}, v12.16b
-	WORD $0x4EA81D68 // orr v8.16b, v11.16b, v8.16b
-	WORD $0x4EA91D49 // orr v9.16b, v10.16b, v9.16b
-	FMOVQ F8, 0(R4)
-	FMOVQ F9, 18(R4)
+	WORD $0x4F38552D // shl v13.4s, v9.4s, #24
+	WORD $0x4F38570E // shl v14.4s, v24.4s, #24
+	WORD $0x4EAD1D08 // orr v8.16b, v8.16b, v13.16b
+	WORD $0x4EAE1D4A // orr v10.16b, v10.16b, v14.16b
+	FMOVQ F8, 2(R4)
+	FMOVQ F10, 20(R4)
+	FMOVQ 496(R1), F8
+	WORD $0x4E08018C // tbl v12.16b, {v12.16b}, v8.16b
+	WORD $0x4E080168 // tbl v8.16b, {v11.16b}, v8.16b
+	FMOVQ 512(R1), F10
+	WORD $0x4E0A0129 // tbl v9.16b, {v9.16b}, v10.16b
+	WORD $0x4E0A030A // tbl v10.16b, {v24.16b}, v10.16b
+	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
+	WORD $0x4EAA1D08 // orr v8.16b, v8.16b, v10.16b
+	FMOVQ F9, 0(R4)
+	FMOVQ F8, 18(R4)
 	ADD $36, R4
 	ADD $256, R3
 	SUBS $1, R7
@@ -2177,22 +2512,23 @@ TEXT ·ditherMX4G16NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
 	FMOVQ 0(R1), F0
-	FMOVQ 400(R1), F1
-	FMOVQ 416(R1), F2
-	FMOVQ 448(R1), F3
-	FMOVQ 480(R1), F4
-	FMOVQ 496(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 320(R1), F7
-	FMOVQ 336(R1), F8
+	FMOVQ 352(R1), F1
+	FMOVQ 368(R1), F2
+	FMOVQ 384(R1), F3
+	FMOVQ 176(R1), F4
+	FMOVQ 32(R1), F5
+	FMOVQ 272(R1), F6
+	FMOVQ 400(R1), F7
+	FMOVQ 96(R1), F8
+	FMOVQ 112(R1), F9
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
 	MOVD args_aux(R0), R6
 	ADD $args_keyLow, R0, R2
-	VLD1R (R2), [V9.S4]
-	ADD $args_keyHigh, R0, R2
 	VLD1R (R2), [V10.S4]
+	ADD $args_keyHigh, R0, R2
+	VLD1R (R2), [V11.S4]
 	MOVD args_rows(R0), R7
 loop1:
 	MOVD args_count(R0), R8
@@ -2205,489 +2541,587 @@ loop2:
 	PRFM 128(R2), PLDL1KEEP
 	ADD R5, R3, R2
 	PRFM 192(R2), PLDL1KEEP
-	FMOVQ 0(R3), F11
-	FMOVQ 16(R3), F12
-	FMOVQ 32(R3), F13
-	FMOVQ 48(R3), F14
-	WORD $0x4E8D196F // uzp1 v15.4s, v11.4s, v13.4s
-	WORD $0x4E8E1990 // uzp1 v16.4s, v12.4s, v14.4s
-	WORD $0x4E8D596B // uzp2 v11.4s, v11.4s, v13.4s
-	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
-	WORD $0x4E201DEF // and v15.16b, v15.16b, v0.16b
-	WORD $0x4E201E10 // and v16.16b, v16.16b, v0.16b
-	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4EAB65EB // smax v11.4s, v15.4s, v11.4s
-	WORD $0x4EAC660C // smax v12.4s, v16.4s, v12.4s
-	FMOVQ 64(R3), F13
-	FMOVQ 80(R3), F14
-	FMOVQ 96(R3), F15
-	FMOVQ 112(R3), F16
-	WORD $0x4E8F19B1 // uzp1 v17.4s, v13.4s, v15.4s
-	WORD $0x4E9019D2 // uzp1 v18.4s, v14.4s, v16.4s
-	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
-	WORD $0x4E9059CE // uzp2 v14.4s, v14.4s, v16.4s
-	WORD $0x4E201E31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4E201DCE // and v14.16b, v14.16b, v0.16b
-	WORD $0x4EAD662D // smax v13.4s, v17.4s, v13.4s
-	WORD $0x4EAE664E // smax v14.4s, v18.4s, v14.4s
-	WORD $0x4E8D196F // uzp1 v15.4s, v11.4s, v13.4s
-	WORD $0x4E8E1990 // uzp1 v16.4s, v12.4s, v14.4s
-	WORD $0x4E8D596B // uzp2 v11.4s, v11.4s, v13.4s
-	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
-	WORD $0x4EAB65EB // smax v11.4s, v15.4s, v11.4s
-	WORD $0x4EAC660C // smax v12.4s, v16.4s, v12.4s
-	FMOVQ 128(R3), F13
-	FMOVQ 144(R3), F14
-	FMOVQ 160(R3), F15
-	FMOVQ 176(R3), F16
-	WORD $0x4E8F19B1 // uzp1 v17.4s, v13.4s, v15.4s
-	WORD $0x4E9019D2 // uzp1 v18.4s, v14.4s, v16.4s
-	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
-	WORD $0x4E9059CE // uzp2 v14.4s, v14.4s, v16.4s
-	WORD $0x4E201E31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4E201DCE // and v14.16b, v14.16b, v0.16b
-	WORD $0x4EAD662D // smax v13.4s, v17.4s, v13.4s
-	WORD $0x4EAE664E // smax v14.4s, v18.4s, v14.4s
-	FMOVQ 192(R3), F15
-	FMOVQ 208(R3), F16
-	FMOVQ 224(R3), F17
-	FMOVQ 240(R3), F18
-	WORD $0x4E9119F3 // uzp1 v19.4s, v15.4s, v17.4s
-	WORD $0x4E921A14 // uzp1 v20.4s, v16.4s, v18.4s
-	WORD $0x4E9159EF // uzp2 v15.4s, v15.4s, v17.4s
-	WORD $0x4E925A10 // uzp2 v16.4s, v16.4s, v18.4s
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	WORD $0x4E201DEF // and v15.16b, v15.16b, v0.16b
-	WORD $0x4E201E10 // and v16.16b, v16.16b, v0.16b
-	WORD $0x4EAF666F // smax v15.4s, v19.4s, v15.4s
-	WORD $0x4EB06690 // smax v16.4s, v20.4s, v16.4s
-	WORD $0x4E8F19B1 // uzp1 v17.4s, v13.4s, v15.4s
-	WORD $0x4E9019D2 // uzp1 v18.4s, v14.4s, v16.4s
-	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
-	WORD $0x4E9059CE // uzp2 v14.4s, v14.4s, v16.4s
-	WORD $0x4EAD662D // smax v13.4s, v17.4s, v13.4s
-	WORD $0x4EAE664E // smax v14.4s, v18.4s, v14.4s
-	WORD $0x4EAC656B // smax v11.4s, v11.4s, v12.4s
-	WORD $0x4EAE65AD // smax v13.4s, v13.4s, v14.4s
-	FMOVQ 608(R1), F12
-	WORD $0x4E0C016E // tbl v14.16b, {v11.16b}, v12.16b
-	WORD $0x4E0C01AC // tbl v12.16b, {v13.16b}, v12.16b
-	WORD $0x4EAE656B // smax v11.4s, v11.4s, v14.4s
-	WORD $0x4EAC65AC // smax v12.4s, v13.4s, v12.4s
-	ADD $args_scaleAdd, R0, R2
-	VLD1R (R2), [V13.S4]
-	WORD $0x4EAD856E // add v14.4s, v11.4s, v13.4s
-	WORD $0x4EAD858D // add v13.4s, v12.4s, v13.4s
-	WORD $0x6F2905CE // ushr v14.4s, v14.4s, #23
-	WORD $0x6F2905AD // ushr v13.4s, v13.4s, #23
-	FMOVQ 96(R1), F15
-	WORD $0x6E6F2DCE // uqsub v14.8h, v14.8h, v15.8h
-	WORD $0x6E6F2DAD // uqsub v13.8h, v13.8h, v15.8h
-	FMOVQ 112(R1), F15
-	WORD $0x6E6F6DCE // umin v14.8h, v14.8h, v15.8h
-	WORD $0x6E6F6DAD // umin v13.8h, v13.8h, v15.8h
-	FMOVQ 384(R1), F15
-	WORD $0x6EAE85F0 // sub v16.4s, v15.4s, v14.4s
-	WORD $0x6EAD85EF // sub v15.4s, v15.4s, v13.4s
-	WORD $0x4F375610 // shl v16.4s, v16.4s, #23
-	WORD $0x4F3755EF // shl v15.4s, v15.4s, #23
-	FMOVQ 0(R3), F17
-	FMOVQ 16(R3), F18
-	FMOVQ 32(R3), F19
-	FMOVQ 48(R3), F20
-	WORD $0x4E535A35 // uzp2 v21.8h, v17.8h, v19.8h
-	WORD $0x4E545A56 // uzp2 v22.8h, v18.8h, v20.8h
-	FMOVQ 0(R6), F23
-	FMOVQ 16(R6), F24
-	WORD $0x4EA986F7 // add v23.4s, v23.4s, v9.4s
-	WORD $0x4EA98718 // add v24.4s, v24.4s, v9.4s
-	WORD $0x6F3006F9 // ushr v25.4s, v23.4s, #16
-	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
-	WORD $0x6E391EF7 // eor v23.16b, v23.16b, v25.16b
-	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
-	WORD $0x4EA19EF7 // mul v23.4s, v23.4s, v1.4s
-	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
-	WORD $0x6F3106F9 // ushr v25.4s, v23.4s, #15
-	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
-	WORD $0x6E2A1EF7 // eor v23.16b, v23.16b, v10.16b
-	WORD $0x6E2A1F18 // eor v24.16b, v24.16b, v10.16b
-	WORD $0x6E371F37 // eor v23.16b, v25.16b, v23.16b
-	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
-	WORD $0x4EA29EF7 // mul v23.4s, v23.4s, v2.4s
-	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
-	WORD $0x4E201E31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	FMOVQ 432(R1), F25
-	WORD $0x4E190219 // tbl v25.16b, {v16.16b}, v25.16b
-	WORD $0x6E39DE31 // fmul v17.4s, v17.4s, v25.4s
-	WORD $0x6E39DE52 // fmul v18.4s, v18.4s, v25.4s
-	WORD $0x4E23D639 // fadd v25.4s, v17.4s, v3.4s
-	WORD $0x4E23D65A // fadd v26.4s, v18.4s, v3.4s
-	WORD $0x4E31D631 // fadd v17.4s, v17.4s, v17.4s
-	WORD $0x4E32D652 // fadd v18.4s, v18.4s, v18.4s
-	WORD $0x4EB16731 // smax v17.4s, v25.4s, v17.4s
-	WORD $0x4EB26752 // smax v18.4s, v26.4s, v18.4s
-	WORD $0x6F3606F7 // ushr v23.4s, v23.4s, #10
-	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
-	WORD $0x4EB78631 // add v17.4s, v17.4s, v23.4s
-	WORD $0x4EB88652 // add v18.4s, v18.4s, v24.4s
-	WORD $0x6F2A0631 // ushr v17.4s, v17.4s, #22
-	WORD $0x6F2A0652 // ushr v18.4s, v18.4s, #22
-	FMOVQ 32(R6), F23
-	FMOVQ 48(R6), F24
-	WORD $0x4EA986F7 // add v23.4s, v23.4s, v9.4s
-	WORD $0x4EA98718 // add v24.4s, v24.4s, v9.4s
-	WORD $0x6F3006F9 // ushr v25.4s, v23.4s, #16
-	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
-	WORD $0x6E391EF7 // eor v23.16b, v23.16b, v25.16b
-	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
-	WORD $0x4EA19EF7 // mul v23.4s, v23.4s, v1.4s
-	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
-	WORD $0x6F3106F9 // ushr v25.4s, v23.4s, #15
-	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
-	WORD $0x6E2A1EF7 // eor v23.16b, v23.16b, v10.16b
-	WORD $0x6E2A1F18 // eor v24.16b, v24.16b, v10.16b
-	WORD $0x6E371F37 // eor v23.16b, v25.16b, v23.16b
-	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
-	WORD $0x4EA29EF7 // mul v23.4s, v23.4s, v2.4s
-	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	FMOVQ 464(R1), F25
-	WORD $0x4E190219 // tbl v25.16b, {v16.16b}, v25.16b
-	WORD $0x6E39DE73 // fmul v19.4s, v19.4s, v25.4s
-	WORD $0x6E39DE94 // fmul v20.4s, v20.4s, v25.4s
-	WORD $0x4E23D679 // fadd v25.4s, v19.4s, v3.4s
-	WORD $0x4E23D69A // fadd v26.4s, v20.4s, v3.4s
-	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
-	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
-	WORD $0x4EB36733 // smax v19.4s, v25.4s, v19.4s
-	WORD $0x4EB46754 // smax v20.4s, v26.4s, v20.4s
-	WORD $0x6F3606F7 // ushr v23.4s, v23.4s, #10
-	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
-	WORD $0x4EB78673 // add v19.4s, v19.4s, v23.4s
-	WORD $0x4EB88694 // add v20.4s, v20.4s, v24.4s
-	WORD $0x6F2A0673 // ushr v19.4s, v19.4s, #22
-	WORD $0x6F2A0694 // ushr v20.4s, v20.4s, #22
-	WORD $0x4E531A31 // uzp1 v17.8h, v17.8h, v19.8h
-	WORD $0x4E541A52 // uzp1 v18.8h, v18.8h, v20.8h
-	WORD $0x6E642E31 // uqsub v17.8h, v17.8h, v4.8h
-	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
-	WORD $0x6E656E31 // umin v17.8h, v17.8h, v5.8h
-	WORD $0x6E656E52 // umin v18.8h, v18.8h, v5.8h
-	FMOVQ 64(R3), F19
-	FMOVQ 80(R3), F20
-	FMOVQ 96(R3), F23
-	FMOVQ 112(R3), F24
-	WORD $0x4E575A79 // uzp2 v25.8h, v19.8h, v23.8h
-	WORD $0x4E585A9A // uzp2 v26.8h, v20.8h, v24.8h
-	FMOVQ 64(R6), F27
-	FMOVQ 80(R6), F28
-	WORD $0x4EA9877B // add v27.4s, v27.4s, v9.4s
-	WORD $0x4EA9879C // add v28.4s, v28.4s, v9.4s
-	WORD $0x6F30077D // ushr v29.4s, v27.4s, #16
-	WORD $0x6F30079E // ushr v30.4s, v28.4s, #16
-	WORD $0x6E3D1F7B // eor v27.16b, v27.16b, v29.16b
-	WORD $0x6E3E1F9C // eor v28.16b, v28.16b, v30.16b
-	WORD $0x4EA19F7B // mul v27.4s, v27.4s, v1.4s
-	WORD $0x4EA19F9C // mul v28.4s, v28.4s, v1.4s
-	WORD $0x6F31077D // ushr v29.4s, v27.4s, #15
-	WORD $0x6F31079E // ushr v30.4s, v28.4s, #15
-	WORD $0x6E2A1F7B // eor v27.16b, v27.16b, v10.16b
-	WORD $0x6E2A1F9C // eor v28.16b, v28.16b, v10.16b
-	WORD $0x6E3B1FBB // eor v27.16b, v29.16b, v27.16b
-	WORD $0x6E3C1FDC // eor v28.16b, v30.16b, v28.16b
-	WORD $0x4EA29F7B // mul v27.4s, v27.4s, v2.4s
-	WORD $0x4EA29F9C // mul v28.4s, v28.4s, v2.4s
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	FMOVQ 512(R1), F29
-	WORD $0x4E1D021D // tbl v29.16b, {v16.16b}, v29.16b
-	WORD $0x6E3DDE73 // fmul v19.4s, v19.4s, v29.4s
-	WORD $0x6E3DDE94 // fmul v20.4s, v20.4s, v29.4s
-	WORD $0x4E23D67D // fadd v29.4s, v19.4s, v3.4s
-	WORD $0x4E23D69E // fadd v30.4s, v20.4s, v3.4s
-	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
-	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
-	WORD $0x4EB367B3 // smax v19.4s, v29.4s, v19.4s
-	WORD $0x4EB467D4 // smax v20.4s, v30.4s, v20.4s
-	WORD $0x6F36077B // ushr v27.4s, v27.4s, #10
-	WORD $0x6F36079C // ushr v28.4s, v28.4s, #10
-	WORD $0x4EBB8673 // add v19.4s, v19.4s, v27.4s
-	WORD $0x4EBC8694 // add v20.4s, v20.4s, v28.4s
-	WORD $0x6F2A0673 // ushr v19.4s, v19.4s, #22
-	WORD $0x6F2A0694 // ushr v20.4s, v20.4s, #22
-	FMOVQ 96(R6), F27
-	FMOVQ 112(R6), F28
-	WORD $0x4EA9877B // add v27.4s, v27.4s, v9.4s
-	WORD $0x4EA9879C // add v28.4s, v28.4s, v9.4s
-	WORD $0x6F30077D // ushr v29.4s, v27.4s, #16
-	WORD $0x6F30079E // ushr v30.4s, v28.4s, #16
-	WORD $0x6E3D1F7B // eor v27.16b, v27.16b, v29.16b
-	WORD $0x6E3E1F9C // eor v28.16b, v28.16b, v30.16b
-	WORD $0x4EA19F7B // mul v27.4s, v27.4s, v1.4s
-	WORD $0x4EA19F9C // mul v28.4s, v28.4s, v1.4s
-	WORD $0x6F31077D // ushr v29.4s, v27.4s, #15
-	WORD $0x6F31079E // ushr v30.4s, v28.4s, #15
-	WORD $0x6E2A1F7B // eor v27.16b, v27.16b, v10.16b
-	WORD $0x6E2A1F9C // eor v28.16b, v28.16b, v10.16b
-	WORD $0x6E3B1FBB // eor v27.16b, v29.16b, v27.16b
-	WORD $0x6E3C1FDC // eor v28.16b, v30.16b, v28.16b
-	WORD $0x4EA29F7B // mul v27.4s, v27.4s, v2.4s
-	WORD $0x4EA29F9C // mul v28.4s, v28.4s, v2.4s
-	WORD $0x4E201EF7 // and v23.16b, v23.16b, v0.16b
-	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
-	FMOVQ 528(R1), F29
-	WORD $0x4E1D0210 // tbl v16.16b, {v16.16b}, v29.16b
-	WORD $0x6E30DEF7 // fmul v23.4s, v23.4s, v16.4s
-	WORD $0x6E30DF10 // fmul v16.4s, v24.4s, v16.4s
-	WORD $0x4E23D6F8 // fadd v24.4s, v23.4s, v3.4s
-	WORD $0x4E23D61D // fadd v29.4s, v16.4s, v3.4s
-	WORD $0x4E37D6F7 // fadd v23.4s, v23.4s, v23.4s
-	WORD $0x4E30D610 // fadd v16.4s, v16.4s, v16.4s
-	WORD $0x4EB76717 // smax v23.4s, v24.4s, v23.4s
-	WORD $0x4EB067B0 // smax v16.4s, v29.4s, v16.4s
-	WORD $0x6F36077B // ushr v27.4s, v27.4s, #10
-	WORD $0x6F36079C // ushr v28.4s, v28.4s, #10
-	WORD $0x4EBB86F7 // add v23.4s, v23.4s, v27.4s
-	WORD $0x4EBC8610 // add v16.4s, v16.4s, v28.4s
-	WORD $0x6F2A06F7 // ushr v23.4s, v23.4s, #22
-	WORD $0x6F2A0610 // ushr v16.4s, v16.4s, #22
-	WORD $0x4E571A73 // uzp1 v19.8h, v19.8h, v23.8h
-	WORD $0x4E501A90 // uzp1 v16.8h, v20.8h, v16.8h
-	WORD $0x6E642E73 // uqsub v19.8h, v19.8h, v4.8h
-	WORD $0x6E642E10 // uqsub v16.8h, v16.8h, v4.8h
-	WORD $0x6E656E73 // umin v19.8h, v19.8h, v5.8h
-	WORD $0x6E656E10 // umin v16.8h, v16.8h, v5.8h
-	WORD $0x4E131A31 // uzp1 v17.16b, v17.16b, v19.16b
-	WORD $0x4E101A50 // uzp1 v16.16b, v18.16b, v16.16b
-	WORD $0x4E195AB5 // uzp2 v21.16b, v21.16b, v25.16b
-	WORD $0x4E1A5AD6 // uzp2 v22.16b, v22.16b, v26.16b
-	WORD $0x6F1C06B5 // ushr v21.8h, v21.8h, #4
-	WORD $0x6F1C06D6 // ushr v22.8h, v22.8h, #4
-	WORD $0x4E271EB5 // and v21.16b, v21.16b, v7.16b
-	WORD $0x4E271ED6 // and v22.16b, v22.16b, v7.16b
-	WORD $0x4EB51E31 // orr v17.16b, v17.16b, v21.16b
-	WORD $0x4EB61E10 // orr v16.16b, v16.16b, v22.16b
+	FMOVQ 0(R3), F12
+	FMOVQ 16(R3), F13
+	FMOVQ 32(R3), F14
+	FMOVQ 48(R3), F15
+	WORD $0x4E4E698C // trn2 v12.8h, v12.8h, v14.8h
+	WORD $0x4E4F69AD // trn2 v13.8h, v13.8h, v15.8h
+	FMOVQ 64(R3), F14
+	FMOVQ 80(R3), F15
+	FMOVQ 96(R3), F16
+	FMOVQ 112(R3), F17
+	WORD $0x4E5069CE // trn2 v14.8h, v14.8h, v16.8h
+	WORD $0x4E5169EF // trn2 v15.8h, v15.8h, v17.8h
+	WORD $0x4E0E5990 // uzp2 v16.16b, v12.16b, v14.16b
+	WORD $0x4E0F59B1 // uzp2 v17.16b, v13.16b, v15.16b
+	WORD $0x4E6C858C // add v12.8h, v12.8h, v12.8h
+	WORD $0x4E6D85AD // add v13.8h, v13.8h, v13.8h
+	WORD $0x4E6E85CE // add v14.8h, v14.8h, v14.8h
+	WORD $0x4E6F85EF // add v15.8h, v15.8h, v15.8h
 	FMOVQ 128(R3), F18
 	FMOVQ 144(R3), F19
 	FMOVQ 160(R3), F20
 	FMOVQ 176(R3), F21
-	WORD $0x4E545A56 // uzp2 v22.8h, v18.8h, v20.8h
-	WORD $0x4E555A77 // uzp2 v23.8h, v19.8h, v21.8h
-	FMOVQ 128(R6), F24
-	FMOVQ 144(R6), F25
-	WORD $0x4EA98718 // add v24.4s, v24.4s, v9.4s
-	WORD $0x4EA98739 // add v25.4s, v25.4s, v9.4s
-	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
-	WORD $0x6F30073B // ushr v27.4s, v25.4s, #16
-	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
-	WORD $0x6E3B1F39 // eor v25.16b, v25.16b, v27.16b
-	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
-	WORD $0x4EA19F39 // mul v25.4s, v25.4s, v1.4s
-	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
-	WORD $0x6F31073B // ushr v27.4s, v25.4s, #15
-	WORD $0x6E2A1F18 // eor v24.16b, v24.16b, v10.16b
-	WORD $0x6E2A1F39 // eor v25.16b, v25.16b, v10.16b
-	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
-	WORD $0x6E391F79 // eor v25.16b, v27.16b, v25.16b
-	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
-	WORD $0x4EA29F39 // mul v25.4s, v25.4s, v2.4s
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	FMOVQ 432(R1), F26
-	WORD $0x4E1A01FA // tbl v26.16b, {v15.16b}, v26.16b
-	WORD $0x6E3ADE52 // fmul v18.4s, v18.4s, v26.4s
-	WORD $0x6E3ADE73 // fmul v19.4s, v19.4s, v26.4s
-	WORD $0x4E23D65A // fadd v26.4s, v18.4s, v3.4s
-	WORD $0x4E23D67B // fadd v27.4s, v19.4s, v3.4s
-	WORD $0x4E32D652 // fadd v18.4s, v18.4s, v18.4s
-	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
-	WORD $0x4EB26752 // smax v18.4s, v26.4s, v18.4s
-	WORD $0x4EB36773 // smax v19.4s, v27.4s, v19.4s
-	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
-	WORD $0x6F360739 // ushr v25.4s, v25.4s, #10
-	WORD $0x4EB88652 // add v18.4s, v18.4s, v24.4s
-	WORD $0x4EB98673 // add v19.4s, v19.4s, v25.4s
-	WORD $0x6F2A0652 // ushr v18.4s, v18.4s, #22
-	WORD $0x6F2A0673 // ushr v19.4s, v19.4s, #22
-	FMOVQ 160(R6), F24
-	FMOVQ 176(R6), F25
-	WORD $0x4EA98718 // add v24.4s, v24.4s, v9.4s
-	WORD $0x4EA98739 // add v25.4s, v25.4s, v9.4s
-	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
-	WORD $0x6F30073B // ushr v27.4s, v25.4s, #16
-	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
-	WORD $0x6E3B1F39 // eor v25.16b, v25.16b, v27.16b
-	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
-	WORD $0x4EA19F39 // mul v25.4s, v25.4s, v1.4s
-	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
-	WORD $0x6F31073B // ushr v27.4s, v25.4s, #15
-	WORD $0x6E2A1F18 // eor v24.16b, v24.16b, v10.16b
-	WORD $0x6E2A1F39 // eor v25.16b, v25.16b, v10.16b
-	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
-	WORD $0x6E391F79 // eor v25.16b, v27.16b, v25.16b
-	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
-	WORD $0x4EA29F39 // mul v25.4s, v25.4s, v2.4s
-	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
-	FMOVQ 464(R1), F26
-	WORD $0x4E1A01FA // tbl v26.16b, {v15.16b}, v26.16b
-	WORD $0x6E3ADE94 // fmul v20.4s, v20.4s, v26.4s
-	WORD $0x6E3ADEB5 // fmul v21.4s, v21.4s, v26.4s
-	WORD $0x4E23D69A // fadd v26.4s, v20.4s, v3.4s
-	WORD $0x4E23D6BB // fadd v27.4s, v21.4s, v3.4s
-	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
-	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
-	WORD $0x4EB46754 // smax v20.4s, v26.4s, v20.4s
-	WORD $0x4EB56775 // smax v21.4s, v27.4s, v21.4s
-	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
-	WORD $0x6F360739 // ushr v25.4s, v25.4s, #10
-	WORD $0x4EB88694 // add v20.4s, v20.4s, v24.4s
-	WORD $0x4EB986B5 // add v21.4s, v21.4s, v25.4s
-	WORD $0x6F2A0694 // ushr v20.4s, v20.4s, #22
-	WORD $0x6F2A06B5 // ushr v21.4s, v21.4s, #22
-	WORD $0x4E541A52 // uzp1 v18.8h, v18.8h, v20.8h
-	WORD $0x4E551A73 // uzp1 v19.8h, v19.8h, v21.8h
-	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
-	WORD $0x6E642E73 // uqsub v19.8h, v19.8h, v4.8h
-	WORD $0x6E656E52 // umin v18.8h, v18.8h, v5.8h
-	WORD $0x6E656E73 // umin v19.8h, v19.8h, v5.8h
+	WORD $0x4E546A52 // trn2 v18.8h, v18.8h, v20.8h
+	WORD $0x4E556A73 // trn2 v19.8h, v19.8h, v21.8h
 	FMOVQ 192(R3), F20
 	FMOVQ 208(R3), F21
+	FMOVQ 224(R3), F22
+	FMOVQ 240(R3), F23
+	WORD $0x4E566A94 // trn2 v20.8h, v20.8h, v22.8h
+	WORD $0x4E576AB5 // trn2 v21.8h, v21.8h, v23.8h
+	WORD $0x4E145A56 // uzp2 v22.16b, v18.16b, v20.16b
+	WORD $0x4E155A77 // uzp2 v23.16b, v19.16b, v21.16b
+	WORD $0x4E728652 // add v18.8h, v18.8h, v18.8h
+	WORD $0x4E738673 // add v19.8h, v19.8h, v19.8h
+	WORD $0x4E748694 // add v20.8h, v20.8h, v20.8h
+	WORD $0x4E7586B5 // add v21.8h, v21.8h, v21.8h
+	WORD $0x4E8E1998 // uzp1 v24.4s, v12.4s, v14.4s
+	WORD $0x4E8F19B9 // uzp1 v25.4s, v13.4s, v15.4s
+	WORD $0x4E8E599A // uzp2 v26.4s, v12.4s, v14.4s
+	WORD $0x4E8F59BB // uzp2 v27.4s, v13.4s, v15.4s
+	WORD $0x6E7A6718 // umax v24.8h, v24.8h, v26.8h
+	WORD $0x6E7B6739 // umax v25.8h, v25.8h, v27.8h
+	WORD $0x4E941A5A // uzp1 v26.4s, v18.4s, v20.4s
+	WORD $0x4E951A7B // uzp1 v27.4s, v19.4s, v21.4s
+	WORD $0x4E945A5C // uzp2 v28.4s, v18.4s, v20.4s
+	WORD $0x4E955A7D // uzp2 v29.4s, v19.4s, v21.4s
+	WORD $0x6E7C675A // umax v26.8h, v26.8h, v28.8h
+	WORD $0x6E7D677B // umax v27.8h, v27.8h, v29.8h
+	WORD $0x4E9A1B1C // uzp1 v28.4s, v24.4s, v26.4s
+	WORD $0x4E9B1B3D // uzp1 v29.4s, v25.4s, v27.4s
+	WORD $0x4E9A5B18 // uzp2 v24.4s, v24.4s, v26.4s
+	WORD $0x4E9B5B39 // uzp2 v25.4s, v25.4s, v27.4s
+	WORD $0x6E786798 // umax v24.8h, v28.8h, v24.8h
+	WORD $0x6E7967B9 // umax v25.8h, v29.8h, v25.8h
+	WORD $0x6E79671A // umax v26.8h, v24.8h, v25.8h
+	WORD $0x6E786738 // umax v24.8h, v25.8h, v24.8h
+	FMOVQ 480(R1), F25
+	WORD $0x4E19035B // tbl v27.16b, {v26.16b}, v25.16b
+	WORD $0x4E190319 // tbl v25.16b, {v24.16b}, v25.16b
+	WORD $0x6E7B675A // umax v26.8h, v26.8h, v27.8h
+	WORD $0x6E796718 // umax v24.8h, v24.8h, v25.8h
+	ADD $args_scaleAdd, R0, R2
+	VLD1R (R2), [V25.S4]
+	WORD $0x6E790F5B // uqadd v27.8h, v26.8h, v25.8h
+	WORD $0x6E790F19 // uqadd v25.8h, v24.8h, v25.8h
+	WORD $0x6F18077C // ushr v28.8h, v27.8h, #8
+	WORD $0x6F18073D // ushr v29.8h, v25.8h, #8
+	WORD $0x6E682F9C // uqsub v28.8h, v28.8h, v8.8h
+	WORD $0x6E682FBD // uqsub v29.8h, v29.8h, v8.8h
+	WORD $0x6E292F7B // uqsub v27.16b, v27.16b, v9.16b
+	WORD $0x6E292F39 // uqsub v25.16b, v25.16b, v9.16b
+	FMOVQ 128(R1), F30
+	WORD $0x6E7A2FDF // uqsub v31.8h, v30.8h, v26.8h
+	WORD $0x6E782FDE // uqsub v30.8h, v30.8h, v24.8h
+	WORD $0x6E7F6F5A // umin v26.8h, v26.8h, v31.8h
+	WORD $0x6E7E6F18 // umin v24.8h, v24.8h, v30.8h
+	WORD $0x4EB91F79 // orr v25.16b, v27.16b, v25.16b
+	WORD $0x6EB9A739 // umaxp v25.4s, v25.4s, v25.4s
+	FMOVD F25, R2
+	CBZ R2, usual3
+	FMOVQ 0(R3), F24
+	FMOVQ 16(R3), F25
+	WORD $0x4F305718 // shl v24.4s, v24.4s, #16
+	WORD $0x4F305739 // shl v25.4s, v25.4s, #16
+	FMOVQ 32(R3), F26
+	FMOVQ 48(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	WORD $0x4E5A6B18 // trn2 v24.8h, v24.8h, v26.8h
+	WORD $0x4E5B6B39 // trn2 v25.8h, v25.8h, v27.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V26.S4]
+	WORD $0x6E7A2F18 // uqsub v24.8h, v24.8h, v26.8h
+	WORD $0x6E7A2F39 // uqsub v25.8h, v25.8h, v26.8h
+	FMOVQ 144(R1), F26
+	WORD $0x6E7A6F18 // umin v24.8h, v24.8h, v26.8h
+	WORD $0x6E7A6F39 // umin v25.8h, v25.8h, v26.8h
+	WORD $0x4EB81D8C // orr v12.16b, v12.16b, v24.16b
+	WORD $0x4EB91DAD // orr v13.16b, v13.16b, v25.16b
+	FMOVQ 64(R3), F24
+	FMOVQ 80(R3), F25
+	WORD $0x4F305718 // shl v24.4s, v24.4s, #16
+	WORD $0x4F305739 // shl v25.4s, v25.4s, #16
+	FMOVQ 96(R3), F26
+	FMOVQ 112(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	WORD $0x4E5A6B18 // trn2 v24.8h, v24.8h, v26.8h
+	WORD $0x4E5B6B39 // trn2 v25.8h, v25.8h, v27.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V26.S4]
+	WORD $0x6E7A2F18 // uqsub v24.8h, v24.8h, v26.8h
+	WORD $0x6E7A2F39 // uqsub v25.8h, v25.8h, v26.8h
+	FMOVQ 144(R1), F26
+	WORD $0x6E7A6F18 // umin v24.8h, v24.8h, v26.8h
+	WORD $0x6E7A6F39 // umin v25.8h, v25.8h, v26.8h
+	WORD $0x4EB81DCE // orr v14.16b, v14.16b, v24.16b
+	WORD $0x4EB91DEF // orr v15.16b, v15.16b, v25.16b
+	WORD $0x4E8E1998 // uzp1 v24.4s, v12.4s, v14.4s
+	WORD $0x4E8F19B9 // uzp1 v25.4s, v13.4s, v15.4s
+	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
+	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
+	WORD $0x6E6C670C // umax v12.8h, v24.8h, v12.8h
+	WORD $0x6E6D672D // umax v13.8h, v25.8h, v13.8h
+	FMOVQ 128(R3), F14
+	FMOVQ 144(R3), F15
+	WORD $0x4F3055CE // shl v14.4s, v14.4s, #16
+	WORD $0x4F3055EF // shl v15.4s, v15.4s, #16
+	FMOVQ 160(R3), F24
+	FMOVQ 176(R3), F25
+	WORD $0x4F305718 // shl v24.4s, v24.4s, #16
+	WORD $0x4F305739 // shl v25.4s, v25.4s, #16
+	WORD $0x4E5869CE // trn2 v14.8h, v14.8h, v24.8h
+	WORD $0x4E5969EF // trn2 v15.8h, v15.8h, v25.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V24.S4]
+	WORD $0x6E782DCE // uqsub v14.8h, v14.8h, v24.8h
+	WORD $0x6E782DEF // uqsub v15.8h, v15.8h, v24.8h
+	FMOVQ 144(R1), F24
+	WORD $0x6E786DCE // umin v14.8h, v14.8h, v24.8h
+	WORD $0x6E786DEF // umin v15.8h, v15.8h, v24.8h
+	WORD $0x4EAE1E4E // orr v14.16b, v18.16b, v14.16b
+	WORD $0x4EAF1E6F // orr v15.16b, v19.16b, v15.16b
+	FMOVQ 192(R3), F18
+	FMOVQ 208(R3), F19
+	WORD $0x4F305652 // shl v18.4s, v18.4s, #16
+	WORD $0x4F305673 // shl v19.4s, v19.4s, #16
 	FMOVQ 224(R3), F24
 	FMOVQ 240(R3), F25
-	WORD $0x4E585A9A // uzp2 v26.8h, v20.8h, v24.8h
-	WORD $0x4E595ABB // uzp2 v27.8h, v21.8h, v25.8h
-	FMOVQ 192(R6), F28
-	FMOVQ 208(R6), F29
-	WORD $0x4EA9879C // add v28.4s, v28.4s, v9.4s
-	WORD $0x4EA987BD // add v29.4s, v29.4s, v9.4s
-	WORD $0x6F30079E // ushr v30.4s, v28.4s, #16
-	WORD $0x6F3007BF // ushr v31.4s, v29.4s, #16
-	WORD $0x6E3E1F9C // eor v28.16b, v28.16b, v30.16b
-	WORD $0x6E3F1FBD // eor v29.16b, v29.16b, v31.16b
-	WORD $0x4EA19F9C // mul v28.4s, v28.4s, v1.4s
-	WORD $0x4EA19FBD // mul v29.4s, v29.4s, v1.4s
-	WORD $0x6F31079E // ushr v30.4s, v28.4s, #15
-	WORD $0x6F3107BF // ushr v31.4s, v29.4s, #15
-	WORD $0x6E2A1F9C // eor v28.16b, v28.16b, v10.16b
-	WORD $0x6E2A1FBD // eor v29.16b, v29.16b, v10.16b
-	WORD $0x6E3C1FDC // eor v28.16b, v30.16b, v28.16b
-	WORD $0x6E3D1FFD // eor v29.16b, v31.16b, v29.16b
-	WORD $0x4EA29F9C // mul v28.4s, v28.4s, v2.4s
-	WORD $0x4EA29FBD // mul v29.4s, v29.4s, v2.4s
+	WORD $0x4F305718 // shl v24.4s, v24.4s, #16
+	WORD $0x4F305739 // shl v25.4s, v25.4s, #16
+	WORD $0x4E586A52 // trn2 v18.8h, v18.8h, v24.8h
+	WORD $0x4E596A73 // trn2 v19.8h, v19.8h, v25.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V24.S4]
+	WORD $0x6E782E52 // uqsub v18.8h, v18.8h, v24.8h
+	WORD $0x6E782E73 // uqsub v19.8h, v19.8h, v24.8h
+	FMOVQ 144(R1), F24
+	WORD $0x6E786E52 // umin v18.8h, v18.8h, v24.8h
+	WORD $0x6E786E73 // umin v19.8h, v19.8h, v24.8h
+	WORD $0x4EB21E92 // orr v18.16b, v20.16b, v18.16b
+	WORD $0x4EB31EB3 // orr v19.16b, v21.16b, v19.16b
+	WORD $0x4E9219D4 // uzp1 v20.4s, v14.4s, v18.4s
+	WORD $0x4E9319F5 // uzp1 v21.4s, v15.4s, v19.4s
+	WORD $0x4E9259CE // uzp2 v14.4s, v14.4s, v18.4s
+	WORD $0x4E9359EF // uzp2 v15.4s, v15.4s, v19.4s
+	WORD $0x6E6E668E // umax v14.8h, v20.8h, v14.8h
+	WORD $0x6E6F66AF // umax v15.8h, v21.8h, v15.8h
+	WORD $0x4E8E1992 // uzp1 v18.4s, v12.4s, v14.4s
+	WORD $0x4E8F19B3 // uzp1 v19.4s, v13.4s, v15.4s
+	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
+	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
+	WORD $0x6E6C664C // umax v12.8h, v18.8h, v12.8h
+	WORD $0x6E6D666D // umax v13.8h, v19.8h, v13.8h
+	WORD $0x6E6D658E // umax v14.8h, v12.8h, v13.8h
+	WORD $0x6E6C65AC // umax v12.8h, v13.8h, v12.8h
+	FMOVQ 480(R1), F13
+	WORD $0x4E0D01CF // tbl v15.16b, {v14.16b}, v13.16b
+	WORD $0x4E0D018D // tbl v13.16b, {v12.16b}, v13.16b
+	WORD $0x6E6F65CE // umax v14.8h, v14.8h, v15.8h
+	WORD $0x6E6D658C // umax v12.8h, v12.8h, v13.8h
+	ADD $args_scaleAdd, R0, R2
+	VLD1R (R2), [V13.S4]
+	WORD $0x6E6D0DCF // uqadd v15.8h, v14.8h, v13.8h
+	WORD $0x6E6D0D8D // uqadd v13.8h, v12.8h, v13.8h
+	WORD $0x6F1805EF // ushr v15.8h, v15.8h, #8
+	WORD $0x6F1805AD // ushr v13.8h, v13.8h, #8
+	WORD $0x6E682DEF // uqsub v15.8h, v15.8h, v8.8h
+	WORD $0x6E682DAD // uqsub v13.8h, v13.8h, v8.8h
+	FMOVQ 160(R1), F18
+	WORD $0x6E726DEF // umin v15.8h, v15.8h, v18.8h
+	WORD $0x6E726DAD // umin v13.8h, v13.8h, v18.8h
+	WORD $0x6F1805CE // ushr v14.8h, v14.8h, #8
+	WORD $0x6F18058C // ushr v12.8h, v12.8h, #8
+	WORD $0x6E642DCE // uqsub v14.8h, v14.8h, v4.8h
+	WORD $0x6E642D8C // uqsub v12.8h, v12.8h, v4.8h
+	FMOVQ 192(R1), F18
+	WORD $0x4EB29DCE // mul v14.4s, v14.4s, v18.4s
+	WORD $0x4EB29D8C // mul v12.4s, v12.4s, v18.4s
+	WORD $0x4EAE85EE // add v14.4s, v15.4s, v14.4s
+	WORD $0x4EAC85AC // add v12.4s, v13.4s, v12.4s
+	VMOV V14.B16, V28.B16
+	VMOV V12.B16, V29.B16
+usual3:
+	WORD $0x6E7C2C8C // uqsub v12.8h, v4.8h, v28.8h
+	WORD $0x6E7D2C9D // uqsub v29.8h, v4.8h, v29.8h
+	WORD $0x4F37558D // shl v13.4s, v12.4s, #23
+	WORD $0x4F3757AE // shl v14.4s, v29.4s, #23
+	WORD $0x6F30058C // ushr v12.4s, v12.4s, #16
+	WORD $0x6F3007BD // ushr v29.4s, v29.4s, #16
+	WORD $0x4F37558C // shl v12.4s, v12.4s, #23
+	WORD $0x4F3757BD // shl v29.4s, v29.4s, #23
+	FMOVQ 0(R6), F15
+	FMOVQ 16(R6), F18
+	WORD $0x4EAA85EF // add v15.4s, v15.4s, v10.4s
+	WORD $0x4EAA8652 // add v18.4s, v18.4s, v10.4s
+	WORD $0x6F3005F3 // ushr v19.4s, v15.4s, #16
+	WORD $0x6F300654 // ushr v20.4s, v18.4s, #16
+	WORD $0x6E331DEF // eor v15.16b, v15.16b, v19.16b
+	WORD $0x6E341E52 // eor v18.16b, v18.16b, v20.16b
+	WORD $0x4EA19DEF // mul v15.4s, v15.4s, v1.4s
+	WORD $0x4EA19E52 // mul v18.4s, v18.4s, v1.4s
+	WORD $0x6F3105F3 // ushr v19.4s, v15.4s, #15
+	WORD $0x6F310654 // ushr v20.4s, v18.4s, #15
+	WORD $0x6E2B1DEF // eor v15.16b, v15.16b, v11.16b
+	WORD $0x6E2B1E52 // eor v18.16b, v18.16b, v11.16b
+	WORD $0x6E2F1E6F // eor v15.16b, v19.16b, v15.16b
+	WORD $0x6E321E92 // eor v18.16b, v20.16b, v18.16b
+	WORD $0x4EA29DEF // mul v15.4s, v15.4s, v2.4s
+	WORD $0x4EA29E52 // mul v18.4s, v18.4s, v2.4s
+	FMOVQ 0(R3), F19
+	FMOVQ 16(R3), F20
+	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
 	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
-	FMOVQ 512(R1), F30
-	WORD $0x4E1E01FE // tbl v30.16b, {v15.16b}, v30.16b
-	WORD $0x6E3EDE94 // fmul v20.4s, v20.4s, v30.4s
-	WORD $0x6E3EDEB5 // fmul v21.4s, v21.4s, v30.4s
-	WORD $0x4E23D69E // fadd v30.4s, v20.4s, v3.4s
-	WORD $0x4E23D6BF // fadd v31.4s, v21.4s, v3.4s
+	WORD $0x4E0405B5 // dup v21.4s, v13.s[0]
+	WORD $0x4E0405D8 // dup v24.4s, v14.s[0]
+	WORD $0x6E35DE73 // fmul v19.4s, v19.4s, v21.4s
+	WORD $0x6E38DE94 // fmul v20.4s, v20.4s, v24.4s
+	WORD $0x4E23D675 // fadd v21.4s, v19.4s, v3.4s
+	WORD $0x4E23D698 // fadd v24.4s, v20.4s, v3.4s
+	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
 	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
-	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
-	WORD $0x4EB467D4 // smax v20.4s, v30.4s, v20.4s
-	WORD $0x4EB567F5 // smax v21.4s, v31.4s, v21.4s
-	WORD $0x6F36079C // ushr v28.4s, v28.4s, #10
-	WORD $0x6F3607BD // ushr v29.4s, v29.4s, #10
-	WORD $0x4EBC8694 // add v20.4s, v20.4s, v28.4s
-	WORD $0x4EBD86B5 // add v21.4s, v21.4s, v29.4s
-	WORD $0x6F2A0694 // ushr v20.4s, v20.4s, #22
-	WORD $0x6F2A06B5 // ushr v21.4s, v21.4s, #22
-	FMOVQ 224(R6), F28
-	FMOVQ 240(R6), F29
-	WORD $0x4EA9879C // add v28.4s, v28.4s, v9.4s
-	WORD $0x4EA987BD // add v29.4s, v29.4s, v9.4s
-	WORD $0x6F30079E // ushr v30.4s, v28.4s, #16
-	WORD $0x6F3007BF // ushr v31.4s, v29.4s, #16
-	WORD $0x6E3E1F9C // eor v28.16b, v28.16b, v30.16b
-	WORD $0x6E3F1FBD // eor v29.16b, v29.16b, v31.16b
-	WORD $0x4EA19F9C // mul v28.4s, v28.4s, v1.4s
-	WORD $0x4EA19FBD // mul v29.4s, v29.4s, v1.4s
-	WORD $0x6F31079E // ushr v30.4s, v28.4s, #15
-	WORD $0x6F3107BF // ushr v31.4s, v29.4s, #15
-	WORD $0x6E2A1F9C // eor v28.16b, v28.16b, v10.16b
-	WORD $0x6E2A1FBD // eor v29.16b, v29.16b, v10.16b
-	WORD $0x6E3C1FDC // eor v28.16b, v30.16b, v28.16b
-	WORD $0x6E3D1FFD // eor v29.16b, v31.16b, v29.16b
-	WORD $0x4EA29F9C // mul v28.4s, v28.4s, v2.4s
-	WORD $0x4EA29FBD // mul v29.4s, v29.4s, v2.4s
+	WORD $0x4EB366B3 // smax v19.4s, v21.4s, v19.4s
+	WORD $0x4EB46714 // smax v20.4s, v24.4s, v20.4s
+	WORD $0x6F3605EF // ushr v15.4s, v15.4s, #10
+	WORD $0x6F360652 // ushr v18.4s, v18.4s, #10
+	WORD $0x4EAF866F // add v15.4s, v19.4s, v15.4s
+	WORD $0x4EB28692 // add v18.4s, v20.4s, v18.4s
+	FMOVQ 32(R6), F19
+	FMOVQ 48(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 32(R3), F21
+	FMOVQ 48(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
 	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
-	WORD $0x4E201F39 // and v25.16b, v25.16b, v0.16b
-	FMOVQ 528(R1), F30
-	WORD $0x4E1E01EF // tbl v15.16b, {v15.16b}, v30.16b
-	WORD $0x6E2FDF18 // fmul v24.4s, v24.4s, v15.4s
-	WORD $0x6E2FDF2F // fmul v15.4s, v25.4s, v15.4s
-	WORD $0x4E23D719 // fadd v25.4s, v24.4s, v3.4s
-	WORD $0x4E23D5FE // fadd v30.4s, v15.4s, v3.4s
+	WORD $0x4E040599 // dup v25.4s, v12.s[0]
+	WORD $0x4E0407BA // dup v26.4s, v29.s[0]
+	WORD $0x6E39DEB5 // fmul v21.4s, v21.4s, v25.4s
+	WORD $0x6E3ADF18 // fmul v24.4s, v24.4s, v26.4s
+	WORD $0x4E23D6B9 // fadd v25.4s, v21.4s, v3.4s
+	WORD $0x4E23D71A // fadd v26.4s, v24.4s, v3.4s
+	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
 	WORD $0x4E38D718 // fadd v24.4s, v24.4s, v24.4s
-	WORD $0x4E2FD5EF // fadd v15.4s, v15.4s, v15.4s
-	WORD $0x4EB86738 // smax v24.4s, v25.4s, v24.4s
-	WORD $0x4EAF67CF // smax v15.4s, v30.4s, v15.4s
-	WORD $0x6F36079C // ushr v28.4s, v28.4s, #10
-	WORD $0x6F3607BD // ushr v29.4s, v29.4s, #10
-	WORD $0x4EBC8718 // add v24.4s, v24.4s, v28.4s
-	WORD $0x4EBD85EF // add v15.4s, v15.4s, v29.4s
-	WORD $0x6F2A0718 // ushr v24.4s, v24.4s, #22
-	WORD $0x6F2A05EF // ushr v15.4s, v15.4s, #22
-	WORD $0x4E581A94 // uzp1 v20.8h, v20.8h, v24.8h
-	WORD $0x4E4F1AAF // uzp1 v15.8h, v21.8h, v15.8h
-	WORD $0x6E642E94 // uqsub v20.8h, v20.8h, v4.8h
+	WORD $0x4EB56735 // smax v21.4s, v25.4s, v21.4s
+	WORD $0x4EB86758 // smax v24.4s, v26.4s, v24.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB386B3 // add v19.4s, v21.4s, v19.4s
+	WORD $0x4EB48714 // add v20.4s, v24.4s, v20.4s
+	WORD $0x4E5369EF // trn2 v15.8h, v15.8h, v19.8h
+	WORD $0x4E546A52 // trn2 v18.8h, v18.8h, v20.8h
+	WORD $0x6F1A05EF // ushr v15.8h, v15.8h, #6
+	WORD $0x6F1A0652 // ushr v18.8h, v18.8h, #6
 	WORD $0x6E642DEF // uqsub v15.8h, v15.8h, v4.8h
-	WORD $0x6E656E94 // umin v20.8h, v20.8h, v5.8h
-	WORD $0x6E656DEF // umin v15.8h, v15.8h, v5.8h
+	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
+	FMOVQ 64(R6), F19
+	FMOVQ 80(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 64(R3), F21
+	FMOVQ 80(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
+	WORD $0x4E0C05B9 // dup v25.4s, v13.s[1]
+	WORD $0x4E0C05DA // dup v26.4s, v14.s[1]
+	WORD $0x6E39DEB5 // fmul v21.4s, v21.4s, v25.4s
+	WORD $0x6E3ADF18 // fmul v24.4s, v24.4s, v26.4s
+	WORD $0x4E23D6B9 // fadd v25.4s, v21.4s, v3.4s
+	WORD $0x4E23D71A // fadd v26.4s, v24.4s, v3.4s
+	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
+	WORD $0x4E38D718 // fadd v24.4s, v24.4s, v24.4s
+	WORD $0x4EB56735 // smax v21.4s, v25.4s, v21.4s
+	WORD $0x4EB86758 // smax v24.4s, v26.4s, v24.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB386B3 // add v19.4s, v21.4s, v19.4s
+	WORD $0x4EB48714 // add v20.4s, v24.4s, v20.4s
+	FMOVQ 96(R6), F21
+	FMOVQ 112(R6), F24
+	WORD $0x4EAA86B5 // add v21.4s, v21.4s, v10.4s
+	WORD $0x4EAA8718 // add v24.4s, v24.4s, v10.4s
+	WORD $0x6F3006B9 // ushr v25.4s, v21.4s, #16
+	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
+	WORD $0x6E391EB5 // eor v21.16b, v21.16b, v25.16b
+	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
+	WORD $0x4EA19EB5 // mul v21.4s, v21.4s, v1.4s
+	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
+	WORD $0x6F3106B9 // ushr v25.4s, v21.4s, #15
+	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
+	WORD $0x6E2B1EB5 // eor v21.16b, v21.16b, v11.16b
+	WORD $0x6E2B1F18 // eor v24.16b, v24.16b, v11.16b
+	WORD $0x6E351F35 // eor v21.16b, v25.16b, v21.16b
+	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
+	WORD $0x4EA29EB5 // mul v21.4s, v21.4s, v2.4s
+	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
+	FMOVQ 96(R3), F25
+	FMOVQ 112(R3), F26
+	WORD $0x4E201F39 // and v25.16b, v25.16b, v0.16b
+	WORD $0x4E201F5A // and v26.16b, v26.16b, v0.16b
+	WORD $0x4E0C059B // dup v27.4s, v12.s[1]
+	WORD $0x4E0C07BE // dup v30.4s, v29.s[1]
+	WORD $0x6E3BDF39 // fmul v25.4s, v25.4s, v27.4s
+	WORD $0x6E3EDF5A // fmul v26.4s, v26.4s, v30.4s
+	WORD $0x4E23D73B // fadd v27.4s, v25.4s, v3.4s
+	WORD $0x4E23D75E // fadd v30.4s, v26.4s, v3.4s
+	WORD $0x4E39D739 // fadd v25.4s, v25.4s, v25.4s
+	WORD $0x4E3AD75A // fadd v26.4s, v26.4s, v26.4s
+	WORD $0x4EB96779 // smax v25.4s, v27.4s, v25.4s
+	WORD $0x4EBA67DA // smax v26.4s, v30.4s, v26.4s
+	WORD $0x6F3606B5 // ushr v21.4s, v21.4s, #10
+	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
+	WORD $0x4EB58735 // add v21.4s, v25.4s, v21.4s
+	WORD $0x4EB88758 // add v24.4s, v26.4s, v24.4s
+	WORD $0x4E556A73 // trn2 v19.8h, v19.8h, v21.8h
+	WORD $0x4E586A94 // trn2 v20.8h, v20.8h, v24.8h
+	WORD $0x6F1A0673 // ushr v19.8h, v19.8h, #6
+	WORD $0x6F1A0694 // ushr v20.8h, v20.8h, #6
+	WORD $0x6E642E73 // uqsub v19.8h, v19.8h, v4.8h
+	WORD $0x6E642E94 // uqsub v20.8h, v20.8h, v4.8h
+	WORD $0x4E1319EF // uzp1 v15.16b, v15.16b, v19.16b
 	WORD $0x4E141A52 // uzp1 v18.16b, v18.16b, v20.16b
-	WORD $0x4E0F1A6F // uzp1 v15.16b, v19.16b, v15.16b
-	WORD $0x4E1A5AD6 // uzp2 v22.16b, v22.16b, v26.16b
-	WORD $0x4E1B5AF7 // uzp2 v23.16b, v23.16b, v27.16b
+	WORD $0x6E276DEF // umin v15.16b, v15.16b, v7.16b
+	WORD $0x6E276E52 // umin v18.16b, v18.16b, v7.16b
+	ADD $128, R6
+	WORD $0x6F1C0610 // ushr v16.8h, v16.8h, #4
+	WORD $0x6F1C0631 // ushr v17.8h, v17.8h, #4
+	WORD $0x4E261E10 // and v16.16b, v16.16b, v6.16b
+	WORD $0x4E261E31 // and v17.16b, v17.16b, v6.16b
+	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
+	WORD $0x4EB11E51 // orr v17.16b, v18.16b, v17.16b
+	FMOVQ 0(R6), F16
+	FMOVQ 16(R6), F18
+	WORD $0x4EAA8610 // add v16.4s, v16.4s, v10.4s
+	WORD $0x4EAA8652 // add v18.4s, v18.4s, v10.4s
+	WORD $0x6F300613 // ushr v19.4s, v16.4s, #16
+	WORD $0x6F300654 // ushr v20.4s, v18.4s, #16
+	WORD $0x6E331E10 // eor v16.16b, v16.16b, v19.16b
+	WORD $0x6E341E52 // eor v18.16b, v18.16b, v20.16b
+	WORD $0x4EA19E10 // mul v16.4s, v16.4s, v1.4s
+	WORD $0x4EA19E52 // mul v18.4s, v18.4s, v1.4s
+	WORD $0x6F310613 // ushr v19.4s, v16.4s, #15
+	WORD $0x6F310654 // ushr v20.4s, v18.4s, #15
+	WORD $0x6E2B1E10 // eor v16.16b, v16.16b, v11.16b
+	WORD $0x6E2B1E52 // eor v18.16b, v18.16b, v11.16b
+	WORD $0x6E301E70 // eor v16.16b, v19.16b, v16.16b
+	WORD $0x6E321E92 // eor v18.16b, v20.16b, v18.16b
+	WORD $0x4EA29E10 // mul v16.4s, v16.4s, v2.4s
+	WORD $0x4EA29E52 // mul v18.4s, v18.4s, v2.4s
+	FMOVQ 128(R3), F19
+	FMOVQ 144(R3), F20
+	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
+	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
+	WORD $0x4E1405B5 // dup v21.4s, v13.s[2]
+	WORD $0x4E1405D8 // dup v24.4s, v14.s[2]
+	WORD $0x6E35DE73 // fmul v19.4s, v19.4s, v21.4s
+	WORD $0x6E38DE94 // fmul v20.4s, v20.4s, v24.4s
+	WORD $0x4E23D675 // fadd v21.4s, v19.4s, v3.4s
+	WORD $0x4E23D698 // fadd v24.4s, v20.4s, v3.4s
+	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
+	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
+	WORD $0x4EB366B3 // smax v19.4s, v21.4s, v19.4s
+	WORD $0x4EB46714 // smax v20.4s, v24.4s, v20.4s
+	WORD $0x6F360610 // ushr v16.4s, v16.4s, #10
+	WORD $0x6F360652 // ushr v18.4s, v18.4s, #10
+	WORD $0x4EB08670 // add v16.4s, v19.4s, v16.4s
+	WORD $0x4EB28692 // add v18.4s, v20.4s, v18.4s
+	FMOVQ 32(R6), F19
+	FMOVQ 48(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 160(R3), F21
+	FMOVQ 176(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
+	WORD $0x4E140599 // dup v25.4s, v12.s[2]
+	WORD $0x4E1407BA // dup v26.4s, v29.s[2]
+	WORD $0x6E39DEB5 // fmul v21.4s, v21.4s, v25.4s
+	WORD $0x6E3ADF18 // fmul v24.4s, v24.4s, v26.4s
+	WORD $0x4E23D6B9 // fadd v25.4s, v21.4s, v3.4s
+	WORD $0x4E23D71A // fadd v26.4s, v24.4s, v3.4s
+	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
+	WORD $0x4E38D718 // fadd v24.4s, v24.4s, v24.4s
+	WORD $0x4EB56735 // smax v21.4s, v25.4s, v21.4s
+	WORD $0x4EB86758 // smax v24.4s, v26.4s, v24.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB386B3 // add v19.4s, v21.4s, v19.4s
+	WORD $0x4EB48714 // add v20.4s, v24.4s, v20.4s
+	WORD $0x4E536A10 // trn2 v16.8h, v16.8h, v19.8h
+	WORD $0x4E546A52 // trn2 v18.8h, v18.8h, v20.8h
+	WORD $0x6F1A0610 // ushr v16.8h, v16.8h, #6
+	WORD $0x6F1A0652 // ushr v18.8h, v18.8h, #6
+	WORD $0x6E642E10 // uqsub v16.8h, v16.8h, v4.8h
+	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
+	FMOVQ 64(R6), F19
+	FMOVQ 80(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 192(R3), F21
+	FMOVQ 208(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
+	WORD $0x4E1C05AD // dup v13.4s, v13.s[3]
+	WORD $0x4E1C05CE // dup v14.4s, v14.s[3]
+	WORD $0x6E2DDEAD // fmul v13.4s, v21.4s, v13.4s
+	WORD $0x6E2EDF0E // fmul v14.4s, v24.4s, v14.4s
+	WORD $0x4E23D5B5 // fadd v21.4s, v13.4s, v3.4s
+	WORD $0x4E23D5D8 // fadd v24.4s, v14.4s, v3.4s
+	WORD $0x4E2DD5AD // fadd v13.4s, v13.4s, v13.4s
+	WORD $0x4E2ED5CE // fadd v14.4s, v14.4s, v14.4s
+	WORD $0x4EAD66AD // smax v13.4s, v21.4s, v13.4s
+	WORD $0x4EAE670E // smax v14.4s, v24.4s, v14.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB385AD // add v13.4s, v13.4s, v19.4s
+	WORD $0x4EB485CE // add v14.4s, v14.4s, v20.4s
+	FMOVQ 96(R6), F19
+	FMOVQ 112(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 224(R3), F21
+	FMOVQ 240(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
+	WORD $0x4E1C058C // dup v12.4s, v12.s[3]
+	WORD $0x4E1C07BD // dup v29.4s, v29.s[3]
+	WORD $0x6E2CDEAC // fmul v12.4s, v21.4s, v12.4s
+	WORD $0x6E3DDF18 // fmul v24.4s, v24.4s, v29.4s
+	WORD $0x4E23D595 // fadd v21.4s, v12.4s, v3.4s
+	WORD $0x4E23D719 // fadd v25.4s, v24.4s, v3.4s
+	WORD $0x4E2CD58C // fadd v12.4s, v12.4s, v12.4s
+	WORD $0x4E38D718 // fadd v24.4s, v24.4s, v24.4s
+	WORD $0x4EAC66AC // smax v12.4s, v21.4s, v12.4s
+	WORD $0x4EB86738 // smax v24.4s, v25.4s, v24.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB3858C // add v12.4s, v12.4s, v19.4s
+	WORD $0x4EB48714 // add v20.4s, v24.4s, v20.4s
+	WORD $0x4E4C69AC // trn2 v12.8h, v13.8h, v12.8h
+	WORD $0x4E5469CE // trn2 v14.8h, v14.8h, v20.8h
+	WORD $0x6F1A058C // ushr v12.8h, v12.8h, #6
+	WORD $0x6F1A05CE // ushr v14.8h, v14.8h, #6
+	WORD $0x6E642D8C // uqsub v12.8h, v12.8h, v4.8h
+	WORD $0x6E642DCE // uqsub v14.8h, v14.8h, v4.8h
+	WORD $0x4E0C1A0C // uzp1 v12.16b, v16.16b, v12.16b
+	WORD $0x4E0E1A4E // uzp1 v14.16b, v18.16b, v14.16b
+	WORD $0x6E276D8C // umin v12.16b, v12.16b, v7.16b
+	WORD $0x6E276DCE // umin v14.16b, v14.16b, v7.16b
+	ADD $128, R6
 	WORD $0x6F1C06D6 // ushr v22.8h, v22.8h, #4
 	WORD $0x6F1C06F7 // ushr v23.8h, v23.8h, #4
-	WORD $0x4E271ED6 // and v22.16b, v22.16b, v7.16b
-	WORD $0x4E271EF7 // and v23.16b, v23.16b, v7.16b
-	WORD $0x4EB61E52 // orr v18.16b, v18.16b, v22.16b
-	WORD $0x4EB71DEF // orr v15.16b, v15.16b, v23.16b
-	ADD $256, R6
-	WORD $0x6F1C1631 // usra v17.8h, v17.8h, #4
-	WORD $0x6F1C1610 // usra v16.8h, v16.8h, #4
-	WORD $0x6F1C1652 // usra v18.8h, v18.8h, #4
-	WORD $0x6F1C15EF // usra v15.8h, v15.8h, #4
-	WORD $0x4E121A31 // uzp1 v17.16b, v17.16b, v18.16b
-	WORD $0x4E0F1A0F // uzp1 v15.16b, v16.16b, v15.16b
-	WORD $0x4E4F3A30 // zip1 v16.8h, v17.8h, v15.8h
-	WORD $0x4E4F7A2F // zip2 v15.8h, v17.8h, v15.8h
-	FMOVQ 16(R1), F17
-	WORD $0x4EB1356B // cmgt v11.4s, v11.4s, v17.4s
-	WORD $0x4EB1358C // cmgt v12.4s, v12.4s, v17.4s
-	VMOV V11.B16, V17.B16
-	WORD $0x6E701CD1 // bsl v17.16b, v6.16b, v16.16b
-	VMOV V12.B16, V16.B16
-	WORD $0x6E6F1CD0 // bsl v16.16b, v6.16b, v15.16b
-	WORD $0x6E6E1D0B // bsl v11.16b, v8.16b, v14.16b
-	WORD $0x6E6D1D0C // bsl v12.16b, v8.16b, v13.16b
-	WORD $0x6F38062D // ushr v13.4s, v17.4s, #8
-	WORD $0x6F38060E // ushr v14.4s, v16.4s, #8
-	WORD $0x4F38556F // shl v15.4s, v11.4s, #24
-	WORD $0x4F385592 // shl v18.4s, v12.4s, #24
-	WORD $0x4EAF1DAD // orr v13.16b, v13.16b, v15.16b
+	WORD $0x4E261ED6 // and v22.16b, v22.16b, v6.16b
+	WORD $0x4E261EF7 // and v23.16b, v23.16b, v6.16b
+	WORD $0x4EB61D8C // orr v12.16b, v12.16b, v22.16b
+	WORD $0x4EB71DCE // orr v14.16b, v14.16b, v23.16b
+	WORD $0x6F3415EF // usra v15.4s, v15.4s, #12
+	WORD $0x6F341631 // usra v17.4s, v17.4s, #12
+	WORD $0x6F34158C // usra v12.4s, v12.4s, #12
+	WORD $0x6F3415CE // usra v14.4s, v14.4s, #12
+	WORD $0x4E4C19EC // uzp1 v12.8h, v15.8h, v12.8h
+	WORD $0x4E4E1A2E // uzp1 v14.8h, v17.8h, v14.8h
+	FMOVQ 288(R1), F13
+	WORD $0x4E0D018C // tbl v12.16b, {v12.16b}, v13.16b
+	WORD $0x4E0D01CD // tbl v13.16b, {v14.16b}, v13.16b
+	WORD $0x4E4D398E // zip1 v14.8h, v12.8h, v13.8h
+	WORD $0x4E4D798C // zip2 v12.8h, v12.8h, v13.8h
+	WORD $0x2F10A78D // uxtl v13.4s, v28.4h
+	WORD $0x6F10A79C // uxtl2 v28.4s, v28.8h
+	FMOVQ 304(R1), F15
+	WORD $0x6EAF8DB0 // cmeq v16.4s, v13.4s, v15.4s
+	WORD $0x6EAF8F8F // cmeq v15.4s, v28.4s, v15.4s
+	WORD $0x6E6E1CB0 // bsl v16.16b, v5.16b, v14.16b
+	WORD $0x6E6C1CAF // bsl v15.16b, v5.16b, v12.16b
+	WORD $0x6F38060C // ushr v12.4s, v16.4s, #8
+	WORD $0x6F3805EE // ushr v14.4s, v15.4s, #8
+	WORD $0x4F3855B1 // shl v17.4s, v13.4s, #24
+	WORD $0x4F385792 // shl v18.4s, v28.4s, #24
+	WORD $0x4EB11D8C // orr v12.16b, v12.16b, v17.16b
 	WORD $0x4EB21DCE // orr v14.16b, v14.16b, v18.16b
-	FMOVQ F13, 2(R4)
+	FMOVQ F12, 2(R4)
 	FMOVQ F14, 20(R4)
-	FMOVQ 624(R1), F13
-	WORD $0x4E0D0231 // tbl v17.16b, {v17.16b}, v13.16b
-	WORD $0x4E0D020D // tbl v13.16b, {v16.16b}, v13.16b
-	FMOVQ 640(R1), F14
-	WORD $0x4E0E016B // tbl v11.16b, {v11.16b}, v14.16b
-	WORD $0x4E0E018C // tbl v12.16b, {v12.16b}, v14.16b
-	WORD $0x4EAB1E2B // orr v11.16b, v17.16b, v11.16b
-	WORD $0x4EAC1DAC // orr v12.16b, v13.16b, v12.16b
-	FMOVQ F11, 0(R4)
+	FMOVQ 496(R1), F12
+	WORD $0x4E0C0210 // tbl v16.16b, {v16.16b}, v12.16b
+	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
+	FMOVQ 512(R1), F14
+	WORD $0x4E0E01AD // tbl v13.16b, {v13.16b}, v14.16b
+	WORD $0x4E0E038E // tbl v14.16b, {v28.16b}, v14.16b
+	WORD $0x4EAD1E0D // orr v13.16b, v16.16b, v13.16b
+	WORD $0x4EAE1D8C // orr v12.16b, v12.16b, v14.16b
+	FMOVQ F13, 0(R4)
 	FMOVQ F12, 18(R4)
 	ADD $36, R4
 	ADD $256, R3
@@ -2702,10 +3136,10 @@ loop2:
 TEXT ·decodeMX4G16NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 544(R1), F0
-	FMOVQ 560(R1), F1
-	FMOVQ 576(R1), F2
-	FMOVQ 592(R1), F3
+	FMOVQ 416(R1), F0
+	FMOVQ 432(R1), F1
+	FMOVQ 448(R1), F2
+	FMOVQ 464(R1), F3
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_aux(R0), R5
@@ -2795,14 +3229,14 @@ loop2:
 TEXT ·encodeMX4G32NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 0(R1), F0
-	FMOVQ 128(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 256(R1), F3
-	FMOVQ 272(R1), F4
-	FMOVQ 288(R1), F5
-	FMOVQ 304(R1), F6
-	FMOVQ 320(R1), F7
+	FMOVQ 32(R1), F0
+	FMOVQ 240(R1), F1
+	FMOVQ 256(R1), F2
+	FMOVQ 272(R1), F3
+	FMOVQ 96(R1), F4
+	FMOVQ 112(R1), F5
+	FMOVQ 128(R1), F6
+	FMOVQ 208(R1), F7
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
@@ -2822,324 +3256,452 @@ loop2:
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
 	FMOVQ 48(R3), F11
-	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
-	WORD $0x4E8B192D // uzp1 v13.4s, v9.4s, v11.4s
-	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
-	WORD $0x4E8B5929 // uzp2 v9.4s, v9.4s, v11.4s
-	WORD $0x4E48698A // trn2 v10.8h, v12.8h, v8.8h
-	WORD $0x4E4969AB // trn2 v11.8h, v13.8h, v9.8h
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4E201D08 // and v8.16b, v8.16b, v0.16b
-	WORD $0x4E201D29 // and v9.16b, v9.16b, v0.16b
-	WORD $0x4EA86588 // smax v8.4s, v12.4s, v8.4s
-	WORD $0x4EA965A9 // smax v9.4s, v13.4s, v9.4s
-	FMOVQ 64(R3), F12
-	FMOVQ 80(R3), F13
-	FMOVQ 96(R3), F14
-	FMOVQ 112(R3), F15
-	WORD $0x4E8E1990 // uzp1 v16.4s, v12.4s, v14.4s
-	WORD $0x4E8F19B1 // uzp1 v17.4s, v13.4s, v15.4s
-	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
-	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
-	WORD $0x4E4C6A0E // trn2 v14.8h, v16.8h, v12.8h
-	WORD $0x4E4D6A2F // trn2 v15.8h, v17.8h, v13.8h
-	WORD $0x4E201E10 // and v16.16b, v16.16b, v0.16b
-	WORD $0x4E201E31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4EAC660C // smax v12.4s, v16.4s, v12.4s
-	WORD $0x4EAD662D // smax v13.4s, v17.4s, v13.4s
-	WORD $0x4E8C1910 // uzp1 v16.4s, v8.4s, v12.4s
-	WORD $0x4E8D1931 // uzp1 v17.4s, v9.4s, v13.4s
-	WORD $0x4E8C5908 // uzp2 v8.4s, v8.4s, v12.4s
-	WORD $0x4E8D5929 // uzp2 v9.4s, v9.4s, v13.4s
-	WORD $0x4EA86608 // smax v8.4s, v16.4s, v8.4s
-	WORD $0x4EA96629 // smax v9.4s, v17.4s, v9.4s
-	FMOVQ 128(R3), F12
-	FMOVQ 144(R3), F13
+	WORD $0x4E4A6908 // trn2 v8.8h, v8.8h, v10.8h
+	WORD $0x4E4B6929 // trn2 v9.8h, v9.8h, v11.8h
+	FMOVQ 64(R3), F10
+	FMOVQ 80(R3), F11
+	FMOVQ 96(R3), F12
+	FMOVQ 112(R3), F13
+	WORD $0x4E4C694A // trn2 v10.8h, v10.8h, v12.8h
+	WORD $0x4E4D696B // trn2 v11.8h, v11.8h, v13.8h
+	WORD $0x4E0A590C // uzp2 v12.16b, v8.16b, v10.16b
+	WORD $0x4E0B592D // uzp2 v13.16b, v9.16b, v11.16b
+	WORD $0x4E688508 // add v8.8h, v8.8h, v8.8h
+	WORD $0x4E698529 // add v9.8h, v9.8h, v9.8h
+	WORD $0x4E6A854A // add v10.8h, v10.8h, v10.8h
+	WORD $0x4E6B856B // add v11.8h, v11.8h, v11.8h
+	FMOVQ 128(R3), F14
+	FMOVQ 144(R3), F15
 	FMOVQ 160(R3), F16
 	FMOVQ 176(R3), F17
-	WORD $0x4E901992 // uzp1 v18.4s, v12.4s, v16.4s
-	WORD $0x4E9119B3 // uzp1 v19.4s, v13.4s, v17.4s
-	WORD $0x4E90598C // uzp2 v12.4s, v12.4s, v16.4s
-	WORD $0x4E9159AD // uzp2 v13.4s, v13.4s, v17.4s
-	WORD $0x4E4C6A50 // trn2 v16.8h, v18.8h, v12.8h
-	WORD $0x4E4D6A71 // trn2 v17.8h, v19.8h, v13.8h
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4EAC664C // smax v12.4s, v18.4s, v12.4s
-	WORD $0x4EAD666D // smax v13.4s, v19.4s, v13.4s
-	FMOVQ 192(R3), F18
-	FMOVQ 208(R3), F19
-	FMOVQ 224(R3), F20
-	FMOVQ 240(R3), F21
-	WORD $0x4E941A56 // uzp1 v22.4s, v18.4s, v20.4s
-	WORD $0x4E951A77 // uzp1 v23.4s, v19.4s, v21.4s
-	WORD $0x4E945A52 // uzp2 v18.4s, v18.4s, v20.4s
-	WORD $0x4E955A73 // uzp2 v19.4s, v19.4s, v21.4s
-	WORD $0x4E526AD4 // trn2 v20.8h, v22.8h, v18.8h
-	WORD $0x4E536AF5 // trn2 v21.8h, v23.8h, v19.8h
-	WORD $0x4E201ED6 // and v22.16b, v22.16b, v0.16b
-	WORD $0x4E201EF7 // and v23.16b, v23.16b, v0.16b
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4EB266D2 // smax v18.4s, v22.4s, v18.4s
-	WORD $0x4EB366F3 // smax v19.4s, v23.4s, v19.4s
-	WORD $0x4E921996 // uzp1 v22.4s, v12.4s, v18.4s
-	WORD $0x4E9319B7 // uzp1 v23.4s, v13.4s, v19.4s
-	WORD $0x4E92598C // uzp2 v12.4s, v12.4s, v18.4s
-	WORD $0x4E9359AD // uzp2 v13.4s, v13.4s, v19.4s
-	WORD $0x4EAC66CC // smax v12.4s, v22.4s, v12.4s
-	WORD $0x4EAD66ED // smax v13.4s, v23.4s, v13.4s
-	WORD $0x4EA96508 // smax v8.4s, v8.4s, v9.4s
-	WORD $0x4EAD658C // smax v12.4s, v12.4s, v13.4s
-	FMOVQ 608(R1), F9
-	WORD $0x4E09010D // tbl v13.16b, {v8.16b}, v9.16b
-	WORD $0x4E090189 // tbl v9.16b, {v12.16b}, v9.16b
-	WORD $0x4EAD6508 // smax v8.4s, v8.4s, v13.4s
-	WORD $0x4EA96589 // smax v9.4s, v12.4s, v9.4s
-	FMOVQ 656(R1), F12
-	WORD $0x4E0C010D // tbl v13.16b, {v8.16b}, v12.16b
-	WORD $0x4E0C012C // tbl v12.16b, {v9.16b}, v12.16b
-	WORD $0x4EAD6508 // smax v8.4s, v8.4s, v13.4s
-	WORD $0x4EAC6529 // smax v9.4s, v9.4s, v12.4s
+	WORD $0x4E5069CE // trn2 v14.8h, v14.8h, v16.8h
+	WORD $0x4E5169EF // trn2 v15.8h, v15.8h, v17.8h
+	FMOVQ 192(R3), F16
+	FMOVQ 208(R3), F17
+	FMOVQ 224(R3), F18
+	FMOVQ 240(R3), F19
+	WORD $0x4E526A10 // trn2 v16.8h, v16.8h, v18.8h
+	WORD $0x4E536A31 // trn2 v17.8h, v17.8h, v19.8h
+	WORD $0x4E1059D2 // uzp2 v18.16b, v14.16b, v16.16b
+	WORD $0x4E1159F3 // uzp2 v19.16b, v15.16b, v17.16b
+	WORD $0x4E6E85CE // add v14.8h, v14.8h, v14.8h
+	WORD $0x4E6F85EF // add v15.8h, v15.8h, v15.8h
+	WORD $0x4E708610 // add v16.8h, v16.8h, v16.8h
+	WORD $0x4E718631 // add v17.8h, v17.8h, v17.8h
+	WORD $0x4E8A1914 // uzp1 v20.4s, v8.4s, v10.4s
+	WORD $0x4E8B1935 // uzp1 v21.4s, v9.4s, v11.4s
+	WORD $0x4E8A5916 // uzp2 v22.4s, v8.4s, v10.4s
+	WORD $0x4E8B5937 // uzp2 v23.4s, v9.4s, v11.4s
+	WORD $0x6E766694 // umax v20.8h, v20.8h, v22.8h
+	WORD $0x6E7766B5 // umax v21.8h, v21.8h, v23.8h
+	WORD $0x4E9019D6 // uzp1 v22.4s, v14.4s, v16.4s
+	WORD $0x4E9119F7 // uzp1 v23.4s, v15.4s, v17.4s
+	WORD $0x4E9059D8 // uzp2 v24.4s, v14.4s, v16.4s
+	WORD $0x4E9159F9 // uzp2 v25.4s, v15.4s, v17.4s
+	WORD $0x6E7866D6 // umax v22.8h, v22.8h, v24.8h
+	WORD $0x6E7966F7 // umax v23.8h, v23.8h, v25.8h
+	WORD $0x4E961A98 // uzp1 v24.4s, v20.4s, v22.4s
+	WORD $0x4E971AB9 // uzp1 v25.4s, v21.4s, v23.4s
+	WORD $0x4E965A94 // uzp2 v20.4s, v20.4s, v22.4s
+	WORD $0x4E975AB5 // uzp2 v21.4s, v21.4s, v23.4s
+	WORD $0x6E746714 // umax v20.8h, v24.8h, v20.8h
+	WORD $0x6E756735 // umax v21.8h, v25.8h, v21.8h
+	WORD $0x6E756696 // umax v22.8h, v20.8h, v21.8h
+	WORD $0x6E7466B4 // umax v20.8h, v21.8h, v20.8h
+	FMOVQ 480(R1), F21
+	WORD $0x4E1502D7 // tbl v23.16b, {v22.16b}, v21.16b
+	WORD $0x4E150295 // tbl v21.16b, {v20.16b}, v21.16b
+	WORD $0x6E7766D6 // umax v22.8h, v22.8h, v23.8h
+	WORD $0x6E756694 // umax v20.8h, v20.8h, v21.8h
+	FMOVQ 528(R1), F21
+	WORD $0x4E1502D7 // tbl v23.16b, {v22.16b}, v21.16b
+	WORD $0x4E150295 // tbl v21.16b, {v20.16b}, v21.16b
+	WORD $0x6E7766D6 // umax v22.8h, v22.8h, v23.8h
+	WORD $0x6E756694 // umax v20.8h, v20.8h, v21.8h
 	ADD $args_scaleAdd, R0, R2
-	VLD1R (R2), [V12.S4]
-	WORD $0x4EAC850D // add v13.4s, v8.4s, v12.4s
-	WORD $0x4EAC852C // add v12.4s, v9.4s, v12.4s
-	WORD $0x6F2905AD // ushr v13.4s, v13.4s, #23
-	WORD $0x6F29058C // ushr v12.4s, v12.4s, #23
-	FMOVQ 96(R1), F18
-	WORD $0x6E722DAD // uqsub v13.8h, v13.8h, v18.8h
-	WORD $0x6E722D8C // uqsub v12.8h, v12.8h, v18.8h
-	FMOVQ 112(R1), F18
-	WORD $0x6E726DAD // umin v13.8h, v13.8h, v18.8h
-	WORD $0x6E726D8C // umin v12.8h, v12.8h, v18.8h
-	WORD $0x4E0E5952 // uzp2 v18.16b, v10.16b, v14.16b
-	WORD $0x4E0F5973 // uzp2 v19.16b, v11.16b, v15.16b
-	WORD $0x4E145A16 // uzp2 v22.16b, v16.16b, v20.16b
-	WORD $0x4E155A37 // uzp2 v23.16b, v17.16b, v21.16b
-	WORD $0x4E211D4A // and v10.16b, v10.16b, v1.16b
-	WORD $0x4E211D6B // and v11.16b, v11.16b, v1.16b
-	WORD $0x4E211DCE // and v14.16b, v14.16b, v1.16b
-	WORD $0x4E211DEF // and v15.16b, v15.16b, v1.16b
-	WORD $0x4E211E10 // and v16.16b, v16.16b, v1.16b
-	WORD $0x4E211E31 // and v17.16b, v17.16b, v1.16b
-	WORD $0x4E211E94 // and v20.16b, v20.16b, v1.16b
-	WORD $0x4E211EB5 // and v21.16b, v21.16b, v1.16b
-	FMOVQ 144(R1), F24
-	WORD $0x4EB865B9 // smax v25.4s, v13.4s, v24.4s
-	WORD $0x4EB86598 // smax v24.4s, v12.4s, v24.4s
-	WORD $0x4F275739 // shl v25.4s, v25.4s, #7
-	WORD $0x4F275718 // shl v24.4s, v24.4s, #7
-	WORD $0x4F30573A // shl v26.4s, v25.4s, #16
-	WORD $0x4F30571B // shl v27.4s, v24.4s, #16
-	WORD $0x4EBA1F39 // orr v25.16b, v25.16b, v26.16b
-	WORD $0x4EBB1F18 // orr v24.16b, v24.16b, v27.16b
-	FMOVQ 160(R1), F26
-	WORD $0x6EBA8739 // sub v25.4s, v25.4s, v26.4s
-	WORD $0x6EBA8718 // sub v24.4s, v24.4s, v26.4s
-	WORD $0x4EA0851A // add v26.4s, v8.4s, v0.4s
-	WORD $0x4EA0853B // add v27.4s, v9.4s, v0.4s
-	FMOVQ 176(R1), F28
-	WORD $0x4EBA379A // cmgt v26.4s, v28.4s, v26.4s
-	WORD $0x4EBB379B // cmgt v27.4s, v28.4s, v27.4s
-	WORD $0x4EBB1F5A // orr v26.16b, v26.16b, v27.16b
-	WORD $0x6EBAA75A // umaxp v26.4s, v26.4s, v26.4s
-	FMOVD F26, R2
+	VLD1R (R2), [V21.S4]
+	WORD $0x6E750ED7 // uqadd v23.8h, v22.8h, v21.8h
+	WORD $0x6E750E95 // uqadd v21.8h, v20.8h, v21.8h
+	WORD $0x6F1806F8 // ushr v24.8h, v23.8h, #8
+	WORD $0x6F1806B9 // ushr v25.8h, v21.8h, #8
+	WORD $0x6E642F18 // uqsub v24.8h, v24.8h, v4.8h
+	WORD $0x6E642F39 // uqsub v25.8h, v25.8h, v4.8h
+	WORD $0x6E252EF7 // uqsub v23.16b, v23.16b, v5.16b
+	WORD $0x6E252EB5 // uqsub v21.16b, v21.16b, v5.16b
+	WORD $0x6E762CDA // uqsub v26.8h, v6.8h, v22.8h
+	WORD $0x6E742CDB // uqsub v27.8h, v6.8h, v20.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6E94 // umin v20.8h, v20.8h, v27.8h
+	WORD $0x4EB61EF7 // orr v23.16b, v23.16b, v22.16b
+	WORD $0x4EB41EB5 // orr v21.16b, v21.16b, v20.16b
+	WORD $0x4EB51EF5 // orr v21.16b, v23.16b, v21.16b
+	WORD $0x6EB5A6B5 // umaxp v21.4s, v21.4s, v21.4s
+	FMOVD F21, R2
 	CBZ R2, usual3
-	FMOVQ 192(R1), F26
-	WORD $0x6E7A0D5B // uqadd v27.8h, v10.8h, v26.8h
-	WORD $0x6E7A0D7A // uqadd v26.8h, v11.8h, v26.8h
-	WORD $0x6E6A0D5C // uqadd v28.8h, v10.8h, v10.8h
-	WORD $0x6E6B0D7D // uqadd v29.8h, v11.8h, v11.8h
-	FMOVQ 208(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	FMOVQ 224(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	WORD $0x6E620F9C // uqadd v28.8h, v28.8h, v2.8h
-	WORD $0x6E620FBD // uqadd v29.8h, v29.8h, v2.8h
+	FMOVQ 0(R3), F21
+	FMOVQ 16(R3), F23
+	WORD $0x4F3056B5 // shl v21.4s, v21.4s, #16
+	WORD $0x4F3056F7 // shl v23.4s, v23.4s, #16
+	FMOVQ 32(R3), F26
+	FMOVQ 48(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	WORD $0x4E5A6AB5 // trn2 v21.8h, v21.8h, v26.8h
+	WORD $0x4E5B6AF7 // trn2 v23.8h, v23.8h, v27.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V26.S4]
+	WORD $0x6E7A2EB5 // uqsub v21.8h, v21.8h, v26.8h
+	WORD $0x6E7A2EF7 // uqsub v23.8h, v23.8h, v26.8h
+	FMOVQ 144(R1), F26
+	WORD $0x6E7A6EB5 // umin v21.8h, v21.8h, v26.8h
+	WORD $0x6E7A6EF7 // umin v23.8h, v23.8h, v26.8h
+	WORD $0x4EB51D15 // orr v21.16b, v8.16b, v21.16b
+	WORD $0x4EB71D37 // orr v23.16b, v9.16b, v23.16b
+	FMOVQ 64(R3), F26
+	FMOVQ 80(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	FMOVQ 96(R3), F28
+	FMOVQ 112(R3), F29
+	WORD $0x4F30579C // shl v28.4s, v28.4s, #16
+	WORD $0x4F3057BD // shl v29.4s, v29.4s, #16
+	WORD $0x4E5C6B5A // trn2 v26.8h, v26.8h, v28.8h
+	WORD $0x4E5D6B7B // trn2 v27.8h, v27.8h, v29.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V28.S4]
+	WORD $0x6E7C2F5A // uqsub v26.8h, v26.8h, v28.8h
+	WORD $0x6E7C2F7B // uqsub v27.8h, v27.8h, v28.8h
+	FMOVQ 144(R1), F28
+	WORD $0x6E7C6F5A // umin v26.8h, v26.8h, v28.8h
 	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
-	WORD $0x6E7D6F5A // umin v26.8h, v26.8h, v29.8h
-	VMOV V27.B16, V10.B16
-	VMOV V26.B16, V11.B16
-	FMOVQ 192(R1), F26
-	WORD $0x6E7A0DDB // uqadd v27.8h, v14.8h, v26.8h
-	WORD $0x6E7A0DFA // uqadd v26.8h, v15.8h, v26.8h
-	WORD $0x6E6E0DDC // uqadd v28.8h, v14.8h, v14.8h
-	WORD $0x6E6F0DFD // uqadd v29.8h, v15.8h, v15.8h
-	FMOVQ 208(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	FMOVQ 224(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	WORD $0x6E620F9C // uqadd v28.8h, v28.8h, v2.8h
-	WORD $0x6E620FBD // uqadd v29.8h, v29.8h, v2.8h
+	WORD $0x4EBA1D5A // orr v26.16b, v10.16b, v26.16b
+	WORD $0x4EBB1D7B // orr v27.16b, v11.16b, v27.16b
+	WORD $0x4E9A1ABC // uzp1 v28.4s, v21.4s, v26.4s
+	WORD $0x4E9B1AFD // uzp1 v29.4s, v23.4s, v27.4s
+	WORD $0x4E9A5AB5 // uzp2 v21.4s, v21.4s, v26.4s
+	WORD $0x4E9B5AF7 // uzp2 v23.4s, v23.4s, v27.4s
+	WORD $0x6E756795 // umax v21.8h, v28.8h, v21.8h
+	WORD $0x6E7767B7 // umax v23.8h, v29.8h, v23.8h
+	FMOVQ 128(R3), F26
+	FMOVQ 144(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	FMOVQ 160(R3), F28
+	FMOVQ 176(R3), F29
+	WORD $0x4F30579C // shl v28.4s, v28.4s, #16
+	WORD $0x4F3057BD // shl v29.4s, v29.4s, #16
+	WORD $0x4E5C6B5A // trn2 v26.8h, v26.8h, v28.8h
+	WORD $0x4E5D6B7B // trn2 v27.8h, v27.8h, v29.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V28.S4]
+	WORD $0x6E7C2F5A // uqsub v26.8h, v26.8h, v28.8h
+	WORD $0x6E7C2F7B // uqsub v27.8h, v27.8h, v28.8h
+	FMOVQ 144(R1), F28
+	WORD $0x6E7C6F5A // umin v26.8h, v26.8h, v28.8h
 	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
-	WORD $0x6E7D6F5A // umin v26.8h, v26.8h, v29.8h
-	VMOV V27.B16, V14.B16
-	VMOV V26.B16, V15.B16
-	FMOVQ 192(R1), F26
-	WORD $0x6E7A0E1B // uqadd v27.8h, v16.8h, v26.8h
-	WORD $0x6E7A0E3A // uqadd v26.8h, v17.8h, v26.8h
-	WORD $0x6E700E1C // uqadd v28.8h, v16.8h, v16.8h
-	WORD $0x6E710E3D // uqadd v29.8h, v17.8h, v17.8h
-	FMOVQ 208(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	FMOVQ 224(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	WORD $0x6E620F9C // uqadd v28.8h, v28.8h, v2.8h
-	WORD $0x6E620FBD // uqadd v29.8h, v29.8h, v2.8h
+	WORD $0x4EBA1DDA // orr v26.16b, v14.16b, v26.16b
+	WORD $0x4EBB1DFB // orr v27.16b, v15.16b, v27.16b
+	FMOVQ 192(R3), F28
+	FMOVQ 208(R3), F29
+	WORD $0x4F30579C // shl v28.4s, v28.4s, #16
+	WORD $0x4F3057BD // shl v29.4s, v29.4s, #16
+	FMOVQ 224(R3), F30
+	FMOVQ 240(R3), F31
+	WORD $0x4F3057DE // shl v30.4s, v30.4s, #16
+	WORD $0x4F3057FF // shl v31.4s, v31.4s, #16
+	WORD $0x4E5E6B9C // trn2 v28.8h, v28.8h, v30.8h
+	WORD $0x4E5F6BBD // trn2 v29.8h, v29.8h, v31.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V30.S4]
+	WORD $0x6E7E2F9C // uqsub v28.8h, v28.8h, v30.8h
+	WORD $0x6E7E2FBD // uqsub v29.8h, v29.8h, v30.8h
+	FMOVQ 144(R1), F30
+	WORD $0x6E7E6F9C // umin v28.8h, v28.8h, v30.8h
+	WORD $0x6E7E6FBD // umin v29.8h, v29.8h, v30.8h
+	WORD $0x4EBC1E1C // orr v28.16b, v16.16b, v28.16b
+	WORD $0x4EBD1E3D // orr v29.16b, v17.16b, v29.16b
+	WORD $0x4E9C1B5E // uzp1 v30.4s, v26.4s, v28.4s
+	WORD $0x4E9D1B7F // uzp1 v31.4s, v27.4s, v29.4s
+	WORD $0x4E9C5B5A // uzp2 v26.4s, v26.4s, v28.4s
+	WORD $0x4E9D5B7B // uzp2 v27.4s, v27.4s, v29.4s
+	WORD $0x6E7A67DA // umax v26.8h, v30.8h, v26.8h
+	WORD $0x6E7B67FB // umax v27.8h, v31.8h, v27.8h
+	WORD $0x4E9A1ABC // uzp1 v28.4s, v21.4s, v26.4s
+	WORD $0x4E9B1AFD // uzp1 v29.4s, v23.4s, v27.4s
+	WORD $0x4E9A5AB5 // uzp2 v21.4s, v21.4s, v26.4s
+	WORD $0x4E9B5AF7 // uzp2 v23.4s, v23.4s, v27.4s
+	WORD $0x6E756795 // umax v21.8h, v28.8h, v21.8h
+	WORD $0x6E7767B7 // umax v23.8h, v29.8h, v23.8h
+	WORD $0x6E7766BA // umax v26.8h, v21.8h, v23.8h
+	WORD $0x6E7566F5 // umax v21.8h, v23.8h, v21.8h
+	FMOVQ 480(R1), F23
+	WORD $0x4E17035B // tbl v27.16b, {v26.16b}, v23.16b
+	WORD $0x4E1702B7 // tbl v23.16b, {v21.16b}, v23.16b
+	WORD $0x6E7B675A // umax v26.8h, v26.8h, v27.8h
+	WORD $0x6E7766B5 // umax v21.8h, v21.8h, v23.8h
+	FMOVQ 528(R1), F23
+	WORD $0x4E17035B // tbl v27.16b, {v26.16b}, v23.16b
+	WORD $0x4E1702B7 // tbl v23.16b, {v21.16b}, v23.16b
+	WORD $0x6E7B675A // umax v26.8h, v26.8h, v27.8h
+	WORD $0x6E7766B5 // umax v21.8h, v21.8h, v23.8h
+	ADD $args_scaleAdd, R0, R2
+	VLD1R (R2), [V23.S4]
+	WORD $0x6E770F5B // uqadd v27.8h, v26.8h, v23.8h
+	WORD $0x6E770EB7 // uqadd v23.8h, v21.8h, v23.8h
+	WORD $0x6F18077B // ushr v27.8h, v27.8h, #8
+	WORD $0x6F1806F7 // ushr v23.8h, v23.8h, #8
+	WORD $0x6E642F7B // uqsub v27.8h, v27.8h, v4.8h
+	WORD $0x6E642EF7 // uqsub v23.8h, v23.8h, v4.8h
+	FMOVQ 160(R1), F28
 	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
-	WORD $0x6E7D6F5A // umin v26.8h, v26.8h, v29.8h
-	VMOV V27.B16, V16.B16
-	VMOV V26.B16, V17.B16
-	FMOVQ 192(R1), F26
-	WORD $0x6E7A0E9B // uqadd v27.8h, v20.8h, v26.8h
-	WORD $0x6E7A0EBA // uqadd v26.8h, v21.8h, v26.8h
-	WORD $0x6E740E9C // uqadd v28.8h, v20.8h, v20.8h
-	WORD $0x6E750EBD // uqadd v29.8h, v21.8h, v21.8h
-	FMOVQ 208(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	FMOVQ 224(R1), F30
-	WORD $0x6E7E0F9F // uqadd v31.8h, v28.8h, v30.8h
-	WORD $0x6E7E0FBE // uqadd v30.8h, v29.8h, v30.8h
-	WORD $0x6E7F6F7B // umin v27.8h, v27.8h, v31.8h
-	WORD $0x6E7E6F5A // umin v26.8h, v26.8h, v30.8h
-	WORD $0x6E7C0F9C // uqadd v28.8h, v28.8h, v28.8h
-	WORD $0x6E7D0FBD // uqadd v29.8h, v29.8h, v29.8h
-	WORD $0x6E620F9C // uqadd v28.8h, v28.8h, v2.8h
-	WORD $0x6E620FBD // uqadd v29.8h, v29.8h, v2.8h
-	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
-	WORD $0x6E7D6F5A // umin v26.8h, v26.8h, v29.8h
-	VMOV V27.B16, V20.B16
-	VMOV V26.B16, V21.B16
-	WORD $0x4F2755BA // shl v26.4s, v13.4s, #7
-	WORD $0x4F27559B // shl v27.4s, v12.4s, #7
-	WORD $0x4F30575C // shl v28.4s, v26.4s, #16
-	WORD $0x4F30577D // shl v29.4s, v27.4s, #16
-	WORD $0x4EBC1F5A // orr v26.16b, v26.16b, v28.16b
-	WORD $0x4EBD1F7B // orr v27.16b, v27.16b, v29.16b
-	FMOVQ 240(R1), F28
-	WORD $0x4EBC875A // add v26.4s, v26.4s, v28.4s
-	WORD $0x4EBC877B // add v27.4s, v27.4s, v28.4s
-	VMOV V26.B16, V25.B16
-	VMOV V27.B16, V24.B16
+	WORD $0x6E7C6EF7 // umin v23.8h, v23.8h, v28.8h
+	WORD $0x6F18075A // ushr v26.8h, v26.8h, #8
+	WORD $0x6F1806B5 // ushr v21.8h, v21.8h, #8
+	FMOVQ 176(R1), F28
+	WORD $0x6E7C2F5A // uqsub v26.8h, v26.8h, v28.8h
+	WORD $0x6E7C2EB5 // uqsub v21.8h, v21.8h, v28.8h
+	FMOVQ 192(R1), F28
+	WORD $0x4EBC9F5A // mul v26.4s, v26.4s, v28.4s
+	WORD $0x4EBC9EB5 // mul v21.4s, v21.4s, v28.4s
+	WORD $0x4EBA877A // add v26.4s, v27.4s, v26.4s
+	WORD $0x4EB586F5 // add v21.4s, v23.4s, v21.4s
+	VMOV V26.B16, V24.B16
+	VMOV V21.B16, V25.B16
+	WORD $0x4EB41ED4 // orr v20.16b, v22.16b, v20.16b
+	WORD $0x6EB4A694 // umaxp v20.4s, v20.4s, v20.4s
+	FMOVD F20, R2
+	CBZ R2, usual4
+	FMOVQ 144(R1), F20
+	WORD $0x6E782E95 // uqsub v21.8h, v20.8h, v24.8h
+	WORD $0x6E792E94 // uqsub v20.8h, v20.8h, v25.8h
+	FMOVQ 144(R1), F22
+	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
+	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
+	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x6E680D16 // uqadd v22.8h, v8.8h, v8.8h
+	WORD $0x6E690D37 // uqadd v23.8h, v9.8h, v9.8h
+	WORD $0x4E0406BA // dup v26.4s, v21.s[0]
+	WORD $0x4E04069B // dup v27.4s, v20.s[0]
+	WORD $0x6E7A0D1A // uqadd v26.8h, v8.8h, v26.8h
+	WORD $0x6E7B0D3B // uqadd v27.8h, v9.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V8.B16
+	VMOV V23.B16, V9.B16
+	WORD $0x6E6A0D56 // uqadd v22.8h, v10.8h, v10.8h
+	WORD $0x6E6B0D77 // uqadd v23.8h, v11.8h, v11.8h
+	WORD $0x4E0C06BA // dup v26.4s, v21.s[1]
+	WORD $0x4E0C069B // dup v27.4s, v20.s[1]
+	WORD $0x6E7A0D5A // uqadd v26.8h, v10.8h, v26.8h
+	WORD $0x6E7B0D7B // uqadd v27.8h, v11.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V10.B16
+	VMOV V23.B16, V11.B16
+	WORD $0x6E6E0DD6 // uqadd v22.8h, v14.8h, v14.8h
+	WORD $0x6E6F0DF7 // uqadd v23.8h, v15.8h, v15.8h
+	WORD $0x4E1406BA // dup v26.4s, v21.s[2]
+	WORD $0x4E14069B // dup v27.4s, v20.s[2]
+	WORD $0x6E7A0DDA // uqadd v26.8h, v14.8h, v26.8h
+	WORD $0x6E7B0DFB // uqadd v27.8h, v15.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V14.B16
+	VMOV V23.B16, V15.B16
+	WORD $0x6E700E16 // uqadd v22.8h, v16.8h, v16.8h
+	WORD $0x6E710E37 // uqadd v23.8h, v17.8h, v17.8h
+	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x6E750E15 // uqadd v21.8h, v16.8h, v21.8h
+	WORD $0x6E740E34 // uqadd v20.8h, v17.8h, v20.8h
+	WORD $0x6E756ED5 // umin v21.8h, v22.8h, v21.8h
+	WORD $0x6E746EF4 // umin v20.8h, v23.8h, v20.8h
+	VMOV V21.B16, V16.B16
+	VMOV V20.B16, V17.B16
+	WORD $0x6E782C94 // uqsub v20.8h, v4.8h, v24.8h
+	WORD $0x6E792C95 // uqsub v21.8h, v4.8h, v25.8h
+	FMOVQ 144(R1), F22
+	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
+	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
+	WORD $0x6E680D16 // uqadd v22.8h, v8.8h, v8.8h
+	WORD $0x6E690D37 // uqadd v23.8h, v9.8h, v9.8h
+	WORD $0x4E04069A // dup v26.4s, v20.s[0]
+	WORD $0x4E0406BB // dup v27.4s, v21.s[0]
+	WORD $0x6E7A0D1A // uqadd v26.8h, v8.8h, v26.8h
+	WORD $0x6E7B0D3B // uqadd v27.8h, v9.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V8.B16
+	VMOV V23.B16, V9.B16
+	WORD $0x6E6A0D56 // uqadd v22.8h, v10.8h, v10.8h
+	WORD $0x6E6B0D77 // uqadd v23.8h, v11.8h, v11.8h
+	WORD $0x4E0C069A // dup v26.4s, v20.s[1]
+	WORD $0x4E0C06BB // dup v27.4s, v21.s[1]
+	WORD $0x6E7A0D5A // uqadd v26.8h, v10.8h, v26.8h
+	WORD $0x6E7B0D7B // uqadd v27.8h, v11.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V10.B16
+	VMOV V23.B16, V11.B16
+	WORD $0x6E6E0DD6 // uqadd v22.8h, v14.8h, v14.8h
+	WORD $0x6E6F0DF7 // uqadd v23.8h, v15.8h, v15.8h
+	WORD $0x4E14069A // dup v26.4s, v20.s[2]
+	WORD $0x4E1406BB // dup v27.4s, v21.s[2]
+	WORD $0x6E7A0DDA // uqadd v26.8h, v14.8h, v26.8h
+	WORD $0x6E7B0DFB // uqadd v27.8h, v15.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V14.B16
+	VMOV V23.B16, V15.B16
+	WORD $0x6E700E16 // uqadd v22.8h, v16.8h, v16.8h
+	WORD $0x6E710E37 // uqadd v23.8h, v17.8h, v17.8h
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
+	WORD $0x6E740E14 // uqadd v20.8h, v16.8h, v20.8h
+	WORD $0x6E750E35 // uqadd v21.8h, v17.8h, v21.8h
+	WORD $0x6E746ED4 // umin v20.8h, v22.8h, v20.8h
+	WORD $0x6E756EF5 // umin v21.8h, v23.8h, v21.8h
+	VMOV V20.B16, V16.B16
+	VMOV V21.B16, V17.B16
+	WORD $0x6E782CF4 // uqsub v20.8h, v7.8h, v24.8h
+	WORD $0x6E792CF5 // uqsub v21.8h, v7.8h, v25.8h
+	FMOVQ 144(R1), F22
+	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
+	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
+	WORD $0x6E680D16 // uqadd v22.8h, v8.8h, v8.8h
+	WORD $0x6E690D37 // uqadd v23.8h, v9.8h, v9.8h
+	WORD $0x4E04069A // dup v26.4s, v20.s[0]
+	WORD $0x4E0406BB // dup v27.4s, v21.s[0]
+	WORD $0x6E7A0D1A // uqadd v26.8h, v8.8h, v26.8h
+	WORD $0x6E7B0D3B // uqadd v27.8h, v9.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V8.B16
+	VMOV V23.B16, V9.B16
+	WORD $0x6E6A0D56 // uqadd v22.8h, v10.8h, v10.8h
+	WORD $0x6E6B0D77 // uqadd v23.8h, v11.8h, v11.8h
+	WORD $0x4E0C069A // dup v26.4s, v20.s[1]
+	WORD $0x4E0C06BB // dup v27.4s, v21.s[1]
+	WORD $0x6E7A0D5A // uqadd v26.8h, v10.8h, v26.8h
+	WORD $0x6E7B0D7B // uqadd v27.8h, v11.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V10.B16
+	VMOV V23.B16, V11.B16
+	WORD $0x6E6E0DD6 // uqadd v22.8h, v14.8h, v14.8h
+	WORD $0x6E6F0DF7 // uqadd v23.8h, v15.8h, v15.8h
+	WORD $0x4E14069A // dup v26.4s, v20.s[2]
+	WORD $0x4E1406BB // dup v27.4s, v21.s[2]
+	WORD $0x6E7A0DDA // uqadd v26.8h, v14.8h, v26.8h
+	WORD $0x6E7B0DFB // uqadd v27.8h, v15.8h, v27.8h
+	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
+	WORD $0x6E7B6EF7 // umin v23.8h, v23.8h, v27.8h
+	VMOV V22.B16, V14.B16
+	VMOV V23.B16, V15.B16
+	WORD $0x6E700E16 // uqadd v22.8h, v16.8h, v16.8h
+	WORD $0x6E710E37 // uqadd v23.8h, v17.8h, v17.8h
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
+	WORD $0x6E740E14 // uqadd v20.8h, v16.8h, v20.8h
+	WORD $0x6E750E35 // uqadd v21.8h, v17.8h, v21.8h
+	WORD $0x6E746ED4 // umin v20.8h, v22.8h, v20.8h
+	WORD $0x6E756EF5 // umin v21.8h, v23.8h, v21.8h
+	VMOV V20.B16, V16.B16
+	VMOV V21.B16, V17.B16
+usual4:
 usual3:
-	WORD $0x4E03033A // tbl v26.16b, {v25.16b}, v3.16b
-	WORD $0x6E7A2D4A // uqsub v10.8h, v10.8h, v26.8h
-	WORD $0x6E7A2D6B // uqsub v11.8h, v11.8h, v26.8h
-	WORD $0x6F1B054A // ushr v10.8h, v10.8h, #5
-	WORD $0x6F1B056B // ushr v11.8h, v11.8h, #5
-	WORD $0x4E040339 // tbl v25.16b, {v25.16b}, v4.16b
-	WORD $0x6E792DCE // uqsub v14.8h, v14.8h, v25.8h
-	WORD $0x6E792DEF // uqsub v15.8h, v15.8h, v25.8h
-	WORD $0x6F1B05CE // ushr v14.8h, v14.8h, #5
-	WORD $0x6F1B05EF // ushr v15.8h, v15.8h, #5
-	WORD $0x4E0E194A // uzp1 v10.16b, v10.16b, v14.16b
-	WORD $0x4E0F196B // uzp1 v11.16b, v11.16b, v15.16b
-	WORD $0x6E252D4E // uqsub v14.16b, v10.16b, v5.16b
-	WORD $0x6E252D6F // uqsub v15.16b, v11.16b, v5.16b
-	WORD $0x4E0E00CE // tbl v14.16b, {v6.16b}, v14.16b
-	WORD $0x4E0F00CF // tbl v15.16b, {v6.16b}, v15.16b
-	WORD $0x6E2A6DCA // umin v10.16b, v14.16b, v10.16b
-	WORD $0x6E2B6DEB // umin v11.16b, v15.16b, v11.16b
+	WORD $0x6E672F14 // uqsub v20.8h, v24.8h, v7.8h
+	WORD $0x6E672F39 // uqsub v25.8h, v25.8h, v7.8h
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x4F285739 // shl v25.4s, v25.4s, #8
+	FMOVQ 224(R1), F21
+	WORD $0x4EB51E94 // orr v20.16b, v20.16b, v21.16b
+	WORD $0x4EB51F35 // orr v21.16b, v25.16b, v21.16b
+	WORD $0x4E040696 // dup v22.4s, v20.s[0]
+	WORD $0x4E0406B7 // dup v23.4s, v21.s[0]
+	WORD $0x6E762D08 // uqsub v8.8h, v8.8h, v22.8h
+	WORD $0x6E772D29 // uqsub v9.8h, v9.8h, v23.8h
+	WORD $0x6F1A0508 // ushr v8.8h, v8.8h, #6
+	WORD $0x6F1A0529 // ushr v9.8h, v9.8h, #6
+	WORD $0x4E0C0696 // dup v22.4s, v20.s[1]
+	WORD $0x4E0C06B7 // dup v23.4s, v21.s[1]
+	WORD $0x6E762D4A // uqsub v10.8h, v10.8h, v22.8h
+	WORD $0x6E772D6B // uqsub v11.8h, v11.8h, v23.8h
+	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
+	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
+	WORD $0x4E0A1908 // uzp1 v8.16b, v8.16b, v10.16b
+	WORD $0x4E0B1929 // uzp1 v9.16b, v9.16b, v11.16b
+	WORD $0x6E212D0A // uqsub v10.16b, v8.16b, v1.16b
+	WORD $0x6E212D2B // uqsub v11.16b, v9.16b, v1.16b
+	WORD $0x4E0A004A // tbl v10.16b, {v2.16b}, v10.16b
+	WORD $0x4E0B004B // tbl v11.16b, {v2.16b}, v11.16b
+	WORD $0x6E286D48 // umin v8.16b, v10.16b, v8.16b
+	WORD $0x6E296D69 // umin v9.16b, v11.16b, v9.16b
+	WORD $0x6F1C058C // ushr v12.8h, v12.8h, #4
+	WORD $0x6F1C05AD // ushr v13.8h, v13.8h, #4
+	WORD $0x4E231D8C // and v12.16b, v12.16b, v3.16b
+	WORD $0x4E231DAD // and v13.16b, v13.16b, v3.16b
+	WORD $0x4EAC1D08 // orr v8.16b, v8.16b, v12.16b
+	WORD $0x4EAD1D29 // orr v9.16b, v9.16b, v13.16b
+	WORD $0x4E14068A // dup v10.4s, v20.s[2]
+	WORD $0x4E1406AB // dup v11.4s, v21.s[2]
+	WORD $0x6E6A2DCA // uqsub v10.8h, v14.8h, v10.8h
+	WORD $0x6E6B2DEB // uqsub v11.8h, v15.8h, v11.8h
+	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
+	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
+	WORD $0x6E742E10 // uqsub v16.8h, v16.8h, v20.8h
+	WORD $0x6E752E31 // uqsub v17.8h, v17.8h, v21.8h
+	WORD $0x6F1A0610 // ushr v16.8h, v16.8h, #6
+	WORD $0x6F1A0631 // ushr v17.8h, v17.8h, #6
+	WORD $0x4E10194A // uzp1 v10.16b, v10.16b, v16.16b
+	WORD $0x4E11196B // uzp1 v11.16b, v11.16b, v17.16b
+	WORD $0x6E212D4C // uqsub v12.16b, v10.16b, v1.16b
+	WORD $0x6E212D6D // uqsub v13.16b, v11.16b, v1.16b
+	WORD $0x4E0C004C // tbl v12.16b, {v2.16b}, v12.16b
+	WORD $0x4E0D004D // tbl v13.16b, {v2.16b}, v13.16b
+	WORD $0x6E2A6D8A // umin v10.16b, v12.16b, v10.16b
+	WORD $0x6E2B6DAB // umin v11.16b, v13.16b, v11.16b
 	WORD $0x6F1C0652 // ushr v18.8h, v18.8h, #4
 	WORD $0x6F1C0673 // ushr v19.8h, v19.8h, #4
-	WORD $0x4E271E52 // and v18.16b, v18.16b, v7.16b
-	WORD $0x4E271E73 // and v19.16b, v19.16b, v7.16b
+	WORD $0x4E231E52 // and v18.16b, v18.16b, v3.16b
+	WORD $0x4E231E73 // and v19.16b, v19.16b, v3.16b
 	WORD $0x4EB21D4A // orr v10.16b, v10.16b, v18.16b
 	WORD $0x4EB31D6B // orr v11.16b, v11.16b, v19.16b
-	WORD $0x4E03030E // tbl v14.16b, {v24.16b}, v3.16b
-	WORD $0x6E6E2E10 // uqsub v16.8h, v16.8h, v14.8h
-	WORD $0x6E6E2E2E // uqsub v14.8h, v17.8h, v14.8h
-	WORD $0x6F1B0610 // ushr v16.8h, v16.8h, #5
-	WORD $0x6F1B05CE // ushr v14.8h, v14.8h, #5
-	WORD $0x4E040318 // tbl v24.16b, {v24.16b}, v4.16b
-	WORD $0x6E782E94 // uqsub v20.8h, v20.8h, v24.8h
-	WORD $0x6E782EB5 // uqsub v21.8h, v21.8h, v24.8h
-	WORD $0x6F1B0694 // ushr v20.8h, v20.8h, #5
-	WORD $0x6F1B06B5 // ushr v21.8h, v21.8h, #5
-	WORD $0x4E141A10 // uzp1 v16.16b, v16.16b, v20.16b
-	WORD $0x4E1519CE // uzp1 v14.16b, v14.16b, v21.16b
-	WORD $0x6E252E0F // uqsub v15.16b, v16.16b, v5.16b
-	WORD $0x6E252DD1 // uqsub v17.16b, v14.16b, v5.16b
-	WORD $0x4E0F00CF // tbl v15.16b, {v6.16b}, v15.16b
-	WORD $0x4E1100D1 // tbl v17.16b, {v6.16b}, v17.16b
-	WORD $0x6E306DEF // umin v15.16b, v15.16b, v16.16b
-	WORD $0x6E2E6E2E // umin v14.16b, v17.16b, v14.16b
-	WORD $0x6F1C06D6 // ushr v22.8h, v22.8h, #4
-	WORD $0x6F1C06F7 // ushr v23.8h, v23.8h, #4
-	WORD $0x4E271ED6 // and v22.16b, v22.16b, v7.16b
-	WORD $0x4E271EF7 // and v23.16b, v23.16b, v7.16b
-	WORD $0x4EB61DEF // orr v15.16b, v15.16b, v22.16b
-	WORD $0x4EB71DCE // orr v14.16b, v14.16b, v23.16b
-	WORD $0x6F1C154A // usra v10.8h, v10.8h, #4
-	WORD $0x6F1C156B // usra v11.8h, v11.8h, #4
-	WORD $0x6F1C15EF // usra v15.8h, v15.8h, #4
-	WORD $0x6F1C15CE // usra v14.8h, v14.8h, #4
-	WORD $0x4E0F194A // uzp1 v10.16b, v10.16b, v15.16b
-	WORD $0x4E0E196B // uzp1 v11.16b, v11.16b, v14.16b
-	WORD $0x4E4B394E // zip1 v14.8h, v10.8h, v11.8h
-	WORD $0x4E4B794A // zip2 v10.8h, v10.8h, v11.8h
-	FMOVQ 16(R1), F11
-	WORD $0x4EAB3508 // cmgt v8.4s, v8.4s, v11.4s
-	WORD $0x4EAB3529 // cmgt v9.4s, v9.4s, v11.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x6E6E1C4B // bsl v11.16b, v2.16b, v14.16b
-	VMOV V9.B16, V14.B16
-	WORD $0x6E6A1C4E // bsl v14.16b, v2.16b, v10.16b
-	FMOVQ 336(R1), F10
-	WORD $0x6E6D1D48 // bsl v8.16b, v10.16b, v13.16b
-	FMOVQ 336(R1), F10
-	WORD $0x6E6C1D49 // bsl v9.16b, v10.16b, v12.16b
+	WORD $0x6F341508 // usra v8.4s, v8.4s, #12
+	WORD $0x6F341529 // usra v9.4s, v9.4s, #12
+	WORD $0x6F34154A // usra v10.4s, v10.4s, #12
+	WORD $0x6F34156B // usra v11.4s, v11.4s, #12
+	WORD $0x4E4A1908 // uzp1 v8.8h, v8.8h, v10.8h
+	WORD $0x4E4B1929 // uzp1 v9.8h, v9.8h, v11.8h
+	FMOVQ 288(R1), F10
+	WORD $0x4E0A0108 // tbl v8.16b, {v8.16b}, v10.16b
+	WORD $0x4E0A0129 // tbl v9.16b, {v9.16b}, v10.16b
+	WORD $0x4E49390A // zip1 v10.8h, v8.8h, v9.8h
+	WORD $0x4E497908 // zip2 v8.8h, v8.8h, v9.8h
+	WORD $0x2F10A709 // uxtl v9.4s, v24.4h
+	WORD $0x6F10A718 // uxtl2 v24.4s, v24.8h
+	FMOVQ 304(R1), F11
+	WORD $0x6EAB8D2C // cmeq v12.4s, v9.4s, v11.4s
+	WORD $0x6EAB8F0B // cmeq v11.4s, v24.4s, v11.4s
+	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
+	WORD $0x6E681C0B // bsl v11.16b, v0.16b, v8.16b
+	WORD $0x6F380588 // ushr v8.4s, v12.4s, #8
 	WORD $0x6F38056A // ushr v10.4s, v11.4s, #8
-	WORD $0x6F3805CC // ushr v12.4s, v14.4s, #8
-	WORD $0x4F385508 // shl v8.4s, v8.4s, #24
 	WORD $0x4F385529 // shl v9.4s, v9.4s, #24
-	WORD $0x4EA81D48 // orr v8.16b, v10.16b, v8.16b
-	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
+	WORD $0x4F385718 // shl v24.4s, v24.4s, #24
+	WORD $0x4EA91D08 // orr v8.16b, v8.16b, v9.16b
+	WORD $0x4EB81D4A // orr v10.16b, v10.16b, v24.16b
 	FMOVQ F8, 1(R4)
-	FMOVQ F9, 18(R4)
-	FMOVQ F11, 0(R4)
-	FMOVQ F14, 17(R4)
+	FMOVQ F10, 18(R4)
+	FMOVQ F12, 0(R4)
+	FMOVQ F11, 17(R4)
 	ADD $34, R4
 	ADD $256, R3
 	SUBS $1, R7
@@ -3154,22 +3716,23 @@ TEXT ·ditherMX4G32NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
 	FMOVQ 0(R1), F0
-	FMOVQ 400(R1), F1
-	FMOVQ 416(R1), F2
-	FMOVQ 448(R1), F3
-	FMOVQ 480(R1), F4
-	FMOVQ 496(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 320(R1), F7
-	FMOVQ 336(R1), F8
+	FMOVQ 352(R1), F1
+	FMOVQ 368(R1), F2
+	FMOVQ 384(R1), F3
+	FMOVQ 176(R1), F4
+	FMOVQ 32(R1), F5
+	FMOVQ 272(R1), F6
+	FMOVQ 400(R1), F7
+	FMOVQ 96(R1), F8
+	FMOVQ 112(R1), F9
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
 	MOVD args_aux(R0), R6
 	ADD $args_keyLow, R0, R2
-	VLD1R (R2), [V9.S4]
-	ADD $args_keyHigh, R0, R2
 	VLD1R (R2), [V10.S4]
+	ADD $args_keyHigh, R0, R2
+	VLD1R (R2), [V11.S4]
 	MOVD args_rows(R0), R7
 loop1:
 	MOVD args_count(R0), R8
@@ -3182,487 +3745,590 @@ loop2:
 	PRFM 128(R2), PLDL1KEEP
 	ADD R5, R3, R2
 	PRFM 192(R2), PLDL1KEEP
-	FMOVQ 0(R3), F11
-	FMOVQ 16(R3), F12
-	FMOVQ 32(R3), F13
-	FMOVQ 48(R3), F14
-	WORD $0x4E8D196F // uzp1 v15.4s, v11.4s, v13.4s
-	WORD $0x4E8E1990 // uzp1 v16.4s, v12.4s, v14.4s
-	WORD $0x4E8D596B // uzp2 v11.4s, v11.4s, v13.4s
-	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
-	WORD $0x4E201DEF // and v15.16b, v15.16b, v0.16b
-	WORD $0x4E201E10 // and v16.16b, v16.16b, v0.16b
-	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4EAB65EB // smax v11.4s, v15.4s, v11.4s
-	WORD $0x4EAC660C // smax v12.4s, v16.4s, v12.4s
-	FMOVQ 64(R3), F13
-	FMOVQ 80(R3), F14
-	FMOVQ 96(R3), F15
-	FMOVQ 112(R3), F16
-	WORD $0x4E8F19B1 // uzp1 v17.4s, v13.4s, v15.4s
-	WORD $0x4E9019D2 // uzp1 v18.4s, v14.4s, v16.4s
-	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
-	WORD $0x4E9059CE // uzp2 v14.4s, v14.4s, v16.4s
-	WORD $0x4E201E31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4E201DCE // and v14.16b, v14.16b, v0.16b
-	WORD $0x4EAD662D // smax v13.4s, v17.4s, v13.4s
-	WORD $0x4EAE664E // smax v14.4s, v18.4s, v14.4s
-	WORD $0x4E8D196F // uzp1 v15.4s, v11.4s, v13.4s
-	WORD $0x4E8E1990 // uzp1 v16.4s, v12.4s, v14.4s
-	WORD $0x4E8D596B // uzp2 v11.4s, v11.4s, v13.4s
-	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
-	WORD $0x4EAB65EB // smax v11.4s, v15.4s, v11.4s
-	WORD $0x4EAC660C // smax v12.4s, v16.4s, v12.4s
-	FMOVQ 128(R3), F13
-	FMOVQ 144(R3), F14
-	FMOVQ 160(R3), F15
-	FMOVQ 176(R3), F16
-	WORD $0x4E8F19B1 // uzp1 v17.4s, v13.4s, v15.4s
-	WORD $0x4E9019D2 // uzp1 v18.4s, v14.4s, v16.4s
-	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
-	WORD $0x4E9059CE // uzp2 v14.4s, v14.4s, v16.4s
-	WORD $0x4E201E31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4E201DCE // and v14.16b, v14.16b, v0.16b
-	WORD $0x4EAD662D // smax v13.4s, v17.4s, v13.4s
-	WORD $0x4EAE664E // smax v14.4s, v18.4s, v14.4s
-	FMOVQ 192(R3), F15
-	FMOVQ 208(R3), F16
-	FMOVQ 224(R3), F17
-	FMOVQ 240(R3), F18
-	WORD $0x4E9119F3 // uzp1 v19.4s, v15.4s, v17.4s
-	WORD $0x4E921A14 // uzp1 v20.4s, v16.4s, v18.4s
-	WORD $0x4E9159EF // uzp2 v15.4s, v15.4s, v17.4s
-	WORD $0x4E925A10 // uzp2 v16.4s, v16.4s, v18.4s
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	WORD $0x4E201DEF // and v15.16b, v15.16b, v0.16b
-	WORD $0x4E201E10 // and v16.16b, v16.16b, v0.16b
-	WORD $0x4EAF666F // smax v15.4s, v19.4s, v15.4s
-	WORD $0x4EB06690 // smax v16.4s, v20.4s, v16.4s
-	WORD $0x4E8F19B1 // uzp1 v17.4s, v13.4s, v15.4s
-	WORD $0x4E9019D2 // uzp1 v18.4s, v14.4s, v16.4s
-	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
-	WORD $0x4E9059CE // uzp2 v14.4s, v14.4s, v16.4s
-	WORD $0x4EAD662D // smax v13.4s, v17.4s, v13.4s
-	WORD $0x4EAE664E // smax v14.4s, v18.4s, v14.4s
-	WORD $0x4EAC656B // smax v11.4s, v11.4s, v12.4s
-	WORD $0x4EAE65AD // smax v13.4s, v13.4s, v14.4s
-	FMOVQ 608(R1), F12
-	WORD $0x4E0C016E // tbl v14.16b, {v11.16b}, v12.16b
-	WORD $0x4E0C01AC // tbl v12.16b, {v13.16b}, v12.16b
-	WORD $0x4EAE656B // smax v11.4s, v11.4s, v14.4s
-	WORD $0x4EAC65AC // smax v12.4s, v13.4s, v12.4s
-	FMOVQ 656(R1), F13
-	WORD $0x4E0D016E // tbl v14.16b, {v11.16b}, v13.16b
-	WORD $0x4E0D018D // tbl v13.16b, {v12.16b}, v13.16b
-	WORD $0x4EAE656B // smax v11.4s, v11.4s, v14.4s
-	WORD $0x4EAD658C // smax v12.4s, v12.4s, v13.4s
-	ADD $args_scaleAdd, R0, R2
-	VLD1R (R2), [V13.S4]
-	WORD $0x4EAD856E // add v14.4s, v11.4s, v13.4s
-	WORD $0x4EAD858D // add v13.4s, v12.4s, v13.4s
-	WORD $0x6F2905CE // ushr v14.4s, v14.4s, #23
-	WORD $0x6F2905AD // ushr v13.4s, v13.4s, #23
-	FMOVQ 96(R1), F15
-	WORD $0x6E6F2DCE // uqsub v14.8h, v14.8h, v15.8h
-	WORD $0x6E6F2DAD // uqsub v13.8h, v13.8h, v15.8h
-	FMOVQ 112(R1), F15
-	WORD $0x6E6F6DCE // umin v14.8h, v14.8h, v15.8h
-	WORD $0x6E6F6DAD // umin v13.8h, v13.8h, v15.8h
-	FMOVQ 384(R1), F15
-	WORD $0x6EAE85F0 // sub v16.4s, v15.4s, v14.4s
-	WORD $0x6EAD85EF // sub v15.4s, v15.4s, v13.4s
-	WORD $0x4F375610 // shl v16.4s, v16.4s, #23
-	WORD $0x4F3755EF // shl v15.4s, v15.4s, #23
-	FMOVQ 0(R3), F17
-	FMOVQ 16(R3), F18
-	FMOVQ 32(R3), F19
-	FMOVQ 48(R3), F20
-	WORD $0x4E535A35 // uzp2 v21.8h, v17.8h, v19.8h
-	WORD $0x4E545A56 // uzp2 v22.8h, v18.8h, v20.8h
-	FMOVQ 0(R6), F23
-	FMOVQ 16(R6), F24
-	WORD $0x4EA986F7 // add v23.4s, v23.4s, v9.4s
-	WORD $0x4EA98718 // add v24.4s, v24.4s, v9.4s
-	WORD $0x6F3006F9 // ushr v25.4s, v23.4s, #16
-	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
-	WORD $0x6E391EF7 // eor v23.16b, v23.16b, v25.16b
-	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
-	WORD $0x4EA19EF7 // mul v23.4s, v23.4s, v1.4s
-	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
-	WORD $0x6F3106F9 // ushr v25.4s, v23.4s, #15
-	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
-	WORD $0x6E2A1EF7 // eor v23.16b, v23.16b, v10.16b
-	WORD $0x6E2A1F18 // eor v24.16b, v24.16b, v10.16b
-	WORD $0x6E371F37 // eor v23.16b, v25.16b, v23.16b
-	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
-	WORD $0x4EA29EF7 // mul v23.4s, v23.4s, v2.4s
-	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
-	WORD $0x4E201E31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	FMOVQ 432(R1), F25
-	WORD $0x4E190219 // tbl v25.16b, {v16.16b}, v25.16b
-	WORD $0x6E39DE31 // fmul v17.4s, v17.4s, v25.4s
-	WORD $0x6E39DE52 // fmul v18.4s, v18.4s, v25.4s
-	WORD $0x4E23D639 // fadd v25.4s, v17.4s, v3.4s
-	WORD $0x4E23D65A // fadd v26.4s, v18.4s, v3.4s
-	WORD $0x4E31D631 // fadd v17.4s, v17.4s, v17.4s
-	WORD $0x4E32D652 // fadd v18.4s, v18.4s, v18.4s
-	WORD $0x4EB16731 // smax v17.4s, v25.4s, v17.4s
-	WORD $0x4EB26752 // smax v18.4s, v26.4s, v18.4s
-	WORD $0x6F3606F7 // ushr v23.4s, v23.4s, #10
-	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
-	WORD $0x4EB78631 // add v17.4s, v17.4s, v23.4s
-	WORD $0x4EB88652 // add v18.4s, v18.4s, v24.4s
-	WORD $0x6F2A0631 // ushr v17.4s, v17.4s, #22
-	WORD $0x6F2A0652 // ushr v18.4s, v18.4s, #22
-	FMOVQ 32(R6), F23
-	FMOVQ 48(R6), F24
-	WORD $0x4EA986F7 // add v23.4s, v23.4s, v9.4s
-	WORD $0x4EA98718 // add v24.4s, v24.4s, v9.4s
-	WORD $0x6F3006F9 // ushr v25.4s, v23.4s, #16
-	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
-	WORD $0x6E391EF7 // eor v23.16b, v23.16b, v25.16b
-	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
-	WORD $0x4EA19EF7 // mul v23.4s, v23.4s, v1.4s
-	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
-	WORD $0x6F3106F9 // ushr v25.4s, v23.4s, #15
-	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
-	WORD $0x6E2A1EF7 // eor v23.16b, v23.16b, v10.16b
-	WORD $0x6E2A1F18 // eor v24.16b, v24.16b, v10.16b
-	WORD $0x6E371F37 // eor v23.16b, v25.16b, v23.16b
-	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
-	WORD $0x4EA29EF7 // mul v23.4s, v23.4s, v2.4s
-	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	FMOVQ 464(R1), F25
-	WORD $0x4E190219 // tbl v25.16b, {v16.16b}, v25.16b
-	WORD $0x6E39DE73 // fmul v19.4s, v19.4s, v25.4s
-	WORD $0x6E39DE94 // fmul v20.4s, v20.4s, v25.4s
-	WORD $0x4E23D679 // fadd v25.4s, v19.4s, v3.4s
-	WORD $0x4E23D69A // fadd v26.4s, v20.4s, v3.4s
-	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
-	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
-	WORD $0x4EB36733 // smax v19.4s, v25.4s, v19.4s
-	WORD $0x4EB46754 // smax v20.4s, v26.4s, v20.4s
-	WORD $0x6F3606F7 // ushr v23.4s, v23.4s, #10
-	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
-	WORD $0x4EB78673 // add v19.4s, v19.4s, v23.4s
-	WORD $0x4EB88694 // add v20.4s, v20.4s, v24.4s
-	WORD $0x6F2A0673 // ushr v19.4s, v19.4s, #22
-	WORD $0x6F2A0694 // ushr v20.4s, v20.4s, #22
-	WORD $0x4E531A31 // uzp1 v17.8h, v17.8h, v19.8h
-	WORD $0x4E541A52 // uzp1 v18.8h, v18.8h, v20.8h
-	WORD $0x6E642E31 // uqsub v17.8h, v17.8h, v4.8h
-	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
-	WORD $0x6E656E31 // umin v17.8h, v17.8h, v5.8h
-	WORD $0x6E656E52 // umin v18.8h, v18.8h, v5.8h
-	FMOVQ 64(R3), F19
-	FMOVQ 80(R3), F20
-	FMOVQ 96(R3), F23
-	FMOVQ 112(R3), F24
-	WORD $0x4E575A79 // uzp2 v25.8h, v19.8h, v23.8h
-	WORD $0x4E585A9A // uzp2 v26.8h, v20.8h, v24.8h
-	FMOVQ 64(R6), F27
-	FMOVQ 80(R6), F28
-	WORD $0x4EA9877B // add v27.4s, v27.4s, v9.4s
-	WORD $0x4EA9879C // add v28.4s, v28.4s, v9.4s
-	WORD $0x6F30077D // ushr v29.4s, v27.4s, #16
-	WORD $0x6F30079E // ushr v30.4s, v28.4s, #16
-	WORD $0x6E3D1F7B // eor v27.16b, v27.16b, v29.16b
-	WORD $0x6E3E1F9C // eor v28.16b, v28.16b, v30.16b
-	WORD $0x4EA19F7B // mul v27.4s, v27.4s, v1.4s
-	WORD $0x4EA19F9C // mul v28.4s, v28.4s, v1.4s
-	WORD $0x6F31077D // ushr v29.4s, v27.4s, #15
-	WORD $0x6F31079E // ushr v30.4s, v28.4s, #15
-	WORD $0x6E2A1F7B // eor v27.16b, v27.16b, v10.16b
-	WORD $0x6E2A1F9C // eor v28.16b, v28.16b, v10.16b
-	WORD $0x6E3B1FBB // eor v27.16b, v29.16b, v27.16b
-	WORD $0x6E3C1FDC // eor v28.16b, v30.16b, v28.16b
-	WORD $0x4EA29F7B // mul v27.4s, v27.4s, v2.4s
-	WORD $0x4EA29F9C // mul v28.4s, v28.4s, v2.4s
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	FMOVQ 512(R1), F29
-	WORD $0x4E1D021D // tbl v29.16b, {v16.16b}, v29.16b
-	WORD $0x6E3DDE73 // fmul v19.4s, v19.4s, v29.4s
-	WORD $0x6E3DDE94 // fmul v20.4s, v20.4s, v29.4s
-	WORD $0x4E23D67D // fadd v29.4s, v19.4s, v3.4s
-	WORD $0x4E23D69E // fadd v30.4s, v20.4s, v3.4s
-	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
-	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
-	WORD $0x4EB367B3 // smax v19.4s, v29.4s, v19.4s
-	WORD $0x4EB467D4 // smax v20.4s, v30.4s, v20.4s
-	WORD $0x6F36077B // ushr v27.4s, v27.4s, #10
-	WORD $0x6F36079C // ushr v28.4s, v28.4s, #10
-	WORD $0x4EBB8673 // add v19.4s, v19.4s, v27.4s
-	WORD $0x4EBC8694 // add v20.4s, v20.4s, v28.4s
-	WORD $0x6F2A0673 // ushr v19.4s, v19.4s, #22
-	WORD $0x6F2A0694 // ushr v20.4s, v20.4s, #22
-	FMOVQ 96(R6), F27
-	FMOVQ 112(R6), F28
-	WORD $0x4EA9877B // add v27.4s, v27.4s, v9.4s
-	WORD $0x4EA9879C // add v28.4s, v28.4s, v9.4s
-	WORD $0x6F30077D // ushr v29.4s, v27.4s, #16
-	WORD $0x6F30079E // ushr v30.4s, v28.4s, #16
-	WORD $0x6E3D1F7B // eor v27.16b, v27.16b, v29.16b
-	WORD $0x6E3E1F9C // eor v28.16b, v28.16b, v30.16b
-	WORD $0x4EA19F7B // mul v27.4s, v27.4s, v1.4s
-	WORD $0x4EA19F9C // mul v28.4s, v28.4s, v1.4s
-	WORD $0x6F31077D // ushr v29.4s, v27.4s, #15
-	WORD $0x6F31079E // ushr v30.4s, v28.4s, #15
-	WORD $0x6E2A1F7B // eor v27.16b, v27.16b, v10.16b
-	WORD $0x6E2A1F9C // eor v28.16b, v28.16b, v10.16b
-	WORD $0x6E3B1FBB // eor v27.16b, v29.16b, v27.16b
-	WORD $0x6E3C1FDC // eor v28.16b, v30.16b, v28.16b
-	WORD $0x4EA29F7B // mul v27.4s, v27.4s, v2.4s
-	WORD $0x4EA29F9C // mul v28.4s, v28.4s, v2.4s
-	WORD $0x4E201EF7 // and v23.16b, v23.16b, v0.16b
-	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
-	FMOVQ 528(R1), F29
-	WORD $0x4E1D0210 // tbl v16.16b, {v16.16b}, v29.16b
-	WORD $0x6E30DEF7 // fmul v23.4s, v23.4s, v16.4s
-	WORD $0x6E30DF10 // fmul v16.4s, v24.4s, v16.4s
-	WORD $0x4E23D6F8 // fadd v24.4s, v23.4s, v3.4s
-	WORD $0x4E23D61D // fadd v29.4s, v16.4s, v3.4s
-	WORD $0x4E37D6F7 // fadd v23.4s, v23.4s, v23.4s
-	WORD $0x4E30D610 // fadd v16.4s, v16.4s, v16.4s
-	WORD $0x4EB76717 // smax v23.4s, v24.4s, v23.4s
-	WORD $0x4EB067B0 // smax v16.4s, v29.4s, v16.4s
-	WORD $0x6F36077B // ushr v27.4s, v27.4s, #10
-	WORD $0x6F36079C // ushr v28.4s, v28.4s, #10
-	WORD $0x4EBB86F7 // add v23.4s, v23.4s, v27.4s
-	WORD $0x4EBC8610 // add v16.4s, v16.4s, v28.4s
-	WORD $0x6F2A06F7 // ushr v23.4s, v23.4s, #22
-	WORD $0x6F2A0610 // ushr v16.4s, v16.4s, #22
-	WORD $0x4E571A73 // uzp1 v19.8h, v19.8h, v23.8h
-	WORD $0x4E501A90 // uzp1 v16.8h, v20.8h, v16.8h
-	WORD $0x6E642E73 // uqsub v19.8h, v19.8h, v4.8h
-	WORD $0x6E642E10 // uqsub v16.8h, v16.8h, v4.8h
-	WORD $0x6E656E73 // umin v19.8h, v19.8h, v5.8h
-	WORD $0x6E656E10 // umin v16.8h, v16.8h, v5.8h
-	WORD $0x4E131A31 // uzp1 v17.16b, v17.16b, v19.16b
-	WORD $0x4E101A50 // uzp1 v16.16b, v18.16b, v16.16b
-	WORD $0x4E195AB5 // uzp2 v21.16b, v21.16b, v25.16b
-	WORD $0x4E1A5AD6 // uzp2 v22.16b, v22.16b, v26.16b
-	WORD $0x6F1C06B5 // ushr v21.8h, v21.8h, #4
-	WORD $0x6F1C06D6 // ushr v22.8h, v22.8h, #4
-	WORD $0x4E271EB5 // and v21.16b, v21.16b, v7.16b
-	WORD $0x4E271ED6 // and v22.16b, v22.16b, v7.16b
-	WORD $0x4EB51E31 // orr v17.16b, v17.16b, v21.16b
-	WORD $0x4EB61E10 // orr v16.16b, v16.16b, v22.16b
+	FMOVQ 0(R3), F12
+	FMOVQ 16(R3), F13
+	FMOVQ 32(R3), F14
+	FMOVQ 48(R3), F15
+	WORD $0x4E4E698C // trn2 v12.8h, v12.8h, v14.8h
+	WORD $0x4E4F69AD // trn2 v13.8h, v13.8h, v15.8h
+	FMOVQ 64(R3), F14
+	FMOVQ 80(R3), F15
+	FMOVQ 96(R3), F16
+	FMOVQ 112(R3), F17
+	WORD $0x4E5069CE // trn2 v14.8h, v14.8h, v16.8h
+	WORD $0x4E5169EF // trn2 v15.8h, v15.8h, v17.8h
+	WORD $0x4E0E5990 // uzp2 v16.16b, v12.16b, v14.16b
+	WORD $0x4E0F59B1 // uzp2 v17.16b, v13.16b, v15.16b
+	WORD $0x4E6C858C // add v12.8h, v12.8h, v12.8h
+	WORD $0x4E6D85AD // add v13.8h, v13.8h, v13.8h
+	WORD $0x4E6E85CE // add v14.8h, v14.8h, v14.8h
+	WORD $0x4E6F85EF // add v15.8h, v15.8h, v15.8h
 	FMOVQ 128(R3), F18
 	FMOVQ 144(R3), F19
 	FMOVQ 160(R3), F20
 	FMOVQ 176(R3), F21
-	WORD $0x4E545A56 // uzp2 v22.8h, v18.8h, v20.8h
-	WORD $0x4E555A77 // uzp2 v23.8h, v19.8h, v21.8h
-	FMOVQ 128(R6), F24
-	FMOVQ 144(R6), F25
-	WORD $0x4EA98718 // add v24.4s, v24.4s, v9.4s
-	WORD $0x4EA98739 // add v25.4s, v25.4s, v9.4s
-	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
-	WORD $0x6F30073B // ushr v27.4s, v25.4s, #16
-	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
-	WORD $0x6E3B1F39 // eor v25.16b, v25.16b, v27.16b
-	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
-	WORD $0x4EA19F39 // mul v25.4s, v25.4s, v1.4s
-	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
-	WORD $0x6F31073B // ushr v27.4s, v25.4s, #15
-	WORD $0x6E2A1F18 // eor v24.16b, v24.16b, v10.16b
-	WORD $0x6E2A1F39 // eor v25.16b, v25.16b, v10.16b
-	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
-	WORD $0x6E391F79 // eor v25.16b, v27.16b, v25.16b
-	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
-	WORD $0x4EA29F39 // mul v25.4s, v25.4s, v2.4s
-	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
-	FMOVQ 432(R1), F26
-	WORD $0x4E1A01FA // tbl v26.16b, {v15.16b}, v26.16b
-	WORD $0x6E3ADE52 // fmul v18.4s, v18.4s, v26.4s
-	WORD $0x6E3ADE73 // fmul v19.4s, v19.4s, v26.4s
-	WORD $0x4E23D65A // fadd v26.4s, v18.4s, v3.4s
-	WORD $0x4E23D67B // fadd v27.4s, v19.4s, v3.4s
-	WORD $0x4E32D652 // fadd v18.4s, v18.4s, v18.4s
-	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
-	WORD $0x4EB26752 // smax v18.4s, v26.4s, v18.4s
-	WORD $0x4EB36773 // smax v19.4s, v27.4s, v19.4s
-	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
-	WORD $0x6F360739 // ushr v25.4s, v25.4s, #10
-	WORD $0x4EB88652 // add v18.4s, v18.4s, v24.4s
-	WORD $0x4EB98673 // add v19.4s, v19.4s, v25.4s
-	WORD $0x6F2A0652 // ushr v18.4s, v18.4s, #22
-	WORD $0x6F2A0673 // ushr v19.4s, v19.4s, #22
-	FMOVQ 160(R6), F24
-	FMOVQ 176(R6), F25
-	WORD $0x4EA98718 // add v24.4s, v24.4s, v9.4s
-	WORD $0x4EA98739 // add v25.4s, v25.4s, v9.4s
-	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
-	WORD $0x6F30073B // ushr v27.4s, v25.4s, #16
-	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
-	WORD $0x6E3B1F39 // eor v25.16b, v25.16b, v27.16b
-	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
-	WORD $0x4EA19F39 // mul v25.4s, v25.4s, v1.4s
-	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
-	WORD $0x6F31073B // ushr v27.4s, v25.4s, #15
-	WORD $0x6E2A1F18 // eor v24.16b, v24.16b, v10.16b
-	WORD $0x6E2A1F39 // eor v25.16b, v25.16b, v10.16b
-	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
-	WORD $0x6E391F79 // eor v25.16b, v27.16b, v25.16b
-	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
-	WORD $0x4EA29F39 // mul v25.4s, v25.4s, v2.4s
-	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
-	FMOVQ 464(R1), F26
-	WORD $0x4E1A01FA // tbl v26.16b, {v15.16b}, v26.16b
-	WORD $0x6E3ADE94 // fmul v20.4s, v20.4s, v26.4s
-	WORD $0x6E3ADEB5 // fmul v21.4s, v21.4s, v26.4s
-	WORD $0x4E23D69A // fadd v26.4s, v20.4s, v3.4s
-	WORD $0x4E23D6BB // fadd v27.4s, v21.4s, v3.4s
-	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
-	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
-	WORD $0x4EB46754 // smax v20.4s, v26.4s, v20.4s
-	WORD $0x4EB56775 // smax v21.4s, v27.4s, v21.4s
-	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
-	WORD $0x6F360739 // ushr v25.4s, v25.4s, #10
-	WORD $0x4EB88694 // add v20.4s, v20.4s, v24.4s
-	WORD $0x4EB986B5 // add v21.4s, v21.4s, v25.4s
-	WORD $0x6F2A0694 // ushr v20.4s, v20.4s, #22
-	WORD $0x6F2A06B5 // ushr v21.4s, v21.4s, #22
-	WORD $0x4E541A52 // uzp1 v18.8h, v18.8h, v20.8h
-	WORD $0x4E551A73 // uzp1 v19.8h, v19.8h, v21.8h
-	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
-	WORD $0x6E642E73 // uqsub v19.8h, v19.8h, v4.8h
-	WORD $0x6E656E52 // umin v18.8h, v18.8h, v5.8h
-	WORD $0x6E656E73 // umin v19.8h, v19.8h, v5.8h
+	WORD $0x4E546A52 // trn2 v18.8h, v18.8h, v20.8h
+	WORD $0x4E556A73 // trn2 v19.8h, v19.8h, v21.8h
 	FMOVQ 192(R3), F20
 	FMOVQ 208(R3), F21
+	FMOVQ 224(R3), F22
+	FMOVQ 240(R3), F23
+	WORD $0x4E566A94 // trn2 v20.8h, v20.8h, v22.8h
+	WORD $0x4E576AB5 // trn2 v21.8h, v21.8h, v23.8h
+	WORD $0x4E145A56 // uzp2 v22.16b, v18.16b, v20.16b
+	WORD $0x4E155A77 // uzp2 v23.16b, v19.16b, v21.16b
+	WORD $0x4E728652 // add v18.8h, v18.8h, v18.8h
+	WORD $0x4E738673 // add v19.8h, v19.8h, v19.8h
+	WORD $0x4E748694 // add v20.8h, v20.8h, v20.8h
+	WORD $0x4E7586B5 // add v21.8h, v21.8h, v21.8h
+	WORD $0x4E8E1998 // uzp1 v24.4s, v12.4s, v14.4s
+	WORD $0x4E8F19B9 // uzp1 v25.4s, v13.4s, v15.4s
+	WORD $0x4E8E599A // uzp2 v26.4s, v12.4s, v14.4s
+	WORD $0x4E8F59BB // uzp2 v27.4s, v13.4s, v15.4s
+	WORD $0x6E7A6718 // umax v24.8h, v24.8h, v26.8h
+	WORD $0x6E7B6739 // umax v25.8h, v25.8h, v27.8h
+	WORD $0x4E941A5A // uzp1 v26.4s, v18.4s, v20.4s
+	WORD $0x4E951A7B // uzp1 v27.4s, v19.4s, v21.4s
+	WORD $0x4E945A5C // uzp2 v28.4s, v18.4s, v20.4s
+	WORD $0x4E955A7D // uzp2 v29.4s, v19.4s, v21.4s
+	WORD $0x6E7C675A // umax v26.8h, v26.8h, v28.8h
+	WORD $0x6E7D677B // umax v27.8h, v27.8h, v29.8h
+	WORD $0x4E9A1B1C // uzp1 v28.4s, v24.4s, v26.4s
+	WORD $0x4E9B1B3D // uzp1 v29.4s, v25.4s, v27.4s
+	WORD $0x4E9A5B18 // uzp2 v24.4s, v24.4s, v26.4s
+	WORD $0x4E9B5B39 // uzp2 v25.4s, v25.4s, v27.4s
+	WORD $0x6E786798 // umax v24.8h, v28.8h, v24.8h
+	WORD $0x6E7967B9 // umax v25.8h, v29.8h, v25.8h
+	WORD $0x6E79671A // umax v26.8h, v24.8h, v25.8h
+	WORD $0x6E786738 // umax v24.8h, v25.8h, v24.8h
+	FMOVQ 480(R1), F25
+	WORD $0x4E19035B // tbl v27.16b, {v26.16b}, v25.16b
+	WORD $0x4E190319 // tbl v25.16b, {v24.16b}, v25.16b
+	WORD $0x6E7B675A // umax v26.8h, v26.8h, v27.8h
+	WORD $0x6E796718 // umax v24.8h, v24.8h, v25.8h
+	FMOVQ 528(R1), F25
+	WORD $0x4E19035B // tbl v27.16b, {v26.16b}, v25.16b
+	WORD $0x4E190319 // tbl v25.16b, {v24.16b}, v25.16b
+	WORD $0x6E7B675A // umax v26.8h, v26.8h, v27.8h
+	WORD $0x6E796718 // umax v24.8h, v24.8h, v25.8h
+	ADD $args_scaleAdd, R0, R2
+	VLD1R (R2), [V25.S4]
+	WORD $0x6E790F5B // uqadd v27.8h, v26.8h, v25.8h
+	WORD $0x6E790F19 // uqadd v25.8h, v24.8h, v25.8h
+	WORD $0x6F18077C // ushr v28.8h, v27.8h, #8
+	WORD $0x6F18073D // ushr v29.8h, v25.8h, #8
+	WORD $0x6E682F9C // uqsub v28.8h, v28.8h, v8.8h
+	WORD $0x6E682FBD // uqsub v29.8h, v29.8h, v8.8h
+	WORD $0x6E292F7B // uqsub v27.16b, v27.16b, v9.16b
+	WORD $0x6E292F39 // uqsub v25.16b, v25.16b, v9.16b
+	FMOVQ 128(R1), F30
+	WORD $0x6E7A2FDF // uqsub v31.8h, v30.8h, v26.8h
+	WORD $0x6E782FDE // uqsub v30.8h, v30.8h, v24.8h
+	WORD $0x6E7F6F5A // umin v26.8h, v26.8h, v31.8h
+	WORD $0x6E7E6F18 // umin v24.8h, v24.8h, v30.8h
+	WORD $0x4EB91F79 // orr v25.16b, v27.16b, v25.16b
+	WORD $0x6EB9A739 // umaxp v25.4s, v25.4s, v25.4s
+	FMOVD F25, R2
+	CBZ R2, usual3
+	FMOVQ 0(R3), F24
+	FMOVQ 16(R3), F25
+	WORD $0x4F305718 // shl v24.4s, v24.4s, #16
+	WORD $0x4F305739 // shl v25.4s, v25.4s, #16
+	FMOVQ 32(R3), F26
+	FMOVQ 48(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	WORD $0x4E5A6B18 // trn2 v24.8h, v24.8h, v26.8h
+	WORD $0x4E5B6B39 // trn2 v25.8h, v25.8h, v27.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V26.S4]
+	WORD $0x6E7A2F18 // uqsub v24.8h, v24.8h, v26.8h
+	WORD $0x6E7A2F39 // uqsub v25.8h, v25.8h, v26.8h
+	FMOVQ 144(R1), F26
+	WORD $0x6E7A6F18 // umin v24.8h, v24.8h, v26.8h
+	WORD $0x6E7A6F39 // umin v25.8h, v25.8h, v26.8h
+	WORD $0x4EB81D8C // orr v12.16b, v12.16b, v24.16b
+	WORD $0x4EB91DAD // orr v13.16b, v13.16b, v25.16b
+	FMOVQ 64(R3), F24
+	FMOVQ 80(R3), F25
+	WORD $0x4F305718 // shl v24.4s, v24.4s, #16
+	WORD $0x4F305739 // shl v25.4s, v25.4s, #16
+	FMOVQ 96(R3), F26
+	FMOVQ 112(R3), F27
+	WORD $0x4F30575A // shl v26.4s, v26.4s, #16
+	WORD $0x4F30577B // shl v27.4s, v27.4s, #16
+	WORD $0x4E5A6B18 // trn2 v24.8h, v24.8h, v26.8h
+	WORD $0x4E5B6B39 // trn2 v25.8h, v25.8h, v27.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V26.S4]
+	WORD $0x6E7A2F18 // uqsub v24.8h, v24.8h, v26.8h
+	WORD $0x6E7A2F39 // uqsub v25.8h, v25.8h, v26.8h
+	FMOVQ 144(R1), F26
+	WORD $0x6E7A6F18 // umin v24.8h, v24.8h, v26.8h
+	WORD $0x6E7A6F39 // umin v25.8h, v25.8h, v26.8h
+	WORD $0x4EB81DCE // orr v14.16b, v14.16b, v24.16b
+	WORD $0x4EB91DEF // orr v15.16b, v15.16b, v25.16b
+	WORD $0x4E8E1998 // uzp1 v24.4s, v12.4s, v14.4s
+	WORD $0x4E8F19B9 // uzp1 v25.4s, v13.4s, v15.4s
+	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
+	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
+	WORD $0x6E6C670C // umax v12.8h, v24.8h, v12.8h
+	WORD $0x6E6D672D // umax v13.8h, v25.8h, v13.8h
+	FMOVQ 128(R3), F14
+	FMOVQ 144(R3), F15
+	WORD $0x4F3055CE // shl v14.4s, v14.4s, #16
+	WORD $0x4F3055EF // shl v15.4s, v15.4s, #16
+	FMOVQ 160(R3), F24
+	FMOVQ 176(R3), F25
+	WORD $0x4F305718 // shl v24.4s, v24.4s, #16
+	WORD $0x4F305739 // shl v25.4s, v25.4s, #16
+	WORD $0x4E5869CE // trn2 v14.8h, v14.8h, v24.8h
+	WORD $0x4E5969EF // trn2 v15.8h, v15.8h, v25.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V24.S4]
+	WORD $0x6E782DCE // uqsub v14.8h, v14.8h, v24.8h
+	WORD $0x6E782DEF // uqsub v15.8h, v15.8h, v24.8h
+	FMOVQ 144(R1), F24
+	WORD $0x6E786DCE // umin v14.8h, v14.8h, v24.8h
+	WORD $0x6E786DEF // umin v15.8h, v15.8h, v24.8h
+	WORD $0x4EAE1E4E // orr v14.16b, v18.16b, v14.16b
+	WORD $0x4EAF1E6F // orr v15.16b, v19.16b, v15.16b
+	FMOVQ 192(R3), F18
+	FMOVQ 208(R3), F19
+	WORD $0x4F305652 // shl v18.4s, v18.4s, #16
+	WORD $0x4F305673 // shl v19.4s, v19.4s, #16
 	FMOVQ 224(R3), F24
 	FMOVQ 240(R3), F25
-	WORD $0x4E585A9A // uzp2 v26.8h, v20.8h, v24.8h
-	WORD $0x4E595ABB // uzp2 v27.8h, v21.8h, v25.8h
-	FMOVQ 192(R6), F28
-	FMOVQ 208(R6), F29
-	WORD $0x4EA9879C // add v28.4s, v28.4s, v9.4s
-	WORD $0x4EA987BD // add v29.4s, v29.4s, v9.4s
-	WORD $0x6F30079E // ushr v30.4s, v28.4s, #16
-	WORD $0x6F3007BF // ushr v31.4s, v29.4s, #16
-	WORD $0x6E3E1F9C // eor v28.16b, v28.16b, v30.16b
-	WORD $0x6E3F1FBD // eor v29.16b, v29.16b, v31.16b
-	WORD $0x4EA19F9C // mul v28.4s, v28.4s, v1.4s
-	WORD $0x4EA19FBD // mul v29.4s, v29.4s, v1.4s
-	WORD $0x6F31079E // ushr v30.4s, v28.4s, #15
-	WORD $0x6F3107BF // ushr v31.4s, v29.4s, #15
-	WORD $0x6E2A1F9C // eor v28.16b, v28.16b, v10.16b
-	WORD $0x6E2A1FBD // eor v29.16b, v29.16b, v10.16b
-	WORD $0x6E3C1FDC // eor v28.16b, v30.16b, v28.16b
-	WORD $0x6E3D1FFD // eor v29.16b, v31.16b, v29.16b
-	WORD $0x4EA29F9C // mul v28.4s, v28.4s, v2.4s
-	WORD $0x4EA29FBD // mul v29.4s, v29.4s, v2.4s
+	WORD $0x4F305718 // shl v24.4s, v24.4s, #16
+	WORD $0x4F305739 // shl v25.4s, v25.4s, #16
+	WORD $0x4E586A52 // trn2 v18.8h, v18.8h, v24.8h
+	WORD $0x4E596A73 // trn2 v19.8h, v19.8h, v25.8h
+	ADD $args_limitLow, R0, R2
+	VLD1R (R2), [V24.S4]
+	WORD $0x6E782E52 // uqsub v18.8h, v18.8h, v24.8h
+	WORD $0x6E782E73 // uqsub v19.8h, v19.8h, v24.8h
+	FMOVQ 144(R1), F24
+	WORD $0x6E786E52 // umin v18.8h, v18.8h, v24.8h
+	WORD $0x6E786E73 // umin v19.8h, v19.8h, v24.8h
+	WORD $0x4EB21E92 // orr v18.16b, v20.16b, v18.16b
+	WORD $0x4EB31EB3 // orr v19.16b, v21.16b, v19.16b
+	WORD $0x4E9219D4 // uzp1 v20.4s, v14.4s, v18.4s
+	WORD $0x4E9319F5 // uzp1 v21.4s, v15.4s, v19.4s
+	WORD $0x4E9259CE // uzp2 v14.4s, v14.4s, v18.4s
+	WORD $0x4E9359EF // uzp2 v15.4s, v15.4s, v19.4s
+	WORD $0x6E6E668E // umax v14.8h, v20.8h, v14.8h
+	WORD $0x6E6F66AF // umax v15.8h, v21.8h, v15.8h
+	WORD $0x4E8E1992 // uzp1 v18.4s, v12.4s, v14.4s
+	WORD $0x4E8F19B3 // uzp1 v19.4s, v13.4s, v15.4s
+	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
+	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
+	WORD $0x6E6C664C // umax v12.8h, v18.8h, v12.8h
+	WORD $0x6E6D666D // umax v13.8h, v19.8h, v13.8h
+	WORD $0x6E6D658E // umax v14.8h, v12.8h, v13.8h
+	WORD $0x6E6C65AC // umax v12.8h, v13.8h, v12.8h
+	FMOVQ 480(R1), F13
+	WORD $0x4E0D01CF // tbl v15.16b, {v14.16b}, v13.16b
+	WORD $0x4E0D018D // tbl v13.16b, {v12.16b}, v13.16b
+	WORD $0x6E6F65CE // umax v14.8h, v14.8h, v15.8h
+	WORD $0x6E6D658C // umax v12.8h, v12.8h, v13.8h
+	FMOVQ 528(R1), F13
+	WORD $0x4E0D01CF // tbl v15.16b, {v14.16b}, v13.16b
+	WORD $0x4E0D018D // tbl v13.16b, {v12.16b}, v13.16b
+	WORD $0x6E6F65CE // umax v14.8h, v14.8h, v15.8h
+	WORD $0x6E6D658C // umax v12.8h, v12.8h, v13.8h
+	ADD $args_scaleAdd, R0, R2
+	VLD1R (R2), [V13.S4]
+	WORD $0x6E6D0DCF // uqadd v15.8h, v14.8h, v13.8h
+	WORD $0x6E6D0D8D // uqadd v13.8h, v12.8h, v13.8h
+	WORD $0x6F1805EF // ushr v15.8h, v15.8h, #8
+	WORD $0x6F1805AD // ushr v13.8h, v13.8h, #8
+	WORD $0x6E682DEF // uqsub v15.8h, v15.8h, v8.8h
+	WORD $0x6E682DAD // uqsub v13.8h, v13.8h, v8.8h
+	FMOVQ 160(R1), F18
+	WORD $0x6E726DEF // umin v15.8h, v15.8h, v18.8h
+	WORD $0x6E726DAD // umin v13.8h, v13.8h, v18.8h
+	WORD $0x6F1805CE // ushr v14.8h, v14.8h, #8
+	WORD $0x6F18058C // ushr v12.8h, v12.8h, #8
+	WORD $0x6E642DCE // uqsub v14.8h, v14.8h, v4.8h
+	WORD $0x6E642D8C // uqsub v12.8h, v12.8h, v4.8h
+	FMOVQ 192(R1), F18
+	WORD $0x4EB29DCE // mul v14.4s, v14.4s, v18.4s
+	WORD $0x4EB29D8C // mul v12.4s, v12.4s, v18.4s
+	WORD $0x4EAE85EE // add v14.4s, v15.4s, v14.4s
+	WORD $0x4EAC85AC // add v12.4s, v13.4s, v12.4s
+	VMOV V14.B16, V28.B16
+	VMOV V12.B16, V29.B16
+usual3:
+	WORD $0x6E7C2C8C // uqsub v12.8h, v4.8h, v28.8h
+	WORD $0x6E7D2C9D // uqsub v29.8h, v4.8h, v29.8h
+	WORD $0x4F37558D // shl v13.4s, v12.4s, #23
+	WORD $0x4F3757AE // shl v14.4s, v29.4s, #23
+	WORD $0x6F30058C // ushr v12.4s, v12.4s, #16
+	WORD $0x6F3007BD // ushr v29.4s, v29.4s, #16
+	WORD $0x4F37558C // shl v12.4s, v12.4s, #23
+	WORD $0x4F3757BD // shl v29.4s, v29.4s, #23
+	FMOVQ 0(R6), F15
+	FMOVQ 16(R6), F18
+	WORD $0x4EAA85EF // add v15.4s, v15.4s, v10.4s
+	WORD $0x4EAA8652 // add v18.4s, v18.4s, v10.4s
+	WORD $0x6F3005F3 // ushr v19.4s, v15.4s, #16
+	WORD $0x6F300654 // ushr v20.4s, v18.4s, #16
+	WORD $0x6E331DEF // eor v15.16b, v15.16b, v19.16b
+	WORD $0x6E341E52 // eor v18.16b, v18.16b, v20.16b
+	WORD $0x4EA19DEF // mul v15.4s, v15.4s, v1.4s
+	WORD $0x4EA19E52 // mul v18.4s, v18.4s, v1.4s
+	WORD $0x6F3105F3 // ushr v19.4s, v15.4s, #15
+	WORD $0x6F310654 // ushr v20.4s, v18.4s, #15
+	WORD $0x6E2B1DEF // eor v15.16b, v15.16b, v11.16b
+	WORD $0x6E2B1E52 // eor v18.16b, v18.16b, v11.16b
+	WORD $0x6E2F1E6F // eor v15.16b, v19.16b, v15.16b
+	WORD $0x6E321E92 // eor v18.16b, v20.16b, v18.16b
+	WORD $0x4EA29DEF // mul v15.4s, v15.4s, v2.4s
+	WORD $0x4EA29E52 // mul v18.4s, v18.4s, v2.4s
+	FMOVQ 0(R3), F19
+	FMOVQ 16(R3), F20
+	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
 	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
-	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
-	FMOVQ 512(R1), F30
-	WORD $0x4E1E01FE // tbl v30.16b, {v15.16b}, v30.16b
-	WORD $0x6E3EDE94 // fmul v20.4s, v20.4s, v30.4s
-	WORD $0x6E3EDEB5 // fmul v21.4s, v21.4s, v30.4s
-	WORD $0x4E23D69E // fadd v30.4s, v20.4s, v3.4s
-	WORD $0x4E23D6BF // fadd v31.4s, v21.4s, v3.4s
+	WORD $0x4E0405B5 // dup v21.4s, v13.s[0]
+	WORD $0x4E0405D8 // dup v24.4s, v14.s[0]
+	WORD $0x6E35DE73 // fmul v19.4s, v19.4s, v21.4s
+	WORD $0x6E38DE94 // fmul v20.4s, v20.4s, v24.4s
+	WORD $0x4E23D675 // fadd v21.4s, v19.4s, v3.4s
+	WORD $0x4E23D698 // fadd v24.4s, v20.4s, v3.4s
+	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
 	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
-	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
-	WORD $0x4EB467D4 // smax v20.4s, v30.4s, v20.4s
-	WORD $0x4EB567F5 // smax v21.4s, v31.4s, v21.4s
-	WORD $0x6F36079C // ushr v28.4s, v28.4s, #10
-	WORD $0x6F3607BD // ushr v29.4s, v29.4s, #10
-	WORD $0x4EBC8694 // add v20.4s, v20.4s, v28.4s
-	WORD $0x4EBD86B5 // add v21.4s, v21.4s, v29.4s
-	WORD $0x6F2A0694 // ushr v20.4s, v20.4s, #22
-	WORD $0x6F2A06B5 // ushr v21.4s, v21.4s, #22
-	FMOVQ 224(R6), F28
-	FMOVQ 240(R6), F29
-	WORD $0x4EA9879C // add v28.4s, v28.4s, v9.4s
-	WORD $0x4EA987BD // add v29.4s, v29.4s, v9.4s
-	WORD $0x6F30079E // ushr v30.4s, v28.4s, #16
-	WORD $0x6F3007BF // ushr v31.4s, v29.4s, #16
-	WORD $0x6E3E1F9C // eor v28.16b, v28.16b, v30.16b
-	WORD $0x6E3F1FBD // eor v29.16b, v29.16b, v31.16b
-	WORD $0x4EA19F9C // mul v28.4s, v28.4s, v1.4s
-	WORD $0x4EA19FBD // mul v29.4s, v29.4s, v1.4s
-	WORD $0x6F31079E // ushr v30.4s, v28.4s, #15
-	WORD $0x6F3107BF // ushr v31.4s, v29.4s, #15
-	WORD $0x6E2A1F9C // eor v28.16b, v28.16b, v10.16b
-	WORD $0x6E2A1FBD // eor v29.16b, v29.16b, v10.16b
-	WORD $0x6E3C1FDC // eor v28.16b, v30.16b, v28.16b
-	WORD $0x6E3D1FFD // eor v29.16b, v31.16b, v29.16b
-	WORD $0x4EA29F9C // mul v28.4s, v28.4s, v2.4s
-	WORD $0x4EA29FBD // mul v29.4s, v29.4s, v2.4s
+	WORD $0x4EB366B3 // smax v19.4s, v21.4s, v19.4s
+	WORD $0x4EB46714 // smax v20.4s, v24.4s, v20.4s
+	WORD $0x6F3605EF // ushr v15.4s, v15.4s, #10
+	WORD $0x6F360652 // ushr v18.4s, v18.4s, #10
+	WORD $0x4EAF866F // add v15.4s, v19.4s, v15.4s
+	WORD $0x4EB28692 // add v18.4s, v20.4s, v18.4s
+	FMOVQ 32(R6), F19
+	FMOVQ 48(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 32(R3), F21
+	FMOVQ 48(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
 	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
-	WORD $0x4E201F39 // and v25.16b, v25.16b, v0.16b
-	FMOVQ 528(R1), F30
-	WORD $0x4E1E01EF // tbl v15.16b, {v15.16b}, v30.16b
-	WORD $0x6E2FDF18 // fmul v24.4s, v24.4s, v15.4s
-	WORD $0x6E2FDF2F // fmul v15.4s, v25.4s, v15.4s
-	WORD $0x4E23D719 // fadd v25.4s, v24.4s, v3.4s
-	WORD $0x4E23D5FE // fadd v30.4s, v15.4s, v3.4s
+	WORD $0x4E040599 // dup v25.4s, v12.s[0]
+	WORD $0x4E0407BA // dup v26.4s, v29.s[0]
+	WORD $0x6E39DEB5 // fmul v21.4s, v21.4s, v25.4s
+	WORD $0x6E3ADF18 // fmul v24.4s, v24.4s, v26.4s
+	WORD $0x4E23D6B9 // fadd v25.4s, v21.4s, v3.4s
+	WORD $0x4E23D71A // fadd v26.4s, v24.4s, v3.4s
+	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
 	WORD $0x4E38D718 // fadd v24.4s, v24.4s, v24.4s
-	WORD $0x4E2FD5EF // fadd v15.4s, v15.4s, v15.4s
-	WORD $0x4EB86738 // smax v24.4s, v25.4s, v24.4s
-	WORD $0x4EAF67CF // smax v15.4s, v30.4s, v15.4s
-	WORD $0x6F36079C // ushr v28.4s, v28.4s, #10
-	WORD $0x6F3607BD // ushr v29.4s, v29.4s, #10
-	WORD $0x4EBC8718 // add v24.4s, v24.4s, v28.4s
-	WORD $0x4EBD85EF // add v15.4s, v15.4s, v29.4s
-	WORD $0x6F2A0718 // ushr v24.4s, v24.4s, #22
-	WORD $0x6F2A05EF // ushr v15.4s, v15.4s, #22
-	WORD $0x4E581A94 // uzp1 v20.8h, v20.8h, v24.8h
-	WORD $0x4E4F1AAF // uzp1 v15.8h, v21.8h, v15.8h
-	WORD $0x6E642E94 // uqsub v20.8h, v20.8h, v4.8h
+	WORD $0x4EB56735 // smax v21.4s, v25.4s, v21.4s
+	WORD $0x4EB86758 // smax v24.4s, v26.4s, v24.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB386B3 // add v19.4s, v21.4s, v19.4s
+	WORD $0x4EB48714 // add v20.4s, v24.4s, v20.4s
+	WORD $0x4E5369EF // trn2 v15.8h, v15.8h, v19.8h
+	WORD $0x4E546A52 // trn2 v18.8h, v18.8h, v20.8h
+	WORD $0x6F1A05EF // ushr v15.8h, v15.8h, #6
+	WORD $0x6F1A0652 // ushr v18.8h, v18.8h, #6
 	WORD $0x6E642DEF // uqsub v15.8h, v15.8h, v4.8h
-	WORD $0x6E656E94 // umin v20.8h, v20.8h, v5.8h
-	WORD $0x6E656DEF // umin v15.8h, v15.8h, v5.8h
+	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
+	FMOVQ 64(R6), F19
+	FMOVQ 80(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 64(R3), F21
+	FMOVQ 80(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
+	WORD $0x4E0C05B9 // dup v25.4s, v13.s[1]
+	WORD $0x4E0C05DA // dup v26.4s, v14.s[1]
+	WORD $0x6E39DEB5 // fmul v21.4s, v21.4s, v25.4s
+	WORD $0x6E3ADF18 // fmul v24.4s, v24.4s, v26.4s
+	WORD $0x4E23D6B9 // fadd v25.4s, v21.4s, v3.4s
+	WORD $0x4E23D71A // fadd v26.4s, v24.4s, v3.4s
+	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
+	WORD $0x4E38D718 // fadd v24.4s, v24.4s, v24.4s
+	WORD $0x4EB56735 // smax v21.4s, v25.4s, v21.4s
+	WORD $0x4EB86758 // smax v24.4s, v26.4s, v24.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB386B3 // add v19.4s, v21.4s, v19.4s
+	WORD $0x4EB48714 // add v20.4s, v24.4s, v20.4s
+	FMOVQ 96(R6), F21
+	FMOVQ 112(R6), F24
+	WORD $0x4EAA86B5 // add v21.4s, v21.4s, v10.4s
+	WORD $0x4EAA8718 // add v24.4s, v24.4s, v10.4s
+	WORD $0x6F3006B9 // ushr v25.4s, v21.4s, #16
+	WORD $0x6F30071A // ushr v26.4s, v24.4s, #16
+	WORD $0x6E391EB5 // eor v21.16b, v21.16b, v25.16b
+	WORD $0x6E3A1F18 // eor v24.16b, v24.16b, v26.16b
+	WORD $0x4EA19EB5 // mul v21.4s, v21.4s, v1.4s
+	WORD $0x4EA19F18 // mul v24.4s, v24.4s, v1.4s
+	WORD $0x6F3106B9 // ushr v25.4s, v21.4s, #15
+	WORD $0x6F31071A // ushr v26.4s, v24.4s, #15
+	WORD $0x6E2B1EB5 // eor v21.16b, v21.16b, v11.16b
+	WORD $0x6E2B1F18 // eor v24.16b, v24.16b, v11.16b
+	WORD $0x6E351F35 // eor v21.16b, v25.16b, v21.16b
+	WORD $0x6E381F58 // eor v24.16b, v26.16b, v24.16b
+	WORD $0x4EA29EB5 // mul v21.4s, v21.4s, v2.4s
+	WORD $0x4EA29F18 // mul v24.4s, v24.4s, v2.4s
+	FMOVQ 96(R3), F25
+	FMOVQ 112(R3), F26
+	WORD $0x4E201F39 // and v25.16b, v25.16b, v0.16b
+	WORD $0x4E201F5A // and v26.16b, v26.16b, v0.16b
+	WORD $0x4E0C059B // dup v27.4s, v12.s[1]
+	WORD $0x4E0C07BE // dup v30.4s, v29.s[1]
+	WORD $0x6E3BDF39 // fmul v25.4s, v25.4s, v27.4s
+	WORD $0x6E3EDF5A // fmul v26.4s, v26.4s, v30.4s
+	WORD $0x4E23D73B // fadd v27.4s, v25.4s, v3.4s
+	WORD $0x4E23D75E // fadd v30.4s, v26.4s, v3.4s
+	WORD $0x4E39D739 // fadd v25.4s, v25.4s, v25.4s
+	WORD $0x4E3AD75A // fadd v26.4s, v26.4s, v26.4s
+	WORD $0x4EB96779 // smax v25.4s, v27.4s, v25.4s
+	WORD $0x4EBA67DA // smax v26.4s, v30.4s, v26.4s
+	WORD $0x6F3606B5 // ushr v21.4s, v21.4s, #10
+	WORD $0x6F360718 // ushr v24.4s, v24.4s, #10
+	WORD $0x4EB58735 // add v21.4s, v25.4s, v21.4s
+	WORD $0x4EB88758 // add v24.4s, v26.4s, v24.4s
+	WORD $0x4E556A73 // trn2 v19.8h, v19.8h, v21.8h
+	WORD $0x4E586A94 // trn2 v20.8h, v20.8h, v24.8h
+	WORD $0x6F1A0673 // ushr v19.8h, v19.8h, #6
+	WORD $0x6F1A0694 // ushr v20.8h, v20.8h, #6
+	WORD $0x6E642E73 // uqsub v19.8h, v19.8h, v4.8h
+	WORD $0x6E642E94 // uqsub v20.8h, v20.8h, v4.8h
+	WORD $0x4E1319EF // uzp1 v15.16b, v15.16b, v19.16b
 	WORD $0x4E141A52 // uzp1 v18.16b, v18.16b, v20.16b
-	WORD $0x4E0F1A6F // uzp1 v15.16b, v19.16b, v15.16b
-	WORD $0x4E1A5AD6 // uzp2 v22.16b, v22.16b, v26.16b
-	WORD $0x4E1B5AF7 // uzp2 v23.16b, v23.16b, v27.16b
+	WORD $0x6E276DEF // umin v15.16b, v15.16b, v7.16b
+	WORD $0x6E276E52 // umin v18.16b, v18.16b, v7.16b
+	ADD $128, R6
+	WORD $0x6F1C0610 // ushr v16.8h, v16.8h, #4
+	WORD $0x6F1C0631 // ushr v17.8h, v17.8h, #4
+	WORD $0x4E261E10 // and v16.16b, v16.16b, v6.16b
+	WORD $0x4E261E31 // and v17.16b, v17.16b, v6.16b
+	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
+	WORD $0x4EB11E51 // orr v17.16b, v18.16b, v17.16b
+	FMOVQ 0(R6), F16
+	FMOVQ 16(R6), F18
+	WORD $0x4EAA8610 // add v16.4s, v16.4s, v10.4s
+	WORD $0x4EAA8652 // add v18.4s, v18.4s, v10.4s
+	WORD $0x6F300613 // ushr v19.4s, v16.4s, #16
+	WORD $0x6F300654 // ushr v20.4s, v18.4s, #16
+	WORD $0x6E331E10 // eor v16.16b, v16.16b, v19.16b
+	WORD $0x6E341E52 // eor v18.16b, v18.16b, v20.16b
+	WORD $0x4EA19E10 // mul v16.4s, v16.4s, v1.4s
+	WORD $0x4EA19E52 // mul v18.4s, v18.4s, v1.4s
+	WORD $0x6F310613 // ushr v19.4s, v16.4s, #15
+	WORD $0x6F310654 // ushr v20.4s, v18.4s, #15
+	WORD $0x6E2B1E10 // eor v16.16b, v16.16b, v11.16b
+	WORD $0x6E2B1E52 // eor v18.16b, v18.16b, v11.16b
+	WORD $0x6E301E70 // eor v16.16b, v19.16b, v16.16b
+	WORD $0x6E321E92 // eor v18.16b, v20.16b, v18.16b
+	WORD $0x4EA29E10 // mul v16.4s, v16.4s, v2.4s
+	WORD $0x4EA29E52 // mul v18.4s, v18.4s, v2.4s
+	FMOVQ 128(R3), F19
+	FMOVQ 144(R3), F20
+	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
+	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
+	WORD $0x4E1405B5 // dup v21.4s, v13.s[2]
+	WORD $0x4E1405D8 // dup v24.4s, v14.s[2]
+	WORD $0x6E35DE73 // fmul v19.4s, v19.4s, v21.4s
+	WORD $0x6E38DE94 // fmul v20.4s, v20.4s, v24.4s
+	WORD $0x4E23D675 // fadd v21.4s, v19.4s, v3.4s
+	WORD $0x4E23D698 // fadd v24.4s, v20.4s, v3.4s
+	WORD $0x4E33D673 // fadd v19.4s, v19.4s, v19.4s
+	WORD $0x4E34D694 // fadd v20.4s, v20.4s, v20.4s
+	WORD $0x4EB366B3 // smax v19.4s, v21.4s, v19.4s
+	WORD $0x4EB46714 // smax v20.4s, v24.4s, v20.4s
+	WORD $0x6F360610 // ushr v16.4s, v16.4s, #10
+	WORD $0x6F360652 // ushr v18.4s, v18.4s, #10
+	WORD $0x4EB08670 // add v16.4s, v19.4s, v16.4s
+	WORD $0x4EB28692 // add v18.4s, v20.4s, v18.4s
+	FMOVQ 32(R6), F19
+	FMOVQ 48(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 160(R3), F21
+	FMOVQ 176(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
+	WORD $0x4E140599 // dup v25.4s, v12.s[2]
+	WORD $0x4E1407BA // dup v26.4s, v29.s[2]
+	WORD $0x6E39DEB5 // fmul v21.4s, v21.4s, v25.4s
+	WORD $0x6E3ADF18 // fmul v24.4s, v24.4s, v26.4s
+	WORD $0x4E23D6B9 // fadd v25.4s, v21.4s, v3.4s
+	WORD $0x4E23D71A // fadd v26.4s, v24.4s, v3.4s
+	WORD $0x4E35D6B5 // fadd v21.4s, v21.4s, v21.4s
+	WORD $0x4E38D718 // fadd v24.4s, v24.4s, v24.4s
+	WORD $0x4EB56735 // smax v21.4s, v25.4s, v21.4s
+	WORD $0x4EB86758 // smax v24.4s, v26.4s, v24.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB386B3 // add v19.4s, v21.4s, v19.4s
+	WORD $0x4EB48714 // add v20.4s, v24.4s, v20.4s
+	WORD $0x4E536A10 // trn2 v16.8h, v16.8h, v19.8h
+	WORD $0x4E546A52 // trn2 v18.8h, v18.8h, v20.8h
+	WORD $0x6F1A0610 // ushr v16.8h, v16.8h, #6
+	WORD $0x6F1A0652 // ushr v18.8h, v18.8h, #6
+	WORD $0x6E642E10 // uqsub v16.8h, v16.8h, v4.8h
+	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
+	FMOVQ 64(R6), F19
+	FMOVQ 80(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 192(R3), F21
+	FMOVQ 208(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
+	WORD $0x4E1C05AD // dup v13.4s, v13.s[3]
+	WORD $0x4E1C05CE // dup v14.4s, v14.s[3]
+	WORD $0x6E2DDEAD // fmul v13.4s, v21.4s, v13.4s
+	WORD $0x6E2EDF0E // fmul v14.4s, v24.4s, v14.4s
+	WORD $0x4E23D5B5 // fadd v21.4s, v13.4s, v3.4s
+	WORD $0x4E23D5D8 // fadd v24.4s, v14.4s, v3.4s
+	WORD $0x4E2DD5AD // fadd v13.4s, v13.4s, v13.4s
+	WORD $0x4E2ED5CE // fadd v14.4s, v14.4s, v14.4s
+	WORD $0x4EAD66AD // smax v13.4s, v21.4s, v13.4s
+	WORD $0x4EAE670E // smax v14.4s, v24.4s, v14.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB385AD // add v13.4s, v13.4s, v19.4s
+	WORD $0x4EB485CE // add v14.4s, v14.4s, v20.4s
+	FMOVQ 96(R6), F19
+	FMOVQ 112(R6), F20
+	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
+	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
+	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6F300698 // ushr v24.4s, v20.4s, #16
+	WORD $0x6E351E73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x6E381E94 // eor v20.16b, v20.16b, v24.16b
+	WORD $0x4EA19E73 // mul v19.4s, v19.4s, v1.4s
+	WORD $0x4EA19E94 // mul v20.4s, v20.4s, v1.4s
+	WORD $0x6F310675 // ushr v21.4s, v19.4s, #15
+	WORD $0x6F310698 // ushr v24.4s, v20.4s, #15
+	WORD $0x6E2B1E73 // eor v19.16b, v19.16b, v11.16b
+	WORD $0x6E2B1E94 // eor v20.16b, v20.16b, v11.16b
+	WORD $0x6E331EB3 // eor v19.16b, v21.16b, v19.16b
+	WORD $0x6E341F14 // eor v20.16b, v24.16b, v20.16b
+	WORD $0x4EA29E73 // mul v19.4s, v19.4s, v2.4s
+	WORD $0x4EA29E94 // mul v20.4s, v20.4s, v2.4s
+	FMOVQ 224(R3), F21
+	FMOVQ 240(R3), F24
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201F18 // and v24.16b, v24.16b, v0.16b
+	WORD $0x4E1C058C // dup v12.4s, v12.s[3]
+	WORD $0x4E1C07BD // dup v29.4s, v29.s[3]
+	WORD $0x6E2CDEAC // fmul v12.4s, v21.4s, v12.4s
+	WORD $0x6E3DDF18 // fmul v24.4s, v24.4s, v29.4s
+	WORD $0x4E23D595 // fadd v21.4s, v12.4s, v3.4s
+	WORD $0x4E23D719 // fadd v25.4s, v24.4s, v3.4s
+	WORD $0x4E2CD58C // fadd v12.4s, v12.4s, v12.4s
+	WORD $0x4E38D718 // fadd v24.4s, v24.4s, v24.4s
+	WORD $0x4EAC66AC // smax v12.4s, v21.4s, v12.4s
+	WORD $0x4EB86738 // smax v24.4s, v25.4s, v24.4s
+	WORD $0x6F360673 // ushr v19.4s, v19.4s, #10
+	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
+	WORD $0x4EB3858C // add v12.4s, v12.4s, v19.4s
+	WORD $0x4EB48714 // add v20.4s, v24.4s, v20.4s
+	WORD $0x4E4C69AC // trn2 v12.8h, v13.8h, v12.8h
+	WORD $0x4E5469CE // trn2 v14.8h, v14.8h, v20.8h
+	WORD $0x6F1A058C // ushr v12.8h, v12.8h, #6
+	WORD $0x6F1A05CE // ushr v14.8h, v14.8h, #6
+	WORD $0x6E642D8C // uqsub v12.8h, v12.8h, v4.8h
+	WORD $0x6E642DCE // uqsub v14.8h, v14.8h, v4.8h
+	WORD $0x4E0C1A0C // uzp1 v12.16b, v16.16b, v12.16b
+	WORD $0x4E0E1A4E // uzp1 v14.16b, v18.16b, v14.16b
+	WORD $0x6E276D8C // umin v12.16b, v12.16b, v7.16b
+	WORD $0x6E276DCE // umin v14.16b, v14.16b, v7.16b
+	ADD $128, R6
 	WORD $0x6F1C06D6 // ushr v22.8h, v22.8h, #4
 	WORD $0x6F1C06F7 // ushr v23.8h, v23.8h, #4
-	WORD $0x4E271ED6 // and v22.16b, v22.16b, v7.16b
-	WORD $0x4E271EF7 // and v23.16b, v23.16b, v7.16b
-	WORD $0x4EB61E52 // orr v18.16b, v18.16b, v22.16b
-	WORD $0x4EB71DEF // orr v15.16b, v15.16b, v23.16b
-	ADD $256, R6
-	WORD $0x6F1C1631 // usra v17.8h, v17.8h, #4
-	WORD $0x6F1C1610 // usra v16.8h, v16.8h, #4
-	WORD $0x6F1C1652 // usra v18.8h, v18.8h, #4
-	WORD $0x6F1C15EF // usra v15.8h, v15.8h, #4
-	WORD $0x4E121A31 // uzp1 v17.16b, v17.16b, v18.16b
-	WORD $0x4E0F1A0F // uzp1 v15.16b, v16.16b, v15.16b
-	WORD $0x4E4F3A30 // zip1 v16.8h, v17.8h, v15.8h
-	WORD $0x4E4F7A2F // zip2 v15.8h, v17.8h, v15.8h
-	FMOVQ 16(R1), F17
-	WORD $0x4EB1356B // cmgt v11.4s, v11.4s, v17.4s
-	WORD $0x4EB1358C // cmgt v12.4s, v12.4s, v17.4s
-	VMOV V11.B16, V17.B16
-	WORD $0x6E701CD1 // bsl v17.16b, v6.16b, v16.16b
-	VMOV V12.B16, V16.B16
-	WORD $0x6E6F1CD0 // bsl v16.16b, v6.16b, v15.16b
-	WORD $0x6E6E1D0B // bsl v11.16b, v8.16b, v14.16b
-	WORD $0x6E6D1D0C // bsl v12.16b, v8.16b, v13.16b
-	WORD $0x6F38062D // ushr v13.4s, v17.4s, #8
-	WORD $0x6F38060E // ushr v14.4s, v16.4s, #8
-	WORD $0x4F38556B // shl v11.4s, v11.4s, #24
-	WORD $0x4F38558C // shl v12.4s, v12.4s, #24
-	WORD $0x4EAB1DAB // orr v11.16b, v13.16b, v11.16b
-	WORD $0x4EAC1DCC // orr v12.16b, v14.16b, v12.16b
-	FMOVQ F11, 1(R4)
-	FMOVQ F12, 18(R4)
-	FMOVQ F17, 0(R4)
-	FMOVQ F16, 17(R4)
+	WORD $0x4E261ED6 // and v22.16b, v22.16b, v6.16b
+	WORD $0x4E261EF7 // and v23.16b, v23.16b, v6.16b
+	WORD $0x4EB61D8C // orr v12.16b, v12.16b, v22.16b
+	WORD $0x4EB71DCE // orr v14.16b, v14.16b, v23.16b
+	WORD $0x6F3415EF // usra v15.4s, v15.4s, #12
+	WORD $0x6F341631 // usra v17.4s, v17.4s, #12
+	WORD $0x6F34158C // usra v12.4s, v12.4s, #12
+	WORD $0x6F3415CE // usra v14.4s, v14.4s, #12
+	WORD $0x4E4C19EC // uzp1 v12.8h, v15.8h, v12.8h
+	WORD $0x4E4E1A2E // uzp1 v14.8h, v17.8h, v14.8h
+	FMOVQ 288(R1), F13
+	WORD $0x4E0D018C // tbl v12.16b, {v12.16b}, v13.16b
+	WORD $0x4E0D01CD // tbl v13.16b, {v14.16b}, v13.16b
+	WORD $0x4E4D398E // zip1 v14.8h, v12.8h, v13.8h
+	WORD $0x4E4D798C // zip2 v12.8h, v12.8h, v13.8h
+	WORD $0x2F10A78D // uxtl v13.4s, v28.4h
+	WORD $0x6F10A79C // uxtl2 v28.4s, v28.8h
+	FMOVQ 304(R1), F15
+	WORD $0x6EAF8DB0 // cmeq v16.4s, v13.4s, v15.4s
+	WORD $0x6EAF8F8F // cmeq v15.4s, v28.4s, v15.4s
+	WORD $0x6E6E1CB0 // bsl v16.16b, v5.16b, v14.16b
+	WORD $0x6E6C1CAF // bsl v15.16b, v5.16b, v12.16b
+	WORD $0x6F38060C // ushr v12.4s, v16.4s, #8
+	WORD $0x6F3805EE // ushr v14.4s, v15.4s, #8
+	WORD $0x4F3855AD // shl v13.4s, v13.4s, #24
+	WORD $0x4F38579C // shl v28.4s, v28.4s, #24
+	WORD $0x4EAD1D8C // orr v12.16b, v12.16b, v13.16b
+	WORD $0x4EBC1DCE // orr v14.16b, v14.16b, v28.16b
+	FMOVQ F12, 1(R4)
+	FMOVQ F14, 18(R4)
+	FMOVQ F16, 0(R4)
+	FMOVQ F15, 17(R4)
 	ADD $34, R4
 	ADD $256, R3
 	SUBS $1, R8
@@ -3676,10 +4342,10 @@ loop2:
 TEXT ·decodeMX4G32NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 544(R1), F0
-	FMOVQ 560(R1), F1
-	FMOVQ 576(R1), F2
-	FMOVQ 592(R1), F3
+	FMOVQ 416(R1), F0
+	FMOVQ 432(R1), F1
+	FMOVQ 448(R1), F2
+	FMOVQ 464(R1), F3
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_aux(R0), R5
@@ -3805,96 +4471,101 @@ loop3:
 TEXT ·scalesNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 448(R1), F2
-	FMOVQ 672(R1), F3
+	FMOVQ 32(R1), F0
+	FMOVQ 48(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 384(R1), F3
+	FMOVQ 544(R1), F4
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_aux(R0), R5
 	ADD $args_factor, R0, R2
-	VLD1R (R2), [V4.S4]
-	ADD $args_maxScale, R0, R2
 	VLD1R (R2), [V5.S4]
+	ADD $args_maxScale, R0, R2
+	VLD1R (R2), [V6.S4]
 	MOVD args_count(R0), R6
 loop1:
-	FMOVQ 0(R3), F6
-	FMOVQ 16(R3), F7
-	FMOVQ 32(R3), F8
-	FMOVQ 48(R3), F9
-	WORD $0x4E8818CA // uzp1 v10.4s, v6.4s, v8.4s
+	FMOVQ 0(R3), F7
+	FMOVQ 16(R3), F8
+	FMOVQ 32(R3), F9
+	FMOVQ 48(R3), F10
 	WORD $0x4E8918EB // uzp1 v11.4s, v7.4s, v9.4s
-	WORD $0x4E8858C6 // uzp2 v6.4s, v6.4s, v8.4s
-	WORD $0x4E8958E7 // uzp2 v7.4s, v7.4s, v9.4s
-	WORD $0x4EA66546 // smax v6.4s, v10.4s, v6.4s
-	WORD $0x4EA76567 // smax v7.4s, v11.4s, v7.4s
-	FMOVQ 64(R3), F8
-	FMOVQ 80(R3), F9
-	FMOVQ 96(R3), F10
-	FMOVQ 112(R3), F11
 	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
-	WORD $0x4E8B192D // uzp1 v13.4s, v9.4s, v11.4s
-	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
-	WORD $0x4E8B5929 // uzp2 v9.4s, v9.4s, v11.4s
-	WORD $0x4EA86588 // smax v8.4s, v12.4s, v8.4s
-	WORD $0x4EA965A9 // smax v9.4s, v13.4s, v9.4s
-	WORD $0x4E8818CA // uzp1 v10.4s, v6.4s, v8.4s
-	WORD $0x4E8918EB // uzp1 v11.4s, v7.4s, v9.4s
-	WORD $0x4E8858C6 // uzp2 v6.4s, v6.4s, v8.4s
 	WORD $0x4E8958E7 // uzp2 v7.4s, v7.4s, v9.4s
-	WORD $0x4EA66546 // smax v6.4s, v10.4s, v6.4s
-	WORD $0x4EA76567 // smax v7.4s, v11.4s, v7.4s
-	FMOVQ 128(R3), F8
-	FMOVQ 144(R3), F9
-	FMOVQ 160(R3), F10
-	FMOVQ 176(R3), F11
-	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
-	WORD $0x4E8B192D // uzp1 v13.4s, v9.4s, v11.4s
 	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
-	WORD $0x4E8B5929 // uzp2 v9.4s, v9.4s, v11.4s
+	WORD $0x4EA76567 // smax v7.4s, v11.4s, v7.4s
 	WORD $0x4EA86588 // smax v8.4s, v12.4s, v8.4s
-	WORD $0x4EA965A9 // smax v9.4s, v13.4s, v9.4s
-	FMOVQ 192(R3), F10
-	FMOVQ 208(R3), F11
-	FMOVQ 224(R3), F12
-	FMOVQ 240(R3), F13
+	FMOVQ 64(R3), F9
+	FMOVQ 80(R3), F10
+	FMOVQ 96(R3), F11
+	FMOVQ 112(R3), F12
+	WORD $0x4E8B192D // uzp1 v13.4s, v9.4s, v11.4s
 	WORD $0x4E8C194E // uzp1 v14.4s, v10.4s, v12.4s
-	WORD $0x4E8D196F // uzp1 v15.4s, v11.4s, v13.4s
-	WORD $0x4E8C594A // uzp2 v10.4s, v10.4s, v12.4s
-	WORD $0x4E8D596B // uzp2 v11.4s, v11.4s, v13.4s
-	WORD $0x4EAA65CA // smax v10.4s, v14.4s, v10.4s
-	WORD $0x4EAB65EB // smax v11.4s, v15.4s, v11.4s
-	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
-	WORD $0x4E8B192D // uzp1 v13.4s, v9.4s, v11.4s
-	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
 	WORD $0x4E8B5929 // uzp2 v9.4s, v9.4s, v11.4s
-	WORD $0x4EA86588 // smax v8.4s, v12.4s, v8.4s
+	WORD $0x4E8C594A // uzp2 v10.4s, v10.4s, v12.4s
 	WORD $0x4EA965A9 // smax v9.4s, v13.4s, v9.4s
-	WORD $0x4EA764C6 // smax v6.4s, v6.4s, v7.4s
-	WORD $0x4EA96508 // smax v8.4s, v8.4s, v9.4s
-	WORD $0x6E24FCC7 // fdiv v7.4s, v6.4s, v4.4s
-	WORD $0x6E24FD09 // fdiv v9.4s, v8.4s, v4.4s
-	WORD $0x4EA364E7 // smax v7.4s, v7.4s, v3.4s
-	WORD $0x4EA36529 // smax v9.4s, v9.4s, v3.4s
-	WORD $0x4EA56CE7 // smin v7.4s, v7.4s, v5.4s
-	WORD $0x4EA56D29 // smin v9.4s, v9.4s, v5.4s
-	WORD $0x4EA134C6 // cmgt v6.4s, v6.4s, v1.4s
-	WORD $0x4EA13508 // cmgt v8.4s, v8.4s, v1.4s
-	WORD $0x4EA81CCA // orr v10.16b, v6.16b, v8.16b
-	WORD $0x6EAAA54A // umaxp v10.4s, v10.4s, v10.4s
-	FMOVD F10, R2
+	WORD $0x4EAA65CA // smax v10.4s, v14.4s, v10.4s
+	WORD $0x4E8918EB // uzp1 v11.4s, v7.4s, v9.4s
+	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
+	WORD $0x4E8958E7 // uzp2 v7.4s, v7.4s, v9.4s
+	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
+	WORD $0x4EA76567 // smax v7.4s, v11.4s, v7.4s
+	WORD $0x4EA86588 // smax v8.4s, v12.4s, v8.4s
+	FMOVQ 128(R3), F9
+	FMOVQ 144(R3), F10
+	FMOVQ 160(R3), F11
+	FMOVQ 176(R3), F12
+	WORD $0x4E8B192D // uzp1 v13.4s, v9.4s, v11.4s
+	WORD $0x4E8C194E // uzp1 v14.4s, v10.4s, v12.4s
+	WORD $0x4E8B5929 // uzp2 v9.4s, v9.4s, v11.4s
+	WORD $0x4E8C594A // uzp2 v10.4s, v10.4s, v12.4s
+	WORD $0x4EA965A9 // smax v9.4s, v13.4s, v9.4s
+	WORD $0x4EAA65CA // smax v10.4s, v14.4s, v10.4s
+	FMOVQ 192(R3), F11
+	FMOVQ 208(R3), F12
+	FMOVQ 224(R3), F13
+	FMOVQ 240(R3), F14
+	WORD $0x4E8D196F // uzp1 v15.4s, v11.4s, v13.4s
+	WORD $0x4E8E1990 // uzp1 v16.4s, v12.4s, v14.4s
+	WORD $0x4E8D596B // uzp2 v11.4s, v11.4s, v13.4s
+	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
+	WORD $0x4EAB65EB // smax v11.4s, v15.4s, v11.4s
+	WORD $0x4EAC660C // smax v12.4s, v16.4s, v12.4s
+	WORD $0x4E8B192D // uzp1 v13.4s, v9.4s, v11.4s
+	WORD $0x4E8C194E // uzp1 v14.4s, v10.4s, v12.4s
+	WORD $0x4E8B5929 // uzp2 v9.4s, v9.4s, v11.4s
+	WORD $0x4E8C594A // uzp2 v10.4s, v10.4s, v12.4s
+	WORD $0x4EA965A9 // smax v9.4s, v13.4s, v9.4s
+	WORD $0x4EAA65CA // smax v10.4s, v14.4s, v10.4s
+	WORD $0x4EA864E7 // smax v7.4s, v7.4s, v8.4s
+	WORD $0x4EAA6529 // smax v9.4s, v9.4s, v10.4s
+	WORD $0x6E25FCE8 // fdiv v8.4s, v7.4s, v5.4s
+	WORD $0x6E25FD2A // fdiv v10.4s, v9.4s, v5.4s
+	WORD $0x4EA46508 // smax v8.4s, v8.4s, v4.4s
+	WORD $0x4EA4654A // smax v10.4s, v10.4s, v4.4s
+	WORD $0x4EA66D08 // smin v8.4s, v8.4s, v6.4s
+	WORD $0x4EA66D4A // smin v10.4s, v10.4s, v6.4s
+	WORD $0x4EA234EB // cmgt v11.4s, v7.4s, v2.4s
+	WORD $0x4EA2352C // cmgt v12.4s, v9.4s, v2.4s
+	VMOV V11.B16, V13.B16
+	WORD $0x6E601CED // bsl v13.16b, v7.16b, v0.16b
+	VMOV V12.B16, V7.B16
+	WORD $0x6E601D27 // bsl v7.16b, v9.16b, v0.16b
+	WORD $0x4EA71DA7 // orr v7.16b, v13.16b, v7.16b
+	WORD $0x6EA7A4E7 // umaxp v7.4s, v7.4s, v7.4s
+	FMOVD F7, R2
 	CBZ R2, usual2
 	MOVW $1, R2
 	MOVW R2, args_sawNaN(R0)
 usual2:
-	WORD $0x6E671C06 // bsl v6.16b, v0.16b, v7.16b
-	WORD $0x6E691C08 // bsl v8.16b, v0.16b, v9.16b
-	FMOVQ F6, 0(R4)
-	FMOVQ F8, 16(R4)
-	WORD $0x6E27FC47 // fdiv v7.4s, v2.4s, v7.4s
-	WORD $0x6E29FC49 // fdiv v9.4s, v2.4s, v9.4s
-	FMOVQ F7, 0(R5)
-	FMOVQ F9, 16(R5)
+	WORD $0x6E681C2B // bsl v11.16b, v1.16b, v8.16b
+	WORD $0x6E6A1C2C // bsl v12.16b, v1.16b, v10.16b
+	FMOVQ F11, 0(R4)
+	FMOVQ F12, 16(R4)
+	WORD $0x6E28FC68 // fdiv v8.4s, v3.4s, v8.4s
+	WORD $0x6E2AFC6A // fdiv v10.4s, v3.4s, v10.4s
+	FMOVQ F8, 0(R5)
+	FMOVQ F10, 16(R5)
 	ADD $256, R3
 	ADD $32, R4
 	ADD $32, R5
@@ -3906,10 +4577,10 @@ TEXT ·quantizeE4M3FNNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
 	FMOVQ 0(R1), F0
-	FMOVQ 688(R1), F1
-	FMOVQ 704(R1), F2
-	FMOVQ 720(R1), F3
-	FMOVQ 736(R1), F4
+	FMOVQ 560(R1), F1
+	FMOVQ 576(R1), F2
+	FMOVQ 592(R1), F3
+	FMOVQ 608(R1), F4
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
@@ -3974,12 +4645,12 @@ TEXT ·dequantizeE4M3FNNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
 	FMOVQ 48(R1), F0
-	FMOVQ 704(R1), F1
-	FMOVQ 688(R1), F2
-	FMOVQ 752(R1), F3
-	FMOVQ 768(R1), F4
-	FMOVQ 784(R1), F5
-	FMOVQ 800(R1), F6
+	FMOVQ 576(R1), F1
+	FMOVQ 560(R1), F2
+	FMOVQ 624(R1), F3
+	FMOVQ 640(R1), F4
+	FMOVQ 656(R1), F5
+	FMOVQ 672(R1), F6
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
@@ -4049,10 +4720,10 @@ TEXT ·quantizeE5M2NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
 	FMOVQ 0(R1), F0
-	FMOVQ 688(R1), F1
-	FMOVQ 736(R1), F2
-	FMOVQ 816(R1), F3
-	FMOVQ 832(R1), F4
+	FMOVQ 560(R1), F1
+	FMOVQ 608(R1), F2
+	FMOVQ 688(R1), F3
+	FMOVQ 704(R1), F4
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
@@ -4117,12 +4788,12 @@ TEXT ·dequantizeE5M2NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
 	FMOVQ 48(R1), F0
-	FMOVQ 816(R1), F1
-	FMOVQ 688(R1), F2
-	FMOVQ 800(R1), F3
-	FMOVQ 848(R1), F4
-	FMOVQ 864(R1), F5
-	FMOVQ 880(R1), F6
+	FMOVQ 688(R1), F1
+	FMOVQ 560(R1), F2
+	FMOVQ 672(R1), F3
+	FMOVQ 720(R1), F4
+	FMOVQ 736(R1), F5
+	FMOVQ 752(R1), F6
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
@@ -4193,11 +4864,11 @@ TEXT ·quantizeE4M3FNUZNEON(SB), NOSPLIT, $0-8
 	MOVD $pool<>(SB), R1
 	FMOVQ 32(R1), F0
 	FMOVQ 0(R1), F1
-	FMOVQ 688(R1), F2
-	FMOVQ 736(R1), F3
-	FMOVQ 768(R1), F4
-	FMOVQ 896(R1), F5
-	FMOVQ 912(R1), F6
+	FMOVQ 560(R1), F2
+	FMOVQ 608(R1), F3
+	FMOVQ 640(R1), F4
+	FMOVQ 768(R1), F5
+	FMOVQ 784(R1), F6
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
@@ -4266,11 +4937,11 @@ TEXT ·dequantizeE4M3FNUZNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
 	FMOVQ 48(R1), F0
-	FMOVQ 768(R1), F1
-	FMOVQ 752(R1), F2
-	FMOVQ 800(R1), F3
-	FMOVQ 928(R1), F4
-	FMOVQ 944(R1), F5
+	FMOVQ 640(R1), F1
+	FMOVQ 624(R1), F2
+	FMOVQ 672(R1), F3
+	FMOVQ 800(R1), F4
+	FMOVQ 816(R1), F5
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
@@ -4339,11 +5010,11 @@ TEXT ·quantizeE5M2FNUZNEON(SB), NOSPLIT, $0-8
 	MOVD $pool<>(SB), R1
 	FMOVQ 32(R1), F0
 	FMOVQ 0(R1), F1
-	FMOVQ 688(R1), F2
-	FMOVQ 736(R1), F3
-	FMOVQ 864(R1), F4
-	FMOVQ 960(R1), F5
-	FMOVQ 976(R1), F6
+	FMOVQ 560(R1), F2
+	FMOVQ 608(R1), F3
+	FMOVQ 736(R1), F4
+	FMOVQ 832(R1), F5
+	FMOVQ 848(R1), F6
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
@@ -4412,11 +5083,11 @@ TEXT ·dequantizeE5M2FNUZNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
 	FMOVQ 48(R1), F0
-	FMOVQ 864(R1), F1
-	FMOVQ 800(R1), F2
-	FMOVQ 848(R1), F3
-	FMOVQ 944(R1), F4
-	FMOVQ 992(R1), F5
+	FMOVQ 736(R1), F1
+	FMOVQ 672(R1), F2
+	FMOVQ 720(R1), F3
+	FMOVQ 816(R1), F4
+	FMOVQ 864(R1), F5
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
@@ -4580,61 +5251,53 @@ DATA pool<>+32(SB)/16, $"\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x0
 DATA pool<>+48(SB)/16, $"\x00\x00\xc0\x7f\x00\x00\xc0\x7f\x00\x00\xc0\x7f\x00\x00\xc0\x7f"
 DATA pool<>+64(SB)/16, $"\x01\x00\x00\x00\x01\x00\x00\x00\x01\x00\x00\x00\x01\x00\x00\x00"
 DATA pool<>+80(SB)/16, $"\xff\x7f\x00\x00\xff\x7f\x00\x00\xff\x7f\x00\x00\xff\x7f\x00\x00"
-DATA pool<>+96(SB)/16, $"\x02\x00\x00\x00\x02\x00\x00\x00\x02\x00\x00\x00\x02\x00\x00\x00"
-DATA pool<>+112(SB)/16, $"\xfc\x00\x00\x00\xfc\x00\x00\x00\xfc\x00\x00\x00\xfc\x00\x00\x00"
-DATA pool<>+128(SB)/16, $"\xff\x7f\xff\x7f\xff\x7f\xff\x7f\xff\x7f\xff\x7f\xff\x7f\xff\x7f"
-DATA pool<>+144(SB)/16, $"\x03\x00\x00\x00\x03\x00\x00\x00\x03\x00\x00\x00\x03\x00\x00\x00"
-DATA pool<>+160(SB)/16, $"\x20\x01\x20\x01\x20\x01\x20\x01\x20\x01\x20\x01\x20\x01\x20\x01"
-DATA pool<>+176(SB)/16, $"\xff\xff\x7f\x82\xff\xff\x7f\x82\xff\xff\x7f\x82\xff\xff\x7f\x82"
-DATA pool<>+192(SB)/16, $"\x80\x01\x80\x01\x80\x01\x80\x01\x80\x01\x80\x01\x80\x01\x80\x01"
-DATA pool<>+208(SB)/16, $"\x00\x01\x00\x01\x00\x01\x00\x01\x00\x01\x00\x01\x00\x01\x00\x01"
-DATA pool<>+224(SB)/16, $"\x80\x00\x80\x00\x80\x00\x80\x00\x80\x00\x80\x00\x80\x00\x80\x00"
-DATA pool<>+240(SB)/16, $"\x60\x00\x60\x00\x60\x00\x60\x00\x60\x00\x60\x00\x60\x00\x60\x00"
-DATA pool<>+256(SB)/16, $"\x00\x01\x02\x03\x00\x01\x02\x03\x04\x05\x06\x07\x04\x05\x06\x07"
-DATA pool<>+272(SB)/16, $"\x08\x09\x0a\x0b\x08\x09\x0a\x0b\x0c\x0d\x0e\x0f\x0c\x0d\x0e\x0f"
-DATA pool<>+288(SB)/16, $"\x05\x05\x05\x05\x05\x05\x05\x05\x05\x05\x05\x05\x05\x05\x05\x05"
-DATA pool<>+304(SB)/16, $"\x01\x01\x02\x02\x02\x03\x03\x04\x04\x05\x05\x06\x06\x07\x07\x07"
-DATA pool<>+320(SB)/16, $"\x08\x08\x08\x08\x08\x08\x08\x08\x08\x08\x08\x08\x08\x08\x08\x08"
-DATA pool<>+336(SB)/16, $"\xff\x00\x00\x00\xff\x00\x00\x00\xff\x00\x00\x00\xff\x00\x00\x00"
-DATA pool<>+352(SB)/16, $"\x00\x01\x02\x03\x80\x04\x05\x06\x07\x80\x08\x09\x0a\x0b\x80\x0c"
-DATA pool<>+368(SB)/16, $"\x80\x80\x80\x80\x00\x80\x80\x80\x80\x04\x80\x80\x80\x80\x08\x80"
-DATA pool<>+384(SB)/16, $"\xfe\x00\x00\x00\xfe\x00\x00\x00\xfe\x00\x00\x00\xfe\x00\x00\x00"
-DATA pool<>+400(SB)/16, $"\xad\xaa\xf0\x21\xad\xaa\xf0\x21\xad\xaa\xf0\x21\xad\xaa\xf0\x21"
-DATA pool<>+416(SB)/16, $"\x97\x2d\x5a\x73\x97\x2d\x5a\x73\x97\x2d\x5a\x73\x97\x2d\x5a\x73"
-DATA pool<>+432(SB)/16, $"\x00\x01\x02\x03\x00\x01\x02\x03\x00\x01\x02\x03\x00\x01\x02\x03"
-DATA pool<>+448(SB)/16, $"\x00\x00\x80\x3f\x00\x00\x80\x3f\x00\x00\x80\x3f\x00\x00\x80\x3f"
-DATA pool<>+464(SB)/16, $"\x04\x05\x06\x07\x04\x05\x06\x07\x04\x05\x06\x07\x04\x05\x06\x07"
-DATA pool<>+480(SB)/16, $"\xfe\x00\xfe\x00\xfe\x00\xfe\x00\xfe\x00\xfe\x00\xfe\x00\xfe\x00"
-DATA pool<>+496(SB)/16, $"\x07\x00\x07\x00\x07\x00\x07\x00\x07\x00\x07\x00\x07\x00\x07\x00"
-DATA pool<>+512(SB)/16, $"\x08\x09\x0a\x0b\x08\x09\x0a\x0b\x08\x09\x0a\x0b\x08\x09\x0a\x0b"
-DATA pool<>+528(SB)/16, $"\x0c\x0d\x0e\x0f\x0c\x0d\x0e\x0f\x0c\x0d\x0e\x0f\x0c\x0d\x0e\x0f"
-DATA pool<>+544(SB)/16, $"\x18\x00\x00\x00\x14\x00\x00\x00\x10\x00\x00\x00\x0c\x00\x00\x00"
-DATA pool<>+560(SB)/16, $"\x08\x00\x00\x00\x04\x00\x00\x00\x00\x00\x00\x00\xfc\xff\xff\xff"
-DATA pool<>+576(SB)/16, $"\x00\x00\x00\x0f\x00\x00\x00\x0f\x00\x00\x00\x0f\x00\x00\x00\x0f"
-DATA pool<>+592(SB)/16, $"\x00\x01\x02\x03\x04\x06\x08\x0c\x00\xff\xfe\xfd\xfc\xfa\xf8\xf4"
-DATA pool<>+608(SB)/16, $"\x04\x05\x06\x07\x00\x01\x02\x03\x0c\x0d\x0e\x0f\x08\x09\x0a\x0b"
-DATA pool<>+624(SB)/16, $"\x00\x01\x02\x03\x04\x05\x06\x07\x80\x08\x09\x0a\x0b\x0c\x0d\x0e"
-DATA pool<>+640(SB)/16, $"\x80\x80\x80\x80\x80\x80\x80\x80\x00\x80\x80\x80\x80\x80\x80\x80"
-DATA pool<>+656(SB)/16, $"\x08\x09\x0a\x0b\x0c\x0d\x0e\x0f\x00\x01\x02\x03\x04\x05\x06\x07"
-DATA pool<>+672(SB)/16, $"\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x80\x00"
-DATA pool<>+688(SB)/16, $"\x00\x00\x80\x7f\x00\x00\x80\x7f\x00\x00\x80\x7f\x00\x00\x80\x7f"
-DATA pool<>+704(SB)/16, $"\x00\x00\x80\x3c\x00\x00\x80\x3c\x00\x00\x80\x3c\x00\x00\x80\x3c"
-DATA pool<>+720(SB)/16, $"\x38\x00\x00\x0a\x38\x00\x00\x0a\x38\x00\x00\x0a\x38\x00\x00\x0a"
-DATA pool<>+736(SB)/16, $"\x80\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00"
-DATA pool<>+752(SB)/16, $"\x00\x00\xf0\x07\x00\x00\xf0\x07\x00\x00\xf0\x07\x00\x00\xf0\x07"
-DATA pool<>+768(SB)/16, $"\x00\x00\x00\x3c\x00\x00\x00\x3c\x00\x00\x00\x3c\x00\x00\x00\x3c"
-DATA pool<>+784(SB)/16, $"\x00\x00\xe0\x07\x00\x00\xe0\x07\x00\x00\xe0\x07\x00\x00\xe0\x07"
-DATA pool<>+800(SB)/16, $"\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x80"
-DATA pool<>+816(SB)/16, $"\x00\x00\x80\x38\x00\x00\x80\x38\x00\x00\x80\x38\x00\x00\x80\x38"
-DATA pool<>+832(SB)/16, $"\x3c\x00\x80\x0a\x3c\x00\x80\x0a\x3c\x00\x80\x0a\x3c\x00\x80\x0a"
-DATA pool<>+848(SB)/16, $"\x00\x00\xe0\x0f\x00\x00\xe0\x0f\x00\x00\xe0\x0f\x00\x00\xe0\x0f"
-DATA pool<>+864(SB)/16, $"\x00\x00\x00\x38\x00\x00\x00\x38\x00\x00\x00\x38\x00\x00\x00\x38"
-DATA pool<>+880(SB)/16, $"\x00\x00\x60\x0f\x00\x00\x60\x0f\x00\x00\x60\x0f\x00\x00\x60\x0f"
-DATA pool<>+896(SB)/16, $"\x40\x00\x00\x0a\x40\x00\x00\x0a\x40\x00\x00\x0a\x40\x00\x00\x0a"
-DATA pool<>+912(SB)/16, $"\x00\x00\x00\x3a\x00\x00\x00\x3a\x00\x00\x00\x3a\x00\x00\x00\x3a"
-DATA pool<>+928(SB)/16, $"\x00\x00\x80\x3b\x00\x00\x80\x3b\x00\x00\x80\x3b\x00\x00\x80\x3b"
-DATA pool<>+944(SB)/16, $"\x80\xff\xff\xff\x80\xff\xff\xff\x80\xff\xff\xff\x80\xff\xff\xff"
-DATA pool<>+960(SB)/16, $"\x40\x00\x80\x0a\x40\x00\x80\x0a\x40\x00\x80\x0a\x40\x00\x80\x0a"
-DATA pool<>+976(SB)/16, $"\x00\x00\x80\x36\x00\x00\x80\x36\x00\x00\x80\x36\x00\x00\x80\x36"
-DATA pool<>+992(SB)/16, $"\x00\x00\x80\x37\x00\x00\x80\x37\x00\x00\x80\x37\x00\x00\x80\x37"
-GLOBL pool<>(SB), RODATA|NOPTR, $1008
+DATA pool<>+96(SB)/16, $"\x02\x00\x02\x00\x02\x00\x02\x00\x02\x00\x02\x00\x02\x00\x02\x00"
+DATA pool<>+112(SB)/16, $"\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe"
+DATA pool<>+128(SB)/16, $"\x00\x05\x00\x05\x00\x05\x00\x05\x00\x05\x00\x05\x00\x05\x00\x05"
+DATA pool<>+144(SB)/16, $"\x01\x00\x01\x00\x01\x00\x01\x00\x01\x00\x01\x00\x01\x00\x01\x00"
+DATA pool<>+160(SB)/16, $"\xfc\x00\xfc\x00\xfc\x00\xfc\x00\xfc\x00\xfc\x00\xfc\x00\xfc\x00"
+DATA pool<>+176(SB)/16, $"\xfe\x00\xfe\x00\xfe\x00\xfe\x00\xfe\x00\xfe\x00\xfe\x00\xfe\x00"
+DATA pool<>+192(SB)/16, $"\x03\x00\x00\x00\x03\x00\x00\x00\x03\x00\x00\x00\x03\x00\x00\x00"
+DATA pool<>+208(SB)/16, $"\x03\x00\x03\x00\x03\x00\x03\x00\x03\x00\x03\x00\x03\x00\x03\x00"
+DATA pool<>+224(SB)/16, $"\xc0\x00\xc0\x00\xc0\x00\xc0\x00\xc0\x00\xc0\x00\xc0\x00\xc0\x00"
+DATA pool<>+240(SB)/16, $"\x05\x05\x05\x05\x05\x05\x05\x05\x05\x05\x05\x05\x05\x05\x05\x05"
+DATA pool<>+256(SB)/16, $"\x01\x01\x02\x02\x02\x03\x03\x04\x04\x05\x05\x06\x06\x07\x07\x07"
+DATA pool<>+272(SB)/16, $"\x08\x08\x08\x08\x08\x08\x08\x08\x08\x08\x08\x08\x08\x08\x08\x08"
+DATA pool<>+288(SB)/16, $"\x00\x02\x01\x03\x04\x06\x05\x07\x08\x0a\x09\x0b\x0c\x0e\x0d\x0f"
+DATA pool<>+304(SB)/16, $"\xff\x00\x00\x00\xff\x00\x00\x00\xff\x00\x00\x00\xff\x00\x00\x00"
+DATA pool<>+320(SB)/16, $"\x00\x01\x02\x03\x80\x04\x05\x06\x07\x80\x08\x09\x0a\x0b\x80\x0c"
+DATA pool<>+336(SB)/16, $"\x80\x80\x80\x80\x00\x80\x80\x80\x80\x04\x80\x80\x80\x80\x08\x80"
+DATA pool<>+352(SB)/16, $"\xad\xaa\xf0\x21\xad\xaa\xf0\x21\xad\xaa\xf0\x21\xad\xaa\xf0\x21"
+DATA pool<>+368(SB)/16, $"\x97\x2d\x5a\x73\x97\x2d\x5a\x73\x97\x2d\x5a\x73\x97\x2d\x5a\x73"
+DATA pool<>+384(SB)/16, $"\x00\x00\x80\x3f\x00\x00\x80\x3f\x00\x00\x80\x3f\x00\x00\x80\x3f"
+DATA pool<>+400(SB)/16, $"\x07\x07\x07\x07\x07\x07\x07\x07\x07\x07\x07\x07\x07\x07\x07\x07"
+DATA pool<>+416(SB)/16, $"\x18\x00\x00\x00\x14\x00\x00\x00\x10\x00\x00\x00\x0c\x00\x00\x00"
+DATA pool<>+432(SB)/16, $"\x08\x00\x00\x00\x04\x00\x00\x00\x00\x00\x00\x00\xfc\xff\xff\xff"
+DATA pool<>+448(SB)/16, $"\x00\x00\x00\x0f\x00\x00\x00\x0f\x00\x00\x00\x0f\x00\x00\x00\x0f"
+DATA pool<>+464(SB)/16, $"\x00\x01\x02\x03\x04\x06\x08\x0c\x00\xff\xfe\xfd\xfc\xfa\xf8\xf4"
+DATA pool<>+480(SB)/16, $"\x02\x03\x00\x01\x06\x07\x04\x05\x0a\x0b\x08\x09\x0e\x0f\x0c\x0d"
+DATA pool<>+496(SB)/16, $"\x00\x01\x02\x03\x04\x05\x06\x07\x80\x08\x09\x0a\x0b\x0c\x0d\x0e"
+DATA pool<>+512(SB)/16, $"\x80\x80\x80\x80\x80\x80\x80\x80\x00\x80\x80\x80\x80\x80\x80\x80"
+DATA pool<>+528(SB)/16, $"\x04\x05\x06\x07\x00\x01\x02\x03\x0c\x0d\x0e\x0f\x08\x09\x0a\x0b"
+DATA pool<>+544(SB)/16, $"\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x80\x00"
+DATA pool<>+560(SB)/16, $"\x00\x00\x80\x7f\x00\x00\x80\x7f\x00\x00\x80\x7f\x00\x00\x80\x7f"
+DATA pool<>+576(SB)/16, $"\x00\x00\x80\x3c\x00\x00\x80\x3c\x00\x00\x80\x3c\x00\x00\x80\x3c"
+DATA pool<>+592(SB)/16, $"\x38\x00\x00\x0a\x38\x00\x00\x0a\x38\x00\x00\x0a\x38\x00\x00\x0a"
+DATA pool<>+608(SB)/16, $"\x80\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00"
+DATA pool<>+624(SB)/16, $"\x00\x00\xf0\x07\x00\x00\xf0\x07\x00\x00\xf0\x07\x00\x00\xf0\x07"
+DATA pool<>+640(SB)/16, $"\x00\x00\x00\x3c\x00\x00\x00\x3c\x00\x00\x00\x3c\x00\x00\x00\x3c"
+DATA pool<>+656(SB)/16, $"\x00\x00\xe0\x07\x00\x00\xe0\x07\x00\x00\xe0\x07\x00\x00\xe0\x07"
+DATA pool<>+672(SB)/16, $"\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x80"
+DATA pool<>+688(SB)/16, $"\x00\x00\x80\x38\x00\x00\x80\x38\x00\x00\x80\x38\x00\x00\x80\x38"
+DATA pool<>+704(SB)/16, $"\x3c\x00\x80\x0a\x3c\x00\x80\x0a\x3c\x00\x80\x0a\x3c\x00\x80\x0a"
+DATA pool<>+720(SB)/16, $"\x00\x00\xe0\x0f\x00\x00\xe0\x0f\x00\x00\xe0\x0f\x00\x00\xe0\x0f"
+DATA pool<>+736(SB)/16, $"\x00\x00\x00\x38\x00\x00\x00\x38\x00\x00\x00\x38\x00\x00\x00\x38"
+DATA pool<>+752(SB)/16, $"\x00\x00\x60\x0f\x00\x00\x60\x0f\x00\x00\x60\x0f\x00\x00\x60\x0f"
+DATA pool<>+768(SB)/16, $"\x40\x00\x00\x0a\x40\x00\x00\x0a\x40\x00\x00\x0a\x40\x00\x00\x0a"
+DATA pool<>+784(SB)/16, $"\x00\x00\x00\x3a\x00\x00\x00\x3a\x00\x00\x00\x3a\x00\x00\x00\x3a"
+DATA pool<>+800(SB)/16, $"\x00\x00\x80\x3b\x00\x00\x80\x3b\x00\x00\x80\x3b\x00\x00\x80\x3b"
+DATA pool<>+816(SB)/16, $"\x80\xff\xff\xff\x80\xff\xff\xff\x80\xff\xff\xff\x80\xff\xff\xff"
+DATA pool<>+832(SB)/16, $"\x40\x00\x80\x0a\x40\x00\x80\x0a\x40\x00\x80\x0a\x40\x00\x80\x0a"
+DATA pool<>+848(SB)/16, $"\x00\x00\x80\x36\x00\x00\x80\x36\x00\x00\x80\x36\x00\x00\x80\x36"
+DATA pool<>+864(SB)/16, $"\x00\x00\x80\x37\x00\x00\x80\x37\x00\x00\x80\x37\x00\x00\x80\x37"
+GLOBL pool<>(SB), RODATA|NOPTR, $880

@@ -24,9 +24,10 @@ type args struct {
 	groupBytes  int
 	aux, scales uintptr
 
-	factor, maxScale          float32
-	scaleAdd, keyLow, keyHigh uint32
-	sawNaN                    uint32 // Set by the assembly.
+	factor, maxScale   float32
+	keyLow, keyHigh    uint32
+	scaleAdd, limitLow uint32 // For MX4's 16-bit keys, in both halves.
+	sawNaN             uint32 // Set by the assembly.
 }
 
 // routine is a function in assembly. The file of gen that writes it says what it does.

@@ -36,16 +36,16 @@ const (
 	fsub
 	fmul
 	fdiv
-	addSat16 // Unsigned, as are the next four.
+	add16
+	addSat16 // Unsigned, as are the next five.
 	subSat16
 	subSat8
+	max16
 	min16
 	min8
 	evens   // The even lanes of a, then of b.
 	odds    // The odd lanes of a, then of b.
-	pack16  // The lanes of a, then of b, as 16 bits, which they must fit.
 	pack8   // The 16-bit lanes of a, then of b, as bytes, which they must fit.
-	signs16 // Like pack16, but keeps only each lane's sign.
 	signs8  // Like pack8, but keeps only each lane's sign.
 	lookup8 // The bytes of a at the indices b, or 0 for the index 0x80.
 	greater // For compare: signed.
@@ -79,6 +79,8 @@ type machine interface {
 
 	load(c cell, from mem) vec
 	store(c cell, v vec, to mem, stream bool)
+	// loadHighHalves is highHalves of two vectors in memory.
+	loadHighHalves(from mem) vec
 	// spread gives an equal share of the lanes the 32 bits at each address.
 	spread(from ...mem) vec
 	// storeQuads stores each quad step bytes after the one before.
@@ -96,15 +98,20 @@ type machine interface {
 
 	compare(o op, a, b vec) mask
 	pick(m mask, yes, no vec) vec
-	jumpIfNone(m mask, label string)
+	jumpIfZero(a vec, label string)
 
-	// permute gives lane i the lane from(i) of the whole vector.
-	permute(a vec, from func(i int) int) vec
+	// laneOfQuad gives every lane of a quad that quad's lane i.
+	laneOfQuad(a vec, i int) vec
+	// swapQuads exchanges the quads whose numbers differ in one bit.
+	swapQuads(a vec, bit int) vec
 	// splitQuads is the even quads of a, then of b, and likewise the odd ones.
 	splitQuads(a, b vec) (even, odd vec)
-	// packNibbles packs the 4-bit codes of eight vectors, in their order. In
-	// a, byte 4i+k of quad q is the code of lane 4q+k of vector i, and b holds
-	// vectors 4 to 7.
+	// octets gives lane j the 16 bits that belong to values 8j to 8j+7 of eight
+	// vectors. In a, the 16 bits at i in quad q belong to quad q of vector i.
+	octets(a vec) vec
+	// packNibbles packs the 4-bit codes of eight vectors, in their order. Byte
+	// 8j+2k+i of quad q is the code of lane 4q+k of vector 2j+i in a, and of
+	// vector 4+2j+i in b.
 	packNibbles(a, b vec) vec
 	// scaleFP4 multiplies FP4 codes by a scale. Lane i takes its code from
 	// nibble i%8 of its own bits. The code of -0 gives +0.

@@ -20,131 +20,145 @@ func mx4Kernels(t target) (list []kernel) {
 	return list
 }
 
-func encodeMX4(p *program, group int, stochastic bool) {
-	src, dst, ahead := p.arg("src"), p.arg("dst"), p.arg("srcAhead")
-	input := func(i int) vec { return p.load(f32, mem{src, 4 * p.lanes * i}) }
-	var dither func(scale vec, input func(int) vec) vec
-	if stochastic {
-		dither = ditherer(p)
-	}
-	p.eachRow(src, func() {
-		for line := 0; line < 32*p.lanes; line += cacheLine {
-			p.prefetch(mem{src, line}, ahead)
-		}
-		// The top 16 bits of a value decide its code, since ties go away from
-		// zero and no midpoint has more than two bits of mantissa.
-		var tops [4]vec
-		pair := func(i int) vec {
-			a, b := input(2*i), input(2*i+1)
-			even, odd := p.do(evens, a, b), p.do(odds, a, b)
-			if !stochastic {
-				tops[i] = p.highHalves(even, odd)
-			}
-			return p.do(maximum, p.abs(even), p.abs(odd))
-		}
-		peak := groupPeaks(p, p.quadMax(p.pairMax(pair(0), pair(1)), p.pairMax(pair(2), pair(3))), group)
-		scale := p.shift(right, p.do(add, peak, p.argLanes("scaleAdd")), 23)
-		scale = p.do(min16, p.do(subSat16, scale, p.splat(2)), p.splat(252))
+// A value's key is 16 bits: its exponent, seven bits of mantissa, and a spare
+// one. That decides its code, since ties go away from zero and no midpoint has
+// more than two bits of mantissa. It nearly always decides the scale too.
+const (
+	binade = 256        // In a key: a factor of 2.
+	step   = binade / 4 // The finest distance between midpoints.
+)
 
-		var data vec
-		if stochastic {
-			data = dither(scale, input)
-		} else {
-			data = nearestCodes(p, peak, scale, tops)
+// mx4Block is a block on its way through the encoder.
+type mx4Block struct {
+	*program
+	src   reg
+	group int
+	keys  [4]vec // Of two vectors each, in alternate halves of the lanes.
+	scale vec    // 16 bits for each vector and quad, as peaks has them.
+}
+
+func encodeMX4(p *program, group int, stochastic bool) {
+	b := mx4Block{program: p, src: p.arg("src"), group: group}
+	dst, ahead := p.arg("dst"), p.arg("srcAhead")
+	codes := b.nearest
+	if stochastic {
+		codes = b.ditherer()
+	}
+	p.eachRow(b.src, func() {
+		for line := 0; line < 32*p.lanes; line += cacheLine {
+			p.prefetch(mem{b.src, line}, ahead)
 		}
-		nan := p.compare(greater, peak, p.splat(maxFinite))
-		storeGroups(p, p.pick(nan, p.splat(0), data), p.pick(nan, p.splat(0xFF), scale), dst, group)
-		p.advance(src, 32*p.lanes)
+		var signs [2]vec
+		for i := range signs {
+			first, second := p.loadHighHalves(b.vector(4*i)), p.loadHighHalves(b.vector(4*i+2))
+			signs[i] = p.do(signs8, first, second)
+			b.keys[2*i], b.keys[2*i+1] = p.do(add16, first, first), p.do(add16, second, second)
+		}
+		b.chooseScale(!stochastic)
+		half := codes()
+		signed := func(i int) vec { return p.orAnd(half(i), p.shift(right16, signs[i], 4), p.splat8(8)) }
+		data, scale := p.packNibbles(signed(0), signed(1)), p.octets(b.scale)
+		storeGroups(p, p.pick(p.compare(equal, scale, p.splat(0xFF)), p.splat(0), data), scale, dst, group)
+		p.advance(b.src, 32*p.lanes)
 	})
 }
 
-// groupPeaks turns the largest magnitude of each octet, in the order that
-// quadMax leaves, into that of its group, in the order of the octets.
-func groupPeaks(p *program, peak vec, group int) vec {
-	if p.lanes == 16 {
-		peak = p.permute(peak, func(i int) int { return i&8 | i%2*4 | i%8/2 })
+func (b *mx4Block) vector(i int) mem { return mem{b.src, 4 * b.lanes * i} }
+
+// chooseScale sets the scale bytes. args.scaleAdd carries a key into the next
+// exponent if its mantissa exceeds the limit's. If they are equal, as in about
+// one group of 150, the sum's low byte is 255, and the bits below decide.
+func (b *mx4Block) chooseScale(liftSubnormals bool) {
+	peak := b.peaks(func(i int) vec { return b.keys[i] })
+	sum := b.do(addSat16, peak, b.argLanes("scaleAdd"))
+	b.scale = b.do(subSat16, b.shift(right16, sum, 8), b.splat16(2))
+	// The high byte is 255 for NaN, infinity and scales past the largest.
+	unusual := b.do(subSat8, sum, b.splat8(254))
+	// Peaks that are not zero, but whose scale can be under 3.
+	tiny := b.do(min16, peak, b.do(subSat16, b.splat16(5*binade), peak))
+	if liftSubnormals {
+		unusual = b.do(or, unusual, tiny)
 	}
-	for distance := 4; distance < group/2; distance *= 2 {
-		peak = p.do(maximum, peak, p.do(lookup8, peak, p.bytes(func(i int) int { return i ^ distance })))
+	b.ifAny(unusual, func() {
+		exact := b.peaks(func(i int) vec {
+			low := b.highHalves(b.shift(left, b.load(f32, b.vector(2*i)), 16), b.shift(left, b.load(f32, b.vector(2*i+1)), 16))
+			return b.do(or, b.keys[i], b.do(min16, b.do(subSat16, low, b.argLanes("limitLow")), b.splat16(1)))
+		})
+		exponent := b.shift(right16, b.do(addSat16, exact, b.argLanes("scaleAdd")), 8)
+		scale := b.do(min16, b.do(subSat16, exponent, b.splat16(2)), b.splat16(252))
+		nan := b.do(subSat16, b.shift(right16, exact, 8), b.splat16(254)) // 0 or 1
+		b.assign(b.scale, b.do(add, scale, b.do(mul, nan, b.splat(0xFF-252))))
+		if liftSubnormals {
+			b.ifAny(tiny, b.liftSubnormals)
+		}
+	})
+}
+
+// liftSubnormals doubles the values of a group once for each step that its
+// scale is under 3. After that, every subnormal has code 0.
+func (b *mx4Block) liftSubnormals() {
+	for n := range uint32(3) {
+		lift := b.shift(left, b.do(min16, b.do(subSat16, b.splat16(n+1), b.scale), b.splat16(1)), 8)
+		for i, key := range b.keys {
+			b.assign(key, b.do(min16, b.do(addSat16, key, key), b.do(addSat16, key, b.laneOfQuad(lift, i))))
+		}
+	}
+}
+
+// peaks is the largest key of each group. The 16 bits at i in quad q are those
+// of the group that quad q of vector i belongs to.
+func (b *mx4Block) peaks(keys func(i int) vec) vec {
+	peak := b.pairMax(max16, b.pairMax(max16, keys(0), keys(1)), b.pairMax(max16, keys(2), keys(3)))
+	for bit, span := 0, 4; span < b.group; bit, span = bit+1, 2*span {
+		var other vec
+		if span < b.lanes {
+			other = b.swapQuads(peak, bit)
+		} else {
+			other = b.do(lookup8, peak, b.bytes(func(i int) int { return i ^ 2*span/b.lanes }))
+		}
+		peak = b.do(max16, peak, other)
 	}
 	return peak
 }
 
-// nearestCodes encodes with integers alone. The bits of a float grow with its
-// logarithm, so subtracting those of a quarter of the scale divides by it.
-func nearestCodes(p *program, peak, scale vec, tops [4]vec) vec {
-	const binade, step = 128, 32 // In a float's top 16 bits: a factor of 2, and a quarter of that.
-	twice := func(v vec) vec { return p.do(or, v, p.shift(left, v, 16)) }
-	signs := [2]vec{p.do(signs8, tops[0], tops[1]), p.do(signs8, tops[2], tops[3])}
-	for i := range tops {
-		tops[i] = p.do(and, tops[i], p.splat16(0x7FFF))
-	}
-	// One step below a quarter of the scale. A group of zeros counts as scale 3.
-	exponent := twice(p.shift(left, p.do(maximum, scale, p.splat(3)), 7))
-	origin := p.do(sub, exponent, p.splat16(2*binade+step))
-
-	// Under scale 3, subnormals can have codes other than 0. Give the three
-	// largest binades of them exponents of their own. The test is 0 < peak < 5<<23.
-	p.ifAny(p.compare(greater, p.splat(signBit+5<<23-1), p.do(add, peak, p.splat(absMask))), func() {
-		for _, top := range tops {
-			lifted, doubled := p.do(addSat16, top, p.splat16(3*binade)), top
-			for n := 2; n >= 0; n-- {
-				doubled = p.do(addSat16, doubled, doubled)
-				lifted = p.do(min16, lifted, p.do(addSat16, doubled, p.splat16(uint32(n*binade))))
-			}
-			p.assign(top, lifted)
-		}
-		p.assign(origin, p.do(add, twice(p.shift(left, scale, 7)), p.splat16(binade-step)))
-	})
-
-	steps := func(i int) vec {
-		own := p.permute(origin, func(lane int) int { return ((2*i+lane%4/2)*p.lanes + lane/4*4) / 8 })
-		return p.shift(right16, p.do(subSat16, tops[i], own), 5)
-	}
+// nearest returns what rounds the magnitudes of half the block, with integers
+// alone. A key grows with the logarithm, so subtracting divides by the scale.
+func (b *mx4Block) nearest() func(half int) vec {
+	// One step below a quarter of the scale, which counts as 3 or more.
+	origin := b.do(or, b.shift(left, b.do(subSat16, b.scale, b.splat16(3)), 8), b.splat16(binade-step))
+	steps := func(i int) vec { return b.shift(right16, b.do(subSat16, b.keys[i], b.laneOfQuad(origin, i)), 6) }
 	// Step 0 has code 0, steps 1 to 5 all have code 1, and a table has room for steps 5 to 20.
-	table := p.bytes(func(i int) int { return int("1122233445566777"[i] - '0') })
-	var codes [2]vec
-	for i := range codes {
-		n := p.do(pack8, steps(2*i), steps(2*i+1))
-		codes[i] = withSigns(p, p.do(min8, p.do(lookup8, table, p.do(subSat8, n, p.splat8(5))), n), signs[i])
+	table := b.bytes(func(i int) int { return int("1122233445566777"[i] - '0') })
+	return func(half int) vec {
+		n := b.do(pack8, steps(2*half), steps(2*half+1))
+		return b.do(min8, b.do(lookup8, table, b.do(subSat8, n, b.splat8(5))), n)
 	}
-	return p.packNibbles(codes[0], codes[1])
 }
 
-func withSigns(p *program, codes, signs vec) vec {
-	return p.orAnd(codes, p.shift(right16, signs, 4), p.splat8(8))
-}
-
-// ditherer returns what encodes a block stochastically, as the parent's
-// mx4Stochastic and format.Draw do. args.aux has a seed for each value, and
-// args.keyLow is added to them.
-func ditherer(p *program) func(scale vec, input func(int) vec) vec {
+// ditherer returns the twin of nearest that follows the parent's mx4Stochastic
+// and format.Draw. args.aux has a seed for each value, to add to args.keyLow.
+func (b *mx4Block) ditherer() func() func(half int) vec {
 	const drawBits = 22
-	seeds, keyLow, keyHigh := p.arg("aux"), p.argLanes("keyLow"), p.argLanes("keyHigh")
-	return func(scale vec, input func(int) vec) vec {
-		inverse := p.shift(left, p.do(sub, p.splat(254), scale), 23)
-		code := func(i int, x vec) vec {
-			h := p.do(add, p.load(f32, mem{seeds, 4 * p.lanes * i}), keyLow)
-			h = p.do(mul, p.do(xor, h, p.shift(right, h, 16)), p.splat(0x21F0AAAD))
-			h = p.do(mul, p.xor3(p.shift(right, h, 15), h, keyHigh), p.splat(0x735A2D97))
-			y := p.do(fmul, p.abs(x), p.permute(inverse, func(lane int) int { return (i*p.lanes + lane) / 8 }))
-			position := p.do(maximum, p.do(fadd, y, p.splat(oneBits)), p.do(fadd, y, y))
-			return p.shift(right, p.do(add, position, p.shift(right, h, 32-drawBits)), drawBits)
+	seeds, keyLow, keyHigh := b.arg("aux"), b.argLanes("keyLow"), b.argLanes("keyHigh")
+	return func() func(int) vec {
+		exponents := b.do(subSat16, b.splat16(254), b.scale)
+		inverses := [2]vec{b.shift(left, exponents, 23), b.shift(left, b.shift(right, exponents, 16), 23)}
+		position := func(i int) vec {
+			h := b.do(add, b.load(f32, mem{seeds, 4 * b.lanes * (i % 4)}), keyLow)
+			h = b.do(mul, b.do(xor, h, b.shift(right, h, 16)), b.splat(0x21F0AAAD))
+			h = b.do(mul, b.xor3(b.shift(right, h, 15), h, keyHigh), b.splat(0x735A2D97))
+			y := b.do(fmul, b.abs(b.load(f32, b.vector(i))), b.laneOfQuad(inverses[i%2], i/2))
+			return b.do(add, b.do(maximum, b.do(fadd, y, b.splat(oneBits)), b.do(fadd, y, y)), b.shift(right, h, 32-drawBits))
 		}
-		pair := func(i int) (codes, signs vec) {
-			a, b := input(2*i), input(2*i+1)
-			signs = p.do(signs16, a, b)
-			codes = p.do(pack16, code(2*i, a), code(2*i+1, b))
-			return p.do(min16, p.do(subSat16, codes, p.splat16(oneBits>>drawBits)), p.splat16(7)), signs
+		pair := func(i int) vec {
+			codes := b.shift(right16, b.highHalves(position(2*i), position(2*i+1)), drawBits-16)
+			return b.do(subSat16, codes, b.splat16(oneBits>>drawBits))
 		}
-		var codes [2]vec
-		for i := range codes {
-			a, aSigns := pair(2 * i)
-			b, bSigns := pair(2*i + 1)
-			codes[i] = withSigns(p, p.do(pack8, a, b), p.do(signs8, aSigns, bSigns))
+		return func(half int) vec {
+			codes := b.do(min8, b.do(pack8, pair(2*half), pair(2*half+1)), b.splat8(7))
+			b.advance(seeds, 16*b.lanes)
+			return codes
 		}
-		p.advance(seeds, 32*p.lanes)
-		return p.packNibbles(codes[0], codes[1])
 	}
 }
 

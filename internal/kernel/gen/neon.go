@@ -35,17 +35,19 @@ var neonWords = map[op]word{
 	maximum: same(0x4EA06400, "smax", "4s"), minimum: same(0x4EA06C00, "smin", "4s"),
 	fadd: same(0x4E20D400, "fadd", "4s"), fsub: same(0x4EA0D400, "fsub", "4s"),
 	fmul: same(0x6E20DC00, "fmul", "4s"), fdiv: same(0x6E20FC00, "fdiv", "4s"),
+	add16: same(0x4E608400, "add", "8h"), max16: same(0x6E606400, "umax", "8h"),
 	addSat16: same(0x6E600C00, "uqadd", "8h"), subSat16: same(0x6E602C00, "uqsub", "8h"),
 	subSat8: same(0x6E202C00, "uqsub", "16b"),
 	min16:   same(0x6E606C00, "umin", "8h"), min8: same(0x6E206C00, "umin", "16b"),
 	evens: same(0x4E801800, "uzp1", "4s"), odds: same(0x4E805800, "uzp2", "4s"),
-	pack16: same(0x4E401800, "uzp1", "8h"), signs16: same(0x4E405800, "uzp2", "8h"),
 	pack8: same(0x4E001800, "uzp1", "16b"), signs8: same(0x4E005800, "uzp2", "16b"),
 	greater: same(0x4EA03400, "cmgt", "4s"), equal: same(0x6EA08C00, "cmeq", "4s"),
 	fequal:  same(0x4E20E400, "fcmeq", "4s"),
 	lookup8: {0x4E000000, "tbl D.16b, {N.16b}, M.16b"},
 	toInt:   {0x4E21A800, "fcvtns D.4s, N.4s"}, toFloat: {0x4E21D800, "scvtf D.4s, N.4s"},
 }
+
+var lowHalves = same(0x4E401800, "uzp1", "8h")
 
 // into emits a word that writes register d.
 func (n neon) into(d int, w word, sources ...int) int {
@@ -131,15 +133,19 @@ func (n neon) load(c cell, from mem) vec {
 	}
 }
 
+func (n neon) loadHighHalves(from mem) vec {
+	return n.highHalves(n.load(f32, from), n.load(f32, mem{from.base, from.offset + 32}))
+}
+
 func (n neon) store(c cell, v vec, to mem, _ bool) {
 	switch c {
 	case bf16:
-		n.native(n.result(neonWords[signs16], v.regs[0], v.regs[1]), "FMOVQ F%d, %v", to)
+		n.native(n.result(same(0x4E405800, "uzp2", "8h"), v.regs[0], v.regs[1]), "FMOVQ F%d, %v", to)
 	case f16:
 		r := n.result(word{0x0E216800, "fcvtn D.4h, N.4s"}, v.regs[0])
 		n.native(n.into(r, word{0x4E216800, "fcvtn2 D.8h, N.4s"}, v.regs[1]), "FMOVQ F%d, %v", to)
 	case i8:
-		r := n.result(neonWords[pack16], v.regs[0], v.regs[1])
+		r := n.result(lowHalves, v.regs[0], v.regs[1])
 		n.native(n.result(word{0x0E212800, "xtn D.8b, N.8h"}, r), "FMOVD F%d, %v", to)
 	default:
 		n.storeQuads(v, to, 16)
@@ -193,21 +199,23 @@ func (n neon) pick(m mask, yes, no vec) vec {
 	})
 }
 
-func (n neon) jumpIfNone(m mask, label string) {
-	either := n.result(neonWords[or], m.regs[0], m.regs[1])
+func (n neon) jumpIfZero(a vec, label string) {
+	either := n.result(neonWords[or], a.regs[0], a.regs[1])
 	n.native(n.result(same(0x6EA0A400, "umaxp", "4s"), either, either), "FMOVD F%d, R2")
 	n.p.line("CBZ R2, %s", label)
 }
 
-// permute handles only what the kernels need: every lane from the same quad.
-func (n neon) permute(a vec, from func(int) int) vec {
-	r := a.regs[from(0)/4]
-	return n.do(lookup8, vec{regs: [2]int{r, r}}, n.p.table(func(i int) uint32 {
-		if from(i)/4 != from(0)/4 {
-			panic("NEON permute across quads")
-		}
-		return uint32(from(i)%4)*0x04040404 + 0x03020100
-	}))
+func (n neon) laneOfQuad(a vec, i int) vec {
+	return n.each(word{0x4E040400 | uint32(i)<<19, fmt.Sprintf("dup D.4s, N.s[%d]", i)}, a)
+}
+
+func (n neon) swapQuads(a vec, _ int) vec { return vec{regs: [2]int{a.regs[1], a.regs[0]}} }
+
+func (n neon) octets(a vec) vec {
+	return vec{regs: [2]int{
+		n.result(word{0x2F10A400, "uxtl D.4s, N.4h"}, a.regs[0]),
+		n.result(word{0x6F10A400, "uxtl2 D.4s, N.8h"}, a.regs[0]),
+	}}
 }
 
 func (n neon) splitQuads(a, b vec) (even, odd vec) {
@@ -216,9 +224,9 @@ func (n neon) splitQuads(a, b vec) (even, odd vec) {
 
 func (n neon) packNibbles(a, b vec) vec {
 	for _, r := range append(a.regs[:], b.regs[:]...) {
-		n.into(r, word{0x6F1C1400, "usra D.8h, N.8h, #4"}, r)
+		n.into(r, word{0x6F341400, "usra D.4s, N.4s, #12"}, r)
 	}
-	v := n.do(pack8, a, b)
+	v := n.do(lookup8, n.each(lowHalves, a, b), n.p.bytes(pairBytes))
 	return vec{regs: [2]int{
 		n.result(same(0x4E403800, "zip1", "8h"), v.regs[:]...),
 		n.result(same(0x4E407800, "zip2", "8h"), v.regs[:]...),

@@ -32,7 +32,7 @@ type program struct {
 	pool    *pool
 	hoisted map[string]int // The constants that stay in registers.
 	uses    map[string]int // Of each constant, on the usual path.
-	rare    bool
+	rare    int            // How many ifAny bodies are open.
 }
 
 // instruction is one line, which needs the physical numbers of its virtual registers.
@@ -94,13 +94,13 @@ func (p *program) eachRow(tensor reg, body func()) {
 	})
 }
 
-// ifAny runs a body, which should be rare, if any lane of the mask is set.
-func (p *program) ifAny(m mask, body func()) {
+// ifAny runs a body, which should be rare, if any bit of a is set.
+func (p *program) ifAny(a vec, body func()) {
 	label := p.newLabel("usual")
-	p.jumpIfNone(m, label)
-	p.rare = true
+	p.jumpIfZero(a, label)
+	p.rare++
 	body()
-	p.rare = false
+	p.rare--
 	p.place(label)
 }
 
@@ -130,7 +130,7 @@ func (p *program) bytes(f func(i int) int) vec {
 
 // use counts a use of a constant, and returns the register that it stays in, or 0.
 func (p *program) use(constant string) int {
-	if !p.rare {
+	if p.rare == 0 {
 		p.uses[constant]++
 	}
 	return p.hoisted[constant]
@@ -151,14 +151,11 @@ func (p *program) abs(x vec) vec { return p.do(and, x, p.splat(absMask)) }
 // canonical replaces every NaN with the one that decoders write.
 func (p *program) canonical(x vec) vec { return p.pick(p.compare(fequal, x, x), x, p.splat(nanBits)) }
 
-// pairMax is the larger of each two neighbouring lanes of a, then of b.
-func (p *program) pairMax(a, b vec) vec { return p.do(maximum, p.do(evens, a, b), p.do(odds, a, b)) }
+// pairMax is the larger of each two neighbouring lanes of a, then of b, by maximum or max16.
+func (p *program) pairMax(o op, a, b vec) vec { return p.do(o, p.do(evens, a, b), p.do(odds, a, b)) }
 
-// quadMax is the lanewise larger of each two neighbouring quads of a, then of b.
-func (p *program) quadMax(a, b vec) vec {
-	even, odd := p.splitQuads(a, b)
-	return p.do(maximum, even, odd)
-}
+// pairBytes is the shuffle that swaps the middle two bytes of each lane.
+func pairBytes(i int) int { return i&^3 | i&1<<1 | i>>1&1 }
 
 // assemble writes a kernel, with as many constants in registers as will fit,
 // the most used first.

@@ -44,15 +44,16 @@ func scales(p *program) {
 		}
 		a, b := reduce(first, n/2), reduce(first+n/2, n/2)
 		if n <= 4 {
-			return p.pairMax(a, b)
+			return p.pairMax(maximum, a, b)
 		}
-		return p.quadMax(a, b)
+		even, odd := p.splitQuads(a, b)
+		return p.do(maximum, even, odd)
 	}
 	p.repeat("count", p.lanes, func() {
 		peak := reduce(0, p.lanes)
 		scale := p.do(minimum, p.do(maximum, p.do(fdiv, peak, largest), p.splat(1<<23)), maxScale)
 		nan := p.compare(greater, peak, p.splat(maxFinite))
-		p.ifAny(nan, func() { p.raise("sawNaN") })
+		p.ifAny(p.pick(nan, peak, p.splat(0)), func() { p.raise("sawNaN") })
 		p.store(f32, p.pick(nan, p.splat(nanBits), scale), mem{base: dst}, false)
 		p.store(f32, p.do(fdiv, p.splat(oneBits), scale), mem{base: inverses}, false)
 		p.advance(src, 4*p.lanes*p.lanes)

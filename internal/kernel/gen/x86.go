@@ -21,11 +21,12 @@ func newX86(p *program) machine {
 }
 
 var x86Names = map[op]string{
-	and: "VANDPS", or: "VORPS", xor: "VXORPS", add: "VPADDD", sub: "VPSUBD", mul: "VPMULLD",
+	and: "VPAND", or: "VPOR", xor: "VPXOR", add: "VPADDD", sub: "VPSUBD", mul: "VPMULLD",
 	maximum: "VPMAXSD", minimum: "VPMINSD", fadd: "VADDPS", fsub: "VSUBPS", fmul: "VMULPS", fdiv: "VDIVPS",
+	add16: "VPADDW", max16: "VPMAXUW",
 	addSat16: "VPADDUSW", subSat16: "VPSUBUSW", subSat8: "VPSUBUSB", min16: "VPMINUW", min8: "VPMINUB",
 	evens: "VSHUFPS $0x88,", odds: "VSHUFPS $0xDD,", lookup8: "VPSHUFB",
-	pack16: "VPACKUSDW", pack8: "VPACKUSWB", signs16: "VPACKSSDW", signs8: "VPACKSSWB",
+	pack8: "VPACKUSWB", signs8: "VPACKSSWB",
 	greater: "VPCMPGTD", equal: "VPCMPEQD", fequal: "VCMPPS $0,",
 	left: "VPSLLD", right: "VPSRLD", right16: "VPSRLW", toInt: "VCVTPS2DQ", toFloat: "VCVTDQ2PS",
 }
@@ -111,6 +112,15 @@ func (x *x86) load(c cell, from mem) vec {
 	return v
 }
 
+func (x *x86) loadHighHalves(from mem) vec {
+	b := x.load(f32, mem{from.base, from.offset + 4*x.p.lanes})
+	if x.wide {
+		return x.highHalves(x.load(f32, from), b)
+	}
+	// A load that is two bytes late does the shift.
+	return x.result("VPBLENDW $0x55,", mem{from.base, from.offset + 2}, b)
+}
+
 func (x *x86) store(c cell, v vec, to mem, stream bool) {
 	move, narrow := "VMOVUPS", x.fresh()
 	if stream {
@@ -163,7 +173,13 @@ func (x *x86) storeQuads(v vec, to mem, step int) {
 
 func (x *x86) assign(to, from vec) { x.ins("VMOVAPS", from, to) }
 
-func (x *x86) do(o op, a, b vec) vec { return x.result(x86Names[o], orMemory(b), a) }
+func (x *x86) do(o op, a, b vec) vec {
+	name := x86Names[o]
+	if x.wide && o <= xor {
+		name += "D"
+	}
+	return x.result(name, orMemory(b), a)
+}
 
 func (x *x86) shift(o op, a vec, bits int) vec {
 	return x.result(fmt.Sprintf("%s $%d,", x86Names[o], bits), a)
@@ -199,7 +215,7 @@ func (x *x86) compare(o op, a, b vec) mask {
 	if !x.wide {
 		return mask(x.do(o, a, b))
 	}
-	x.masks = x.masks%6 + 1
+	x.masks = x.masks%5 + 1
 	m := mask{regs: [2]int{x.masks}}
 	x.ins(x86Names[o], orMemory(b), a, maskRegister(m))
 	return m
@@ -212,17 +228,25 @@ func (x *x86) pick(m mask, yes, no vec) vec {
 	return x.result("VBLENDVPS", vec(m), orMemory(yes), no)
 }
 
-func (x *x86) jumpIfNone(m mask, label string) {
+func (x *x86) jumpIfZero(a vec, label string) {
 	if x.wide {
-		x.ins("KORTESTW", maskRegister(m), maskRegister(m))
+		x.ins("VPTESTMD", a, a, "K0")
+		x.ins("KORTESTW", "K0", "K0")
 	} else {
-		x.ins("VTESTPS", vec(m), vec(m))
+		x.ins("VPTEST", a, a)
 	}
 	x.p.line("JEQ %s", label)
 }
 
-func (x *x86) permute(a vec, from func(int) int) vec {
-	return x.result("VPERMD", a, x.p.table(func(i int) uint32 { return uint32(from(i)) }))
+func (x *x86) laneOfQuad(a vec, i int) vec {
+	return x.result(fmt.Sprintf("VPSHUFD $0x%02X,", 0x55*i), a)
+}
+
+func (x *x86) swapQuads(a vec, bit int) vec {
+	if x.wide {
+		return x.result("VSHUFI32X4 "+[...]string{"$0xB1,", "$0x4E,"}[bit], a, a)
+	}
+	return x.result("VPERM2I128 $1,", a, a)
 }
 
 func (x *x86) splitQuads(a, b vec) (even, odd vec) {
@@ -232,15 +256,23 @@ func (x *x86) splitQuads(a, b vec) (even, odd vec) {
 	return x.result("VINSERTI128 $1,", xmm(b), a), x.result("VPERM2I128 $0x31,", b, a)
 }
 
-func (x *x86) packNibbles(a, b vec) vec {
-	weights := orMemory(x.p.splat16(0x1001))
-	// The 16 bits at i in quad q are now quad q of vector i.
-	v := x.do(pack8, x.result("VPMADDUBSW", weights, a), x.result("VPMADDUBSW", weights, b))
+func (x *x86) octets(a vec) vec {
 	if x.wide {
+		return x.result("VPERMW.Z", a, x.p.table(func(j int) uint32 { return uint32(j%2*16 + j/2) }), "K6")
+	}
+	return x.do(lookup8, a, x.p.table(func(j int) uint32 { return 0x80800100 + 0x0202*uint32(j) }))
+}
+
+func (x *x86) packNibbles(a, b vec) vec {
+	weights := orMemory(x.p.splat(16<<16 | 1))
+	// Bytes 4j+i and 4j+2+i of quad q are now quad q of vector 2j+i.
+	v := x.result("VPACKUSDW", x.result("VPMADDWD", weights, b), x.result("VPMADDWD", weights, a))
+	if x.wide {
+		v = x.do(lookup8, v, x.p.bytes(pairBytes))
 		from := func(i int) uint32 { return uint32(i%4*8 + i/4) }
 		return x.result("VPERMW", v, x.p.table(func(i int) uint32 { return from(2*i) | from(2*i+1)<<16 }))
 	}
-	return x.do(lookup8, x.result("VPERMQ $0xD8,", v), x.p.bytes(func(i int) int { return i/2%2*8 + i/4*2 + i%2 }))
+	return x.do(lookup8, x.result("VPERMQ $0xD8,", v), x.p.bytes(func(i int) int { return pairBytes(i/2%2*8 + i/4*2 + i%2) }))
 }
 
 func (x *x86) scaleFP4(codes, scale vec) vec {
@@ -261,6 +293,8 @@ func (x *x86) enter() {
 	if x.wide {
 		x.p.line("MOVL $0xFF00, DX") // For spread: the upper half of the lanes.
 		x.p.line("KMOVW DX, K7")
+		x.p.line("MOVL $0x55555555, DX") // For octets: the low half of each lane.
+		x.p.line("KMOVD DX, K6")
 	}
 }
 
