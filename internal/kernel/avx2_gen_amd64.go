@@ -7,99 +7,117 @@ import "github.com/mxcomm/mxcomm/internal/format"
 func newAVX2() *simd {
 	s := &simd{lanes: 8, streams: true}
 	s.copy[cached] = copyAVX2
-	s.copy[streamed] = copyStreamAVX2
-	s.keepFinite[cached] = keepFiniteAVX2
+	s.copy[streamed] = copyStreamedAVX2
 	s.multiply[format.Float32][format.Float32][cached] = multiplyF32ToF32AVX2
-	s.multiply[format.Float32][format.Float32][streamed] = multiplyF32ToF32StreamAVX2
-	s.add[format.Float32][format.Float32] = addF32ToF32AVX2
+	s.multiply[format.Float32][format.Float32][streamed] = multiplyF32ToF32StreamedAVX2
+	s.multiply[format.Float32][format.Float32][added] = multiplyF32ToF32AddedAVX2
 	s.multiply[format.Float32][format.BFloat16][cached] = multiplyBF16ToF32AVX2
-	s.multiply[format.Float32][format.BFloat16][streamed] = multiplyBF16ToF32StreamAVX2
-	s.add[format.Float32][format.BFloat16] = addBF16ToF32AVX2
+	s.multiply[format.Float32][format.BFloat16][streamed] = multiplyBF16ToF32StreamedAVX2
+	s.multiply[format.Float32][format.BFloat16][added] = multiplyBF16ToF32AddedAVX2
 	s.multiply[format.Float32][format.Float16][cached] = multiplyF16ToF32AVX2
-	s.multiply[format.Float32][format.Float16][streamed] = multiplyF16ToF32StreamAVX2
-	s.add[format.Float32][format.Float16] = addF16ToF32AVX2
+	s.multiply[format.Float32][format.Float16][streamed] = multiplyF16ToF32StreamedAVX2
+	s.multiply[format.Float32][format.Float16][added] = multiplyF16ToF32AddedAVX2
 	s.multiply[format.BFloat16][format.Float32][cached] = multiplyF32ToBF16AVX2
-	s.multiply[format.BFloat16][format.Float32][streamed] = multiplyF32ToBF16StreamAVX2
-	s.add[format.BFloat16][format.Float32] = addF32ToBF16AVX2
+	s.multiply[format.BFloat16][format.Float32][streamed] = multiplyF32ToBF16StreamedAVX2
+	s.multiply[format.BFloat16][format.Float32][added] = multiplyF32ToBF16AddedAVX2
 	s.multiply[format.Float16][format.Float32][cached] = multiplyF32ToF16AVX2
-	s.multiply[format.Float16][format.Float32][streamed] = multiplyF32ToF16StreamAVX2
-	s.add[format.Float16][format.Float32] = addF32ToF16AVX2
+	s.multiply[format.Float16][format.Float32][streamed] = multiplyF32ToF16StreamedAVX2
+	s.multiply[format.Float16][format.Float32][added] = multiplyF32ToF16AddedAVX2
+	s.feedBack = feedBackAVX2
+	s.residue = residueAVX2
 	s.encodeMX4[0] = encodeMX4G8AVX2
 	s.ditherMX4[0] = ditherMX4G8AVX2
 	s.decodeMX4[0][cached] = decodeMX4G8AVX2
-	s.decodeMX4[0][streamed] = decodeMX4G8StreamAVX2
+	s.decodeMX4[0][streamed] = decodeMX4G8StreamedAVX2
+	s.decodeMX4[0][added] = decodeMX4G8AddedAVX2
 	s.encodeMX4[1] = encodeMX4G16AVX2
 	s.ditherMX4[1] = ditherMX4G16AVX2
 	s.decodeMX4[1][cached] = decodeMX4G16AVX2
-	s.decodeMX4[1][streamed] = decodeMX4G16StreamAVX2
+	s.decodeMX4[1][streamed] = decodeMX4G16StreamedAVX2
+	s.decodeMX4[1][added] = decodeMX4G16AddedAVX2
 	s.encodeMX4[2] = encodeMX4G32AVX2
 	s.ditherMX4[2] = ditherMX4G32AVX2
 	s.decodeMX4[2][cached] = decodeMX4G32AVX2
-	s.decodeMX4[2][streamed] = decodeMX4G32StreamAVX2
+	s.decodeMX4[2][streamed] = decodeMX4G32StreamedAVX2
+	s.decodeMX4[2][added] = decodeMX4G32AddedAVX2
 	s.peaks = peaksAVX2
 	s.scales = scalesAVX2
 	s.quantize[format.E4M3FN] = quantizeE4M3FNAVX2
 	s.dequantize[format.E4M3FN][cached] = dequantizeE4M3FNAVX2
-	s.dequantize[format.E4M3FN][streamed] = dequantizeE4M3FNStreamAVX2
+	s.dequantize[format.E4M3FN][streamed] = dequantizeE4M3FNStreamedAVX2
+	s.dequantize[format.E4M3FN][added] = dequantizeE4M3FNAddedAVX2
 	s.quantize[format.E5M2] = quantizeE5M2AVX2
 	s.dequantize[format.E5M2][cached] = dequantizeE5M2AVX2
-	s.dequantize[format.E5M2][streamed] = dequantizeE5M2StreamAVX2
+	s.dequantize[format.E5M2][streamed] = dequantizeE5M2StreamedAVX2
+	s.dequantize[format.E5M2][added] = dequantizeE5M2AddedAVX2
 	s.quantize[format.E4M3FNUZ] = quantizeE4M3FNUZAVX2
 	s.dequantize[format.E4M3FNUZ][cached] = dequantizeE4M3FNUZAVX2
-	s.dequantize[format.E4M3FNUZ][streamed] = dequantizeE4M3FNUZStreamAVX2
+	s.dequantize[format.E4M3FNUZ][streamed] = dequantizeE4M3FNUZStreamedAVX2
+	s.dequantize[format.E4M3FNUZ][added] = dequantizeE4M3FNUZAddedAVX2
 	s.quantize[format.E5M2FNUZ] = quantizeE5M2FNUZAVX2
 	s.dequantize[format.E5M2FNUZ][cached] = dequantizeE5M2FNUZAVX2
-	s.dequantize[format.E5M2FNUZ][streamed] = dequantizeE5M2FNUZStreamAVX2
+	s.dequantize[format.E5M2FNUZ][streamed] = dequantizeE5M2FNUZStreamedAVX2
+	s.dequantize[format.E5M2FNUZ][added] = dequantizeE5M2FNUZAddedAVX2
 	s.quantize[format.Int8] = quantizeInt8AVX2
 	s.dequantize[format.Int8][cached] = dequantizeInt8AVX2
-	s.dequantize[format.Int8][streamed] = dequantizeInt8StreamAVX2
+	s.dequantize[format.Int8][streamed] = dequantizeInt8StreamedAVX2
+	s.dequantize[format.Int8][added] = dequantizeInt8AddedAVX2
 	return s
 }
 
 func copyAVX2(a *args)
-func copyStreamAVX2(a *args)
-func keepFiniteAVX2(a *args)
+func copyStreamedAVX2(a *args)
 func multiplyF32ToF32AVX2(a *args)
-func multiplyF32ToF32StreamAVX2(a *args)
-func addF32ToF32AVX2(a *args)
+func multiplyF32ToF32StreamedAVX2(a *args)
+func multiplyF32ToF32AddedAVX2(a *args)
 func multiplyBF16ToF32AVX2(a *args)
-func multiplyBF16ToF32StreamAVX2(a *args)
-func addBF16ToF32AVX2(a *args)
+func multiplyBF16ToF32StreamedAVX2(a *args)
+func multiplyBF16ToF32AddedAVX2(a *args)
 func multiplyF16ToF32AVX2(a *args)
-func multiplyF16ToF32StreamAVX2(a *args)
-func addF16ToF32AVX2(a *args)
+func multiplyF16ToF32StreamedAVX2(a *args)
+func multiplyF16ToF32AddedAVX2(a *args)
 func multiplyF32ToBF16AVX2(a *args)
-func multiplyF32ToBF16StreamAVX2(a *args)
-func addF32ToBF16AVX2(a *args)
+func multiplyF32ToBF16StreamedAVX2(a *args)
+func multiplyF32ToBF16AddedAVX2(a *args)
 func multiplyF32ToF16AVX2(a *args)
-func multiplyF32ToF16StreamAVX2(a *args)
-func addF32ToF16AVX2(a *args)
+func multiplyF32ToF16StreamedAVX2(a *args)
+func multiplyF32ToF16AddedAVX2(a *args)
+func feedBackAVX2(a *args)
+func residueAVX2(a *args)
 func encodeMX4G8AVX2(a *args)
 func ditherMX4G8AVX2(a *args)
 func decodeMX4G8AVX2(a *args)
-func decodeMX4G8StreamAVX2(a *args)
+func decodeMX4G8StreamedAVX2(a *args)
+func decodeMX4G8AddedAVX2(a *args)
 func encodeMX4G16AVX2(a *args)
 func ditherMX4G16AVX2(a *args)
 func decodeMX4G16AVX2(a *args)
-func decodeMX4G16StreamAVX2(a *args)
+func decodeMX4G16StreamedAVX2(a *args)
+func decodeMX4G16AddedAVX2(a *args)
 func encodeMX4G32AVX2(a *args)
 func ditherMX4G32AVX2(a *args)
 func decodeMX4G32AVX2(a *args)
-func decodeMX4G32StreamAVX2(a *args)
+func decodeMX4G32StreamedAVX2(a *args)
+func decodeMX4G32AddedAVX2(a *args)
 func peaksAVX2(a *args)
 func scalesAVX2(a *args)
 func quantizeE4M3FNAVX2(a *args)
 func dequantizeE4M3FNAVX2(a *args)
-func dequantizeE4M3FNStreamAVX2(a *args)
+func dequantizeE4M3FNStreamedAVX2(a *args)
+func dequantizeE4M3FNAddedAVX2(a *args)
 func quantizeE5M2AVX2(a *args)
 func dequantizeE5M2AVX2(a *args)
-func dequantizeE5M2StreamAVX2(a *args)
+func dequantizeE5M2StreamedAVX2(a *args)
+func dequantizeE5M2AddedAVX2(a *args)
 func quantizeE4M3FNUZAVX2(a *args)
 func dequantizeE4M3FNUZAVX2(a *args)
-func dequantizeE4M3FNUZStreamAVX2(a *args)
+func dequantizeE4M3FNUZStreamedAVX2(a *args)
+func dequantizeE4M3FNUZAddedAVX2(a *args)
 func quantizeE5M2FNUZAVX2(a *args)
 func dequantizeE5M2FNUZAVX2(a *args)
-func dequantizeE5M2FNUZStreamAVX2(a *args)
+func dequantizeE5M2FNUZStreamedAVX2(a *args)
+func dequantizeE5M2FNUZAddedAVX2(a *args)
 func quantizeInt8AVX2(a *args)
 func dequantizeInt8AVX2(a *args)
-func dequantizeInt8StreamAVX2(a *args)
+func dequantizeInt8StreamedAVX2(a *args)
+func dequantizeInt8AddedAVX2(a *args)

@@ -7,99 +7,117 @@ import "github.com/mxcomm/mxcomm/internal/format"
 func newAVX512() *simd {
 	s := &simd{lanes: 16, streams: true}
 	s.copy[cached] = copyAVX512
-	s.copy[streamed] = copyStreamAVX512
-	s.keepFinite[cached] = keepFiniteAVX512
+	s.copy[streamed] = copyStreamedAVX512
 	s.multiply[format.Float32][format.Float32][cached] = multiplyF32ToF32AVX512
-	s.multiply[format.Float32][format.Float32][streamed] = multiplyF32ToF32StreamAVX512
-	s.add[format.Float32][format.Float32] = addF32ToF32AVX512
+	s.multiply[format.Float32][format.Float32][streamed] = multiplyF32ToF32StreamedAVX512
+	s.multiply[format.Float32][format.Float32][added] = multiplyF32ToF32AddedAVX512
 	s.multiply[format.Float32][format.BFloat16][cached] = multiplyBF16ToF32AVX512
-	s.multiply[format.Float32][format.BFloat16][streamed] = multiplyBF16ToF32StreamAVX512
-	s.add[format.Float32][format.BFloat16] = addBF16ToF32AVX512
+	s.multiply[format.Float32][format.BFloat16][streamed] = multiplyBF16ToF32StreamedAVX512
+	s.multiply[format.Float32][format.BFloat16][added] = multiplyBF16ToF32AddedAVX512
 	s.multiply[format.Float32][format.Float16][cached] = multiplyF16ToF32AVX512
-	s.multiply[format.Float32][format.Float16][streamed] = multiplyF16ToF32StreamAVX512
-	s.add[format.Float32][format.Float16] = addF16ToF32AVX512
+	s.multiply[format.Float32][format.Float16][streamed] = multiplyF16ToF32StreamedAVX512
+	s.multiply[format.Float32][format.Float16][added] = multiplyF16ToF32AddedAVX512
 	s.multiply[format.BFloat16][format.Float32][cached] = multiplyF32ToBF16AVX512
-	s.multiply[format.BFloat16][format.Float32][streamed] = multiplyF32ToBF16StreamAVX512
-	s.add[format.BFloat16][format.Float32] = addF32ToBF16AVX512
+	s.multiply[format.BFloat16][format.Float32][streamed] = multiplyF32ToBF16StreamedAVX512
+	s.multiply[format.BFloat16][format.Float32][added] = multiplyF32ToBF16AddedAVX512
 	s.multiply[format.Float16][format.Float32][cached] = multiplyF32ToF16AVX512
-	s.multiply[format.Float16][format.Float32][streamed] = multiplyF32ToF16StreamAVX512
-	s.add[format.Float16][format.Float32] = addF32ToF16AVX512
+	s.multiply[format.Float16][format.Float32][streamed] = multiplyF32ToF16StreamedAVX512
+	s.multiply[format.Float16][format.Float32][added] = multiplyF32ToF16AddedAVX512
+	s.feedBack = feedBackAVX512
+	s.residue = residueAVX512
 	s.encodeMX4[0] = encodeMX4G8AVX512
 	s.ditherMX4[0] = ditherMX4G8AVX512
 	s.decodeMX4[0][cached] = decodeMX4G8AVX512
-	s.decodeMX4[0][streamed] = decodeMX4G8StreamAVX512
+	s.decodeMX4[0][streamed] = decodeMX4G8StreamedAVX512
+	s.decodeMX4[0][added] = decodeMX4G8AddedAVX512
 	s.encodeMX4[1] = encodeMX4G16AVX512
 	s.ditherMX4[1] = ditherMX4G16AVX512
 	s.decodeMX4[1][cached] = decodeMX4G16AVX512
-	s.decodeMX4[1][streamed] = decodeMX4G16StreamAVX512
+	s.decodeMX4[1][streamed] = decodeMX4G16StreamedAVX512
+	s.decodeMX4[1][added] = decodeMX4G16AddedAVX512
 	s.encodeMX4[2] = encodeMX4G32AVX512
 	s.ditherMX4[2] = ditherMX4G32AVX512
 	s.decodeMX4[2][cached] = decodeMX4G32AVX512
-	s.decodeMX4[2][streamed] = decodeMX4G32StreamAVX512
+	s.decodeMX4[2][streamed] = decodeMX4G32StreamedAVX512
+	s.decodeMX4[2][added] = decodeMX4G32AddedAVX512
 	s.peaks = peaksAVX512
 	s.scales = scalesAVX512
 	s.quantize[format.E4M3FN] = quantizeE4M3FNAVX512
 	s.dequantize[format.E4M3FN][cached] = dequantizeE4M3FNAVX512
-	s.dequantize[format.E4M3FN][streamed] = dequantizeE4M3FNStreamAVX512
+	s.dequantize[format.E4M3FN][streamed] = dequantizeE4M3FNStreamedAVX512
+	s.dequantize[format.E4M3FN][added] = dequantizeE4M3FNAddedAVX512
 	s.quantize[format.E5M2] = quantizeE5M2AVX512
 	s.dequantize[format.E5M2][cached] = dequantizeE5M2AVX512
-	s.dequantize[format.E5M2][streamed] = dequantizeE5M2StreamAVX512
+	s.dequantize[format.E5M2][streamed] = dequantizeE5M2StreamedAVX512
+	s.dequantize[format.E5M2][added] = dequantizeE5M2AddedAVX512
 	s.quantize[format.E4M3FNUZ] = quantizeE4M3FNUZAVX512
 	s.dequantize[format.E4M3FNUZ][cached] = dequantizeE4M3FNUZAVX512
-	s.dequantize[format.E4M3FNUZ][streamed] = dequantizeE4M3FNUZStreamAVX512
+	s.dequantize[format.E4M3FNUZ][streamed] = dequantizeE4M3FNUZStreamedAVX512
+	s.dequantize[format.E4M3FNUZ][added] = dequantizeE4M3FNUZAddedAVX512
 	s.quantize[format.E5M2FNUZ] = quantizeE5M2FNUZAVX512
 	s.dequantize[format.E5M2FNUZ][cached] = dequantizeE5M2FNUZAVX512
-	s.dequantize[format.E5M2FNUZ][streamed] = dequantizeE5M2FNUZStreamAVX512
+	s.dequantize[format.E5M2FNUZ][streamed] = dequantizeE5M2FNUZStreamedAVX512
+	s.dequantize[format.E5M2FNUZ][added] = dequantizeE5M2FNUZAddedAVX512
 	s.quantize[format.Int8] = quantizeInt8AVX512
 	s.dequantize[format.Int8][cached] = dequantizeInt8AVX512
-	s.dequantize[format.Int8][streamed] = dequantizeInt8StreamAVX512
+	s.dequantize[format.Int8][streamed] = dequantizeInt8StreamedAVX512
+	s.dequantize[format.Int8][added] = dequantizeInt8AddedAVX512
 	return s
 }
 
 func copyAVX512(a *args)
-func copyStreamAVX512(a *args)
-func keepFiniteAVX512(a *args)
+func copyStreamedAVX512(a *args)
 func multiplyF32ToF32AVX512(a *args)
-func multiplyF32ToF32StreamAVX512(a *args)
-func addF32ToF32AVX512(a *args)
+func multiplyF32ToF32StreamedAVX512(a *args)
+func multiplyF32ToF32AddedAVX512(a *args)
 func multiplyBF16ToF32AVX512(a *args)
-func multiplyBF16ToF32StreamAVX512(a *args)
-func addBF16ToF32AVX512(a *args)
+func multiplyBF16ToF32StreamedAVX512(a *args)
+func multiplyBF16ToF32AddedAVX512(a *args)
 func multiplyF16ToF32AVX512(a *args)
-func multiplyF16ToF32StreamAVX512(a *args)
-func addF16ToF32AVX512(a *args)
+func multiplyF16ToF32StreamedAVX512(a *args)
+func multiplyF16ToF32AddedAVX512(a *args)
 func multiplyF32ToBF16AVX512(a *args)
-func multiplyF32ToBF16StreamAVX512(a *args)
-func addF32ToBF16AVX512(a *args)
+func multiplyF32ToBF16StreamedAVX512(a *args)
+func multiplyF32ToBF16AddedAVX512(a *args)
 func multiplyF32ToF16AVX512(a *args)
-func multiplyF32ToF16StreamAVX512(a *args)
-func addF32ToF16AVX512(a *args)
+func multiplyF32ToF16StreamedAVX512(a *args)
+func multiplyF32ToF16AddedAVX512(a *args)
+func feedBackAVX512(a *args)
+func residueAVX512(a *args)
 func encodeMX4G8AVX512(a *args)
 func ditherMX4G8AVX512(a *args)
 func decodeMX4G8AVX512(a *args)
-func decodeMX4G8StreamAVX512(a *args)
+func decodeMX4G8StreamedAVX512(a *args)
+func decodeMX4G8AddedAVX512(a *args)
 func encodeMX4G16AVX512(a *args)
 func ditherMX4G16AVX512(a *args)
 func decodeMX4G16AVX512(a *args)
-func decodeMX4G16StreamAVX512(a *args)
+func decodeMX4G16StreamedAVX512(a *args)
+func decodeMX4G16AddedAVX512(a *args)
 func encodeMX4G32AVX512(a *args)
 func ditherMX4G32AVX512(a *args)
 func decodeMX4G32AVX512(a *args)
-func decodeMX4G32StreamAVX512(a *args)
+func decodeMX4G32StreamedAVX512(a *args)
+func decodeMX4G32AddedAVX512(a *args)
 func peaksAVX512(a *args)
 func scalesAVX512(a *args)
 func quantizeE4M3FNAVX512(a *args)
 func dequantizeE4M3FNAVX512(a *args)
-func dequantizeE4M3FNStreamAVX512(a *args)
+func dequantizeE4M3FNStreamedAVX512(a *args)
+func dequantizeE4M3FNAddedAVX512(a *args)
 func quantizeE5M2AVX512(a *args)
 func dequantizeE5M2AVX512(a *args)
-func dequantizeE5M2StreamAVX512(a *args)
+func dequantizeE5M2StreamedAVX512(a *args)
+func dequantizeE5M2AddedAVX512(a *args)
 func quantizeE4M3FNUZAVX512(a *args)
 func dequantizeE4M3FNUZAVX512(a *args)
-func dequantizeE4M3FNUZStreamAVX512(a *args)
+func dequantizeE4M3FNUZStreamedAVX512(a *args)
+func dequantizeE4M3FNUZAddedAVX512(a *args)
 func quantizeE5M2FNUZAVX512(a *args)
 func dequantizeE5M2FNUZAVX512(a *args)
-func dequantizeE5M2FNUZStreamAVX512(a *args)
+func dequantizeE5M2FNUZStreamedAVX512(a *args)
+func dequantizeE5M2FNUZAddedAVX512(a *args)
 func quantizeInt8AVX512(a *args)
 func dequantizeInt8AVX512(a *args)
-func dequantizeInt8StreamAVX512(a *args)
+func dequantizeInt8StreamedAVX512(a *args)
+func dequantizeInt8AddedAVX512(a *args)

@@ -4,42 +4,45 @@ import "github.com/mxcomm/mxcomm/internal/format"
 
 const decodeBlock = 32
 
-func (w *worker) decodeTile(t *tile) {
+// decodesInPlace reports whether a routine can write the tile to the tensor
+// itself. Only a move can stream part of a row, and MX4's routines count on a finite factor.
+func (w *worker) decodesInPlace(t *tile) bool {
+	dst := w.destination(t)
+	return w.castsDirectly() ||
+		w.Terms == 1 && w.fits(decodeBlock) && magnitude(w.Factor) < infBits && !dst.peels(t.Rows, t.Cols)
+}
+
+func (w *worker) destination(t *tile) view {
 	dst := t.in(w.Tensor, w.DType)
-	dst.stream = w.stream
-	if w.castsDirectly() {
-		src := w.inData(t, t.at)
-		w.move(w.storeOp(), w.Factor, &dst, &src, t.Rows, t.Cols)
-		return
-	}
-	// Only a move can stream rows that start within a cache line.
-	if w.plainDecode() && w.fits(decodeBlock) && (!dst.stream || t.Cols < minPeeled || dst.wholeLines(t.Rows, t.Cols)) {
-		w.decodeTo(&dst, t, 0)
+	dst.mode = w.mode
+	return dst
+}
+
+func (w *worker) decodeTile(t *tile) {
+	dst := w.destination(t)
+	if w.decodesInPlace(t) {
+		w.decodeTo(&dst, t, 0, w.Factor)
 		return
 	}
 	sum := w.inStage(&w.stage)
-	w.decodeTo(&sum, t, 0)
+	w.decodeTo(&sum, t, 0, 1)
 	for term := 1; term < w.Terms; term++ {
-		next := w.inStage(&w.spare)
-		if w.isCast() {
-			next = w.inData(t, t.at+term*w.termBytes())
-		} else {
-			w.decodeTo(&next, t, term*w.termBytes())
-		}
-		w.move(add, 1, &sum, &next, t.Rows, t.Cols)
+		sum.mode = added
+		w.decodeTo(&sum, t, term*w.termBytes(), 1)
 	}
-	op := w.storeOp()
-	if w.plainDecode() && w.DType == format.Float32 {
+	op := multiply
+	if w.Factor == 1 && !w.Add && w.DType == format.Float32 {
 		op = copyBits
 	}
 	w.move(op, w.Factor, &dst, &sum, t.Rows, t.Cols)
 }
 
-// decodeTo decodes whole groups to float32, from the term that starts at Data[base].
-func (w *worker) decodeTo(dst *view, t *tile, base int) {
+// decodeTo decodes whole groups of the term that starts at Data[base]. Only a
+// cast can have a destination other than float32.
+func (w *worker) decodeTo(dst *view, t *tile, base int, factor float32) {
 	if w.isCast() {
 		src := w.inData(t, base+t.at)
-		w.move(multiply, 1, dst, &src, t.Rows, t.Cols)
+		w.move(w.castOp(), factor, dst, &src, t.Rows, t.Cols)
 		return
 	}
 	a, src := &w.args, w.Data[base+t.at:]
@@ -52,10 +55,8 @@ func (w *worker) decodeTo(dst *view, t *tile, base int) {
 		src = w.scratch[:]
 	}
 	a.dst, a.dstAhead, a.src, a.srcAhead = start, dst.ahead, address(src[:reach]), dataAhead
-	mode := cached
-	if dst.stream && dst.wholeLines(t.Rows, t.Cols) {
-		mode = streamed
-	}
+	a.factor = factor
+	mode := dst.modeFor(t.Rows, t.Cols)
 	if kind := w.Spec.Kind(); kind == format.MX4 {
 		a.aux = address(mx4Scales[:])
 		w.simd.decodeMX4[w.group/16][mode](a)

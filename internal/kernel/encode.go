@@ -9,62 +9,64 @@ import (
 
 func (w *worker) encodeBlock() int { return 8 * w.simd.lanes }
 
+// encodesInPlace reports whether a routine can read the tile from the tensor itself.
+func (w *worker) encodesInPlace() bool {
+	return w.castsDirectly() || w.Residual == nil && w.fits(w.encodeBlock())
+}
+
 func (w *worker) encodeTile(t *tile) {
 	var src view
-	if w.castsDirectly() {
-		src = t.in(w.Tensor, w.DType)
-	} else {
-		src = w.source(t)
-	}
+	w.source(&src, t)
 	if w.isCast() {
 		dst := w.inData(t, t.at)
-		dst.stream = w.stream
-		w.move(w.storeOp(), 1, &dst, &src, t.Rows, t.Cols)
+		dst.mode = w.mode
+		w.move(w.castOp(), 1, &dst, &src, t.Rows, t.Cols)
 	} else {
 		w.encodeGroups(t, &src)
 	}
 	if w.Residual != nil {
 		decoded, residual := w.inStage(&w.spare), t.in(bytesOf(w.Residual), format.Float32)
-		w.decodeTo(&decoded, t, 0)
-		w.move(add, -1, &src, &decoded, t.Rows, t.Cols)
-		w.move(keepFinite, 1, &residual, &src, t.Rows, t.Cols)
+		w.decodeTo(&decoded, t, 0, 1)
+		src.second = decoded.b
+		w.move(keepResidue, 1, &residual, &src, t.Rows, t.Cols)
 	}
 }
 
-// storeOp is the move that stores a call's final values.
-func (w *worker) storeOp() moveOp {
-	switch {
-	case w.copiesBits():
+func (w *worker) castOp() moveOp {
+	if w.copiesBits() {
 		return copyBits
-	case w.Add:
-		return add
-	default:
-		return multiply
 	}
+	return multiply
 }
 
-// source is a tile's inputs as float32 in whole groups: the tensor itself
-// where that will do, and else a staged copy.
-func (w *worker) source(t *tile) view {
-	src := t.in(w.Tensor, w.DType)
-	if w.Residual == nil && w.fits(w.encodeBlock()) {
-		return src
+// source views a tile's inputs: in the tensor where that will do, and else
+// staged as float32 in whole groups.
+func (w *worker) source(src *view, t *tile) {
+	*src = t.in(w.Tensor, w.DType)
+	if w.encodesInPlace() {
+		return
 	}
 	// Moves leave the fill alone, and the first tile of a width has the most rows.
 	if w.staged != w.cols && !w.zeroFilled {
 		clear(w.stage[:t.Rows*w.staged])
 		w.zeroFilled = true
 	}
-	staged, op := w.inStage(&w.stage), multiply
-	if w.DType == format.Float32 {
-		op = copyBits
+	staged := w.inStage(&w.stage)
+	switch {
+	case w.DType != format.Float32:
+		w.move(multiply, 1, &staged, src, t.Rows, t.Cols)
+		if w.Residual != nil {
+			sum, residual := staged, t.in(bytesOf(w.Residual), format.Float32)
+			sum.mode = added
+			w.move(multiply, w.Factor, &sum, &residual, t.Rows, t.Cols)
+		}
+	case w.Residual != nil:
+		src.second = bytesOf(w.Residual[t.Offset:])
+		w.move(feedBack, w.Factor, &staged, src, t.Rows, t.Cols)
+	default:
+		w.move(copyBits, 1, &staged, src, t.Rows, t.Cols)
 	}
-	w.move(op, 1, &staged, &src, t.Rows, t.Cols)
-	if w.Residual != nil {
-		residual := t.in(bytesOf(w.Residual), format.Float32)
-		w.move(add, w.Factor, &staged, &residual, t.Rows, t.Cols)
-	}
-	return staged
+	*src = staged
 }
 
 func (w *worker) encodeGroups(t *tile, src *view) {
@@ -93,6 +95,7 @@ func (w *worker) encodeMX4(dst []byte, t *tile) {
 	limit := 1<<23 - 1 - w.Spec.ScaleAdd()
 	a.dst, a.scaleAdd, a.limitLow = address(dst), (255-limit>>16<<1)*0x10001, limit&0xFFFF*0x10001
 	if !w.Spec.Stochastic() {
+		a.aux = address(w.spare[:])
 		w.simd.encodeMX4[w.group/16](a)
 		return
 	}
@@ -148,7 +151,9 @@ func (w *worker) encodeScaled(dst []byte, t *tile) {
 
 // tilePeak is the largest magnitude of a tile that is one group.
 func (w *worker) tilePeak(t *tile) uint32 {
-	src, a := w.source(t), &w.args
+	var src view
+	w.source(&src, t)
+	a := &w.args
 	a.src, _ = w.shape(&src, 1, 0)
 	a.dst = address(w.lanePeaks[:])
 	w.codec.peaks(a)

@@ -5,6 +5,7 @@ package kernel
 import (
 	"bytes"
 	"flag"
+	"math"
 	"math/rand/v2"
 	"runtime"
 	"testing"
@@ -34,7 +35,9 @@ func (ch *checker) roundTrip(r *rand.Rand, s format.Spec, dtype format.DType, pi
 		size += s.Size(p.Rows, p.Cols)
 	}
 	maybe := func() bool { return options && r.IntN(3) == 0 }
-	factor := func() float32 { return []float32{1, 0.125, 1. / 3, -7, 0x1p-130}[r.IntN(5)] }
+	factor := func() float32 {
+		return []float32{1, 0.125, 1. / 3, -7, 0x1p-130, 0x1p100, float32(math.Inf(1)), -nan}[r.IntN(8)]
+	}
 	tensor := func(dtype format.DType) []byte {
 		b := make([]byte, values*dtype.Size())
 		randomValues(r, b, dtype)
@@ -112,7 +115,8 @@ func TestStreamedStores(t *testing.T) {
 		ch := newChecker(t, 1<<21)
 		for dtype := range dtypes {
 			for _, p := range []format.Piece{
-				{Rows: 1, Cols: 8192}, {Offset: 3, Rows: 1, Cols: 5000}, {Rows: 40, Cols: 128, Stride: 256},
+				{Rows: 1, Cols: 8192}, {Rows: 2, Cols: 40000, Stride: 40016}, {Rows: 600, Cols: 128, Stride: 144},
+				{Offset: 3, Rows: 1, Cols: 5000}, {Rows: 40, Cols: 128, Stride: 256},
 				{Rows: 9, Cols: 16, Stride: 32}, {Offset: 4, Rows: 9, Cols: 512, Stride: 1024}, {Rows: 9, Cols: 512, Stride: 513},
 			} {
 				ch.roundTrip(r, s, dtype, []format.Piece{p}, false)

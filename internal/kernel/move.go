@@ -6,9 +6,10 @@ import "github.com/mxcomm/mxcomm/internal/format"
 type view struct {
 	b      []byte
 	dtype  format.DType
-	stream bool // Whether stores should bypass the cache.
-	stride int  // In bytes.
-	ahead  int  // Bytes from here to the next tile.
+	mode   mode   // For a destination; streamed is only a wish.
+	stride int    // In bytes.
+	ahead  int    // Bytes from here to the next tile.
+	second []byte // For a source: other values, laid out like b.
 }
 
 // skip drops n columns.
@@ -29,6 +30,19 @@ func (v *view) wholeLines(rows, cols int) bool {
 	return (int(address(v.b))|cols*v.dtype.Size())%cacheLine == 0 && (rows == 1 || v.stride%cacheLine == 0)
 }
 
+// modeFor is how a routine can store to these rows.
+func (v *view) modeFor(rows, cols int) mode {
+	if v.mode == streamed && !v.wholeLines(rows, cols) {
+		return cached
+	}
+	return v.mode
+}
+
+// peels reports whether only part of each row can be streamed, and is worth it.
+func (v *view) peels(rows, cols int) bool {
+	return v.modeFor(rows, cols) != v.mode && cols >= minPeeled && (rows == 1 || v.stride%cacheLine == 0)
+}
+
 // minPeeled is the shortest row, in values, of which it pays to stream the
 // whole lines and store the ends through the cache.
 const minPeeled = 256
@@ -37,13 +51,13 @@ const minPeeled = 256
 type moveOp uint8
 
 const (
-	copyBits   moveOp = iota // dst = src
-	keepFinite               // dst = src, or 0 where that is not finite
-	multiply                 // dst = factor*src
-	add                      // dst += factor*src
+	multiply    moveOp = iota // factor*src
+	copyBits                  // src
+	feedBack                  // src + factor*second
+	keepResidue               // residue(src, second)
 )
 
-// move converts rows of values. One side is float32, and both are for copyBits and keepFinite.
+// move converts rows of values. One side is float32, and both are unless it multiplies.
 func (w *worker) move(op moveOp, factor float32, dst, src *view, rows, cols int) {
 	dstSize, srcSize := dst.dtype.Size(), src.dtype.Size()
 	if dst.stride == cols*dstSize && src.stride == cols*srcSize {
@@ -53,10 +67,7 @@ func (w *worker) move(op moveOp, factor float32, dst, src *view, rows, cols int)
 		moveValues(op, factor, dst, src, rows, cols)
 		return
 	}
-	mode := cached
-	if dst.stream && dst.wholeLines(rows, cols) {
-		mode = streamed
-	} else if dst.stream && cols >= minPeeled && (rows == 1 || dst.stride%cacheLine == 0) {
+	if dst.peels(rows, cols) {
 		w.movePeeled(op, factor, dst, src, rows, cols)
 		return
 	}
@@ -68,15 +79,16 @@ func (w *worker) move(op moveOp, factor float32, dst, src *view, rows, cols int)
 	a.dst, a.dstStride, a.dstAhead, a.dstLast = dst.start(rows, cols), dst.stride, dst.ahead, (cols-s.lanes)*dstSize
 	a.src, a.srcStride, a.srcAhead, a.srcLast = src.start(rows, cols), src.stride, src.ahead, (cols-s.lanes)*srcSize
 	a.rows, a.factor = rows, factor
+	a.second = int(address(src.second) - a.src)
 	switch op {
-	case copyBits:
-		s.copy[mode](a)
-	case keepFinite:
-		s.keepFinite[cached](a)
 	case multiply:
-		s.multiply[dst.dtype][src.dtype][mode](a)
-	case add:
-		s.add[dst.dtype][src.dtype](a)
+		s.multiply[dst.dtype][src.dtype][dst.modeFor(rows, cols)](a)
+	case copyBits:
+		s.copy[dst.modeFor(rows, cols)](a)
+	case feedBack:
+		s.feedBack(a)
+	case keepResidue:
+		s.residue(a)
 	}
 }
 
@@ -88,7 +100,7 @@ func (w *worker) movePeeled(op moveOp, factor float32, dst, src *view, rows, col
 	for _, part := range [...][2]int{{0, head}, {head, tail}, {tail, cols}} {
 		if n := part[1] - part[0]; n > 0 {
 			d, s := dst.skip(part[0]), src.skip(part[0])
-			d.stream = d.wholeLines(rows, n)
+			d.mode = d.modeFor(rows, n)
 			w.move(op, factor, &d, &s, rows, n)
 		}
 	}
@@ -105,12 +117,15 @@ func moveValues(op moveOp, factor float32, dst, src *view, rows, cols int) {
 		for i := range cols {
 			x := load(s, src.dtype, i)
 			switch op {
-			case keepFinite:
-				x = residue(x, 0)
-			case add:
-				x = float32(factor*x) + load(d, dst.dtype, i)
+			case feedBack:
+				x += float32(factor * load(src.second[row*src.stride:], format.Float32, i))
+			case keepResidue:
+				x = residue(x, load(src.second[row*src.stride:], format.Float32, i))
 			default:
-				x *= factor
+				x = float32(factor * x)
+			}
+			if dst.mode == added {
+				x += load(d, dst.dtype, i)
 			}
 			store(d, dst.dtype, i, x)
 		}

@@ -7,71 +7,89 @@ import "github.com/mxcomm/mxcomm/internal/format"
 func newNEON() *simd {
 	s := &simd{lanes: 8, streams: false}
 	s.copy[cached] = copyNEON
-	s.keepFinite[cached] = keepFiniteNEON
 	s.multiply[format.Float32][format.Float32][cached] = multiplyF32ToF32NEON
-	s.add[format.Float32][format.Float32] = addF32ToF32NEON
+	s.multiply[format.Float32][format.Float32][added] = multiplyF32ToF32AddedNEON
 	s.multiply[format.Float32][format.BFloat16][cached] = multiplyBF16ToF32NEON
-	s.add[format.Float32][format.BFloat16] = addBF16ToF32NEON
+	s.multiply[format.Float32][format.BFloat16][added] = multiplyBF16ToF32AddedNEON
 	s.multiply[format.Float32][format.Float16][cached] = multiplyF16ToF32NEON
-	s.add[format.Float32][format.Float16] = addF16ToF32NEON
+	s.multiply[format.Float32][format.Float16][added] = multiplyF16ToF32AddedNEON
 	s.multiply[format.BFloat16][format.Float32][cached] = multiplyF32ToBF16NEON
-	s.add[format.BFloat16][format.Float32] = addF32ToBF16NEON
+	s.multiply[format.BFloat16][format.Float32][added] = multiplyF32ToBF16AddedNEON
 	s.multiply[format.Float16][format.Float32][cached] = multiplyF32ToF16NEON
-	s.add[format.Float16][format.Float32] = addF32ToF16NEON
+	s.multiply[format.Float16][format.Float32][added] = multiplyF32ToF16AddedNEON
+	s.feedBack = feedBackNEON
+	s.residue = residueNEON
 	s.encodeMX4[0] = encodeMX4G8NEON
 	s.ditherMX4[0] = ditherMX4G8NEON
 	s.decodeMX4[0][cached] = decodeMX4G8NEON
+	s.decodeMX4[0][added] = decodeMX4G8AddedNEON
 	s.encodeMX4[1] = encodeMX4G16NEON
 	s.ditherMX4[1] = ditherMX4G16NEON
 	s.decodeMX4[1][cached] = decodeMX4G16NEON
+	s.decodeMX4[1][added] = decodeMX4G16AddedNEON
 	s.encodeMX4[2] = encodeMX4G32NEON
 	s.ditherMX4[2] = ditherMX4G32NEON
 	s.decodeMX4[2][cached] = decodeMX4G32NEON
+	s.decodeMX4[2][added] = decodeMX4G32AddedNEON
 	s.peaks = peaksNEON
 	s.scales = scalesNEON
 	s.quantize[format.E4M3FN] = quantizeE4M3FNNEON
 	s.dequantize[format.E4M3FN][cached] = dequantizeE4M3FNNEON
+	s.dequantize[format.E4M3FN][added] = dequantizeE4M3FNAddedNEON
 	s.quantize[format.E5M2] = quantizeE5M2NEON
 	s.dequantize[format.E5M2][cached] = dequantizeE5M2NEON
+	s.dequantize[format.E5M2][added] = dequantizeE5M2AddedNEON
 	s.quantize[format.E4M3FNUZ] = quantizeE4M3FNUZNEON
 	s.dequantize[format.E4M3FNUZ][cached] = dequantizeE4M3FNUZNEON
+	s.dequantize[format.E4M3FNUZ][added] = dequantizeE4M3FNUZAddedNEON
 	s.quantize[format.E5M2FNUZ] = quantizeE5M2FNUZNEON
 	s.dequantize[format.E5M2FNUZ][cached] = dequantizeE5M2FNUZNEON
+	s.dequantize[format.E5M2FNUZ][added] = dequantizeE5M2FNUZAddedNEON
 	s.quantize[format.Int8] = quantizeInt8NEON
 	s.dequantize[format.Int8][cached] = dequantizeInt8NEON
+	s.dequantize[format.Int8][added] = dequantizeInt8AddedNEON
 	return s
 }
 
 func copyNEON(a *args)
-func keepFiniteNEON(a *args)
 func multiplyF32ToF32NEON(a *args)
-func addF32ToF32NEON(a *args)
+func multiplyF32ToF32AddedNEON(a *args)
 func multiplyBF16ToF32NEON(a *args)
-func addBF16ToF32NEON(a *args)
+func multiplyBF16ToF32AddedNEON(a *args)
 func multiplyF16ToF32NEON(a *args)
-func addF16ToF32NEON(a *args)
+func multiplyF16ToF32AddedNEON(a *args)
 func multiplyF32ToBF16NEON(a *args)
-func addF32ToBF16NEON(a *args)
+func multiplyF32ToBF16AddedNEON(a *args)
 func multiplyF32ToF16NEON(a *args)
-func addF32ToF16NEON(a *args)
+func multiplyF32ToF16AddedNEON(a *args)
+func feedBackNEON(a *args)
+func residueNEON(a *args)
 func encodeMX4G8NEON(a *args)
 func ditherMX4G8NEON(a *args)
 func decodeMX4G8NEON(a *args)
+func decodeMX4G8AddedNEON(a *args)
 func encodeMX4G16NEON(a *args)
 func ditherMX4G16NEON(a *args)
 func decodeMX4G16NEON(a *args)
+func decodeMX4G16AddedNEON(a *args)
 func encodeMX4G32NEON(a *args)
 func ditherMX4G32NEON(a *args)
 func decodeMX4G32NEON(a *args)
+func decodeMX4G32AddedNEON(a *args)
 func peaksNEON(a *args)
 func scalesNEON(a *args)
 func quantizeE4M3FNNEON(a *args)
 func dequantizeE4M3FNNEON(a *args)
+func dequantizeE4M3FNAddedNEON(a *args)
 func quantizeE5M2NEON(a *args)
 func dequantizeE5M2NEON(a *args)
+func dequantizeE5M2AddedNEON(a *args)
 func quantizeE4M3FNUZNEON(a *args)
 func dequantizeE4M3FNUZNEON(a *args)
+func dequantizeE4M3FNUZAddedNEON(a *args)
 func quantizeE5M2FNUZNEON(a *args)
 func dequantizeE5M2FNUZNEON(a *args)
+func dequantizeE5M2FNUZAddedNEON(a *args)
 func quantizeInt8NEON(a *args)
 func dequantizeInt8NEON(a *args)
+func dequantizeInt8AddedNEON(a *args)

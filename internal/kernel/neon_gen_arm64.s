@@ -51,73 +51,10 @@ test2:
 	BGT loop1
 	RET
 
-TEXT ·keepFiniteNEON(SB), NOSPLIT, $0-8
-	MOVD a+0(FP), R0
-	MOVD $pool<>(SB), R1
-	FMOVQ 32(R1), F0
-	FMOVQ 0(R1), F1
-	FMOVQ 16(R1), F2
-	MOVD args_src(R0), R3
-	MOVD args_dst(R0), R4
-	MOVD args_srcAhead(R0), R5
-	MOVD args_dstAhead(R0), R6
-	MOVD args_rows(R0), R7
-loop1:
-	MOVD R3, R8
-	MOVD R4, R9
-	MOVD args_srcLast(R0), R2
-	ADD R2, R8
-	MOVD args_dstLast(R0), R2
-	ADD R2, R9
-	ADD R5, R8, R2
-	PRFM 0(R2), PLDL1KEEP
-	ADD R6, R9, R2
-	PRFM 0(R2), PLDL1KEEP
-	FMOVQ 0(R8), F3
-	FMOVQ 16(R8), F4
-	WORD $0x4E211C65 // and v5.16b, v3.16b, v1.16b
-	WORD $0x4E211C86 // and v6.16b, v4.16b, v1.16b
-	WORD $0x4EA234A5 // cmgt v5.4s, v5.4s, v2.4s
-	WORD $0x4EA234C6 // cmgt v6.4s, v6.4s, v2.4s
-	WORD $0x6E631C05 // bsl v5.16b, v0.16b, v3.16b
-	WORD $0x6E641C06 // bsl v6.16b, v0.16b, v4.16b
-	MOVD R3, R10
-	MOVD R4, R11
-	B test2
-loop3:
-	ADD R5, R10, R2
-	PRFM 0(R2), PLDL1KEEP
-	ADD R6, R11, R2
-	PRFM 0(R2), PLDL1KEEP
-	FMOVQ 0(R10), F3
-	FMOVQ 16(R10), F4
-	WORD $0x4E211C67 // and v7.16b, v3.16b, v1.16b
-	WORD $0x4E211C88 // and v8.16b, v4.16b, v1.16b
-	WORD $0x4EA234E7 // cmgt v7.4s, v7.4s, v2.4s
-	WORD $0x4EA23508 // cmgt v8.4s, v8.4s, v2.4s
-	WORD $0x6E631C07 // bsl v7.16b, v0.16b, v3.16b
-	WORD $0x6E641C08 // bsl v8.16b, v0.16b, v4.16b
-	FMOVQ F7, 0(R11)
-	FMOVQ F8, 16(R11)
-	ADD $32, R10
-	ADD $32, R11
-test2:
-	CMP R8, R10
-	BLO loop3
-	FMOVQ F5, 0(R9)
-	FMOVQ F6, 16(R9)
-	MOVD args_srcStride(R0), R2
-	ADD R2, R3
-	MOVD args_dstStride(R0), R2
-	ADD R2, R4
-	SUBS $1, R7
-	BGT loop1
-	RET
-
 TEXT ·multiplyF32ToF32NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
+	FMOVQ 0(R1), F0
 	ADD $args_factor, R0, R2
 	VLD1R (R2), [V1.S4]
 	MOVD args_src(R0), R3
@@ -177,10 +114,10 @@ test2:
 	BGT loop1
 	RET
 
-TEXT ·addF32ToF32NEON(SB), NOSPLIT, $0-8
+TEXT ·multiplyF32ToF32AddedNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
+	FMOVQ 0(R1), F0
 	ADD $args_factor, R0, R2
 	VLD1R (R2), [V1.S4]
 	MOVD args_src(R0), R3
@@ -251,7 +188,7 @@ test2:
 TEXT ·multiplyBF16ToF32NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
+	FMOVQ 0(R1), F0
 	ADD $args_factor, R0, R2
 	VLD1R (R2), [V1.S4]
 	MOVD args_src(R0), R3
@@ -313,10 +250,10 @@ test2:
 	BGT loop1
 	RET
 
-TEXT ·addBF16ToF32NEON(SB), NOSPLIT, $0-8
+TEXT ·multiplyBF16ToF32AddedNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
+	FMOVQ 0(R1), F0
 	ADD $args_factor, R0, R2
 	VLD1R (R2), [V1.S4]
 	MOVD args_src(R0), R3
@@ -389,7 +326,7 @@ test2:
 TEXT ·multiplyF16ToF32NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
+	FMOVQ 0(R1), F0
 	ADD $args_factor, R0, R2
 	VLD1R (R2), [V1.S4]
 	MOVD args_src(R0), R3
@@ -451,10 +388,10 @@ test2:
 	BGT loop1
 	RET
 
-TEXT ·addF16ToF32NEON(SB), NOSPLIT, $0-8
+TEXT ·multiplyF16ToF32AddedNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
+	FMOVQ 0(R1), F0
 	ADD $args_factor, R0, R2
 	VLD1R (R2), [V1.S4]
 	MOVD args_src(R0), R3
@@ -527,9 +464,9 @@ test2:
 TEXT ·multiplyF32ToBF16NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
-	FMOVQ 64(R1), F1
-	FMOVQ 80(R1), F2
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
 	ADD $args_factor, R0, R2
 	VLD1R (R2), [V3.S4]
 	MOVD args_src(R0), R3
@@ -605,12 +542,12 @@ test2:
 	BGT loop1
 	RET
 
-TEXT ·addF32ToBF16NEON(SB), NOSPLIT, $0-8
+TEXT ·multiplyF32ToBF16AddedNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
-	FMOVQ 64(R1), F1
-	FMOVQ 80(R1), F2
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
 	ADD $args_factor, R0, R2
 	VLD1R (R2), [V3.S4]
 	MOVD args_src(R0), R3
@@ -699,7 +636,7 @@ test2:
 TEXT ·multiplyF32ToF16NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
+	FMOVQ 0(R1), F0
 	ADD $args_factor, R0, R2
 	VLD1R (R2), [V1.S4]
 	MOVD args_src(R0), R3
@@ -761,10 +698,10 @@ test2:
 	BGT loop1
 	RET
 
-TEXT ·addF32ToF16NEON(SB), NOSPLIT, $0-8
+TEXT ·multiplyF32ToF16AddedNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
+	FMOVQ 0(R1), F0
 	ADD $args_factor, R0, R2
 	VLD1R (R2), [V1.S4]
 	MOVD args_src(R0), R3
@@ -836,31 +773,179 @@ test2:
 	BGT loop1
 	RET
 
+TEXT ·feedBackNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V0.S4]
+	MOVD args_second(R0), R3
+	MOVD R3, R4
+	MOVD args_srcAhead(R0), R2
+	ADD R2, R4
+	MOVD args_src(R0), R5
+	MOVD args_dst(R0), R6
+	MOVD args_srcAhead(R0), R7
+	MOVD args_dstAhead(R0), R8
+	MOVD args_rows(R0), R9
+loop1:
+	MOVD R5, R10
+	MOVD R6, R11
+	MOVD args_srcLast(R0), R2
+	ADD R2, R10
+	MOVD args_dstLast(R0), R2
+	ADD R2, R11
+	ADD R7, R10, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R8, R11, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R4, R10, R2
+	PRFM 0(R2), PLDL1KEEP
+	FMOVQ 0(R10), F1
+	FMOVQ 16(R10), F2
+	ADD R3, R10, R2
+	FMOVQ 0(R2), F3
+	FMOVQ 16(R2), F4
+	WORD $0x6E20DC63 // fmul v3.4s, v3.4s, v0.4s
+	WORD $0x6E20DC84 // fmul v4.4s, v4.4s, v0.4s
+	WORD $0x4E23D421 // fadd v1.4s, v1.4s, v3.4s
+	WORD $0x4E24D442 // fadd v2.4s, v2.4s, v4.4s
+	MOVD R5, R12
+	MOVD R6, R13
+	B test2
+loop3:
+	ADD R7, R12, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R8, R13, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R4, R12, R2
+	PRFM 0(R2), PLDL1KEEP
+	FMOVQ 0(R12), F3
+	FMOVQ 16(R12), F4
+	ADD R3, R12, R2
+	FMOVQ 0(R2), F5
+	FMOVQ 16(R2), F6
+	WORD $0x6E20DCA5 // fmul v5.4s, v5.4s, v0.4s
+	WORD $0x6E20DCC6 // fmul v6.4s, v6.4s, v0.4s
+	WORD $0x4E25D463 // fadd v3.4s, v3.4s, v5.4s
+	WORD $0x4E26D484 // fadd v4.4s, v4.4s, v6.4s
+	FMOVQ F3, 0(R13)
+	FMOVQ F4, 16(R13)
+	ADD $32, R12
+	ADD $32, R13
+test2:
+	CMP R10, R12
+	BLO loop3
+	FMOVQ F1, 0(R11)
+	FMOVQ F2, 16(R11)
+	MOVD args_srcStride(R0), R2
+	ADD R2, R5
+	MOVD args_dstStride(R0), R2
+	ADD R2, R6
+	SUBS $1, R9
+	BGT loop1
+	RET
+
+TEXT ·residueNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 80(R1), F0
+	FMOVQ 48(R1), F1
+	FMOVQ 64(R1), F2
+	MOVD args_second(R0), R3
+	MOVD args_src(R0), R4
+	MOVD args_dst(R0), R5
+	MOVD args_srcAhead(R0), R6
+	MOVD args_dstAhead(R0), R7
+	MOVD args_rows(R0), R8
+loop1:
+	MOVD R4, R9
+	MOVD R5, R10
+	MOVD args_srcLast(R0), R2
+	ADD R2, R9
+	MOVD args_dstLast(R0), R2
+	ADD R2, R10
+	ADD R6, R9, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R7, R10, R2
+	PRFM 0(R2), PLDL1KEEP
+	FMOVQ 0(R9), F3
+	FMOVQ 16(R9), F4
+	ADD R3, R9, R2
+	FMOVQ 0(R2), F5
+	FMOVQ 16(R2), F6
+	WORD $0x4EA5D463 // fsub v3.4s, v3.4s, v5.4s
+	WORD $0x4EA6D484 // fsub v4.4s, v4.4s, v6.4s
+	WORD $0x4E211C65 // and v5.16b, v3.16b, v1.16b
+	WORD $0x4E211C86 // and v6.16b, v4.16b, v1.16b
+	WORD $0x4EA234A5 // cmgt v5.4s, v5.4s, v2.4s
+	WORD $0x4EA234C6 // cmgt v6.4s, v6.4s, v2.4s
+	WORD $0x6E631C05 // bsl v5.16b, v0.16b, v3.16b
+	WORD $0x6E641C06 // bsl v6.16b, v0.16b, v4.16b
+	MOVD R4, R11
+	MOVD R5, R12
+	B test2
+loop3:
+	ADD R6, R11, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R7, R12, R2
+	PRFM 0(R2), PLDL1KEEP
+	FMOVQ 0(R11), F3
+	FMOVQ 16(R11), F4
+	ADD R3, R11, R2
+	FMOVQ 0(R2), F7
+	FMOVQ 16(R2), F8
+	WORD $0x4EA7D463 // fsub v3.4s, v3.4s, v7.4s
+	WORD $0x4EA8D484 // fsub v4.4s, v4.4s, v8.4s
+	WORD $0x4E211C67 // and v7.16b, v3.16b, v1.16b
+	WORD $0x4E211C88 // and v8.16b, v4.16b, v1.16b
+	WORD $0x4EA234E7 // cmgt v7.4s, v7.4s, v2.4s
+	WORD $0x4EA23508 // cmgt v8.4s, v8.4s, v2.4s
+	WORD $0x6E631C07 // bsl v7.16b, v0.16b, v3.16b
+	WORD $0x6E641C08 // bsl v8.16b, v0.16b, v4.16b
+	FMOVQ F7, 0(R12)
+	FMOVQ F8, 16(R12)
+	ADD $32, R11
+	ADD $32, R12
+test2:
+	CMP R9, R11
+	BLO loop3
+	FMOVQ F5, 0(R10)
+	FMOVQ F6, 16(R10)
+	MOVD args_srcStride(R0), R2
+	ADD R2, R4
+	MOVD args_dstStride(R0), R2
+	ADD R2, R5
+	SUBS $1, R8
+	BGT loop1
+	RET
+
 TEXT ·encodeMX4G8NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 32(R1), F0
+	FMOVQ 80(R1), F0
 	FMOVQ 240(R1), F1
 	FMOVQ 256(R1), F2
 	FMOVQ 272(R1), F3
-	FMOVQ 96(R1), F4
-	FMOVQ 112(R1), F5
-	FMOVQ 128(R1), F6
-	FMOVQ 208(R1), F7
+	FMOVQ 288(R1), F4
+	FMOVQ 304(R1), F5
+	FMOVQ 320(R1), F6
+	FMOVQ 336(R1), F7
 	MOVD args_src(R0), R3
-	MOVD args_dst(R0), R4
-	MOVD args_srcAhead(R0), R5
-	MOVD args_rows(R0), R6
+	MOVD args_srcAhead(R0), R4
+	MOVD args_dst(R0), R5
+	MOVD args_aux(R0), R6
+	MOVD R5, R7
+	MOVD args_rows(R0), R8
 loop1:
-	MOVD args_count(R0), R7
+	MOVD args_count(R0), R9
 loop2:
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 0(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 64(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 128(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 192(R2), PLDL1KEEP
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
@@ -924,14 +1009,17 @@ loop2:
 	WORD $0x6E750E95 // uqadd v21.8h, v20.8h, v21.8h
 	WORD $0x6F1806F8 // ushr v24.8h, v23.8h, #8
 	WORD $0x6F1806B9 // ushr v25.8h, v21.8h, #8
-	WORD $0x6E642F18 // uqsub v24.8h, v24.8h, v4.8h
-	WORD $0x6E642F39 // uqsub v25.8h, v25.8h, v4.8h
-	WORD $0x6E252EF7 // uqsub v23.16b, v23.16b, v5.16b
-	WORD $0x6E252EB5 // uqsub v21.16b, v21.16b, v5.16b
-	WORD $0x6E762CDA // uqsub v26.8h, v6.8h, v22.8h
-	WORD $0x6E742CDB // uqsub v27.8h, v6.8h, v20.8h
-	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
-	WORD $0x6E7B6E94 // umin v20.8h, v20.8h, v27.8h
+	FMOVQ 96(R1), F26
+	WORD $0x6E7A2F18 // uqsub v24.8h, v24.8h, v26.8h
+	WORD $0x6E7A2F39 // uqsub v25.8h, v25.8h, v26.8h
+	FMOVQ 112(R1), F26
+	WORD $0x6E3A2EF7 // uqsub v23.16b, v23.16b, v26.16b
+	WORD $0x6E3A2EB5 // uqsub v21.16b, v21.16b, v26.16b
+	FMOVQ 128(R1), F26
+	WORD $0x6E762F5B // uqsub v27.8h, v26.8h, v22.8h
+	WORD $0x6E742F5A // uqsub v26.8h, v26.8h, v20.8h
+	WORD $0x6E7B6ED6 // umin v22.8h, v22.8h, v27.8h
+	WORD $0x6E7A6E94 // umin v20.8h, v20.8h, v26.8h
 	WORD $0x4EB61EF7 // orr v23.16b, v23.16b, v22.16b
 	WORD $0x4EB41EB5 // orr v21.16b, v21.16b, v20.16b
 	WORD $0x4EB51EF5 // orr v21.16b, v23.16b, v21.16b
@@ -1040,8 +1128,9 @@ loop2:
 	WORD $0x6E770EB7 // uqadd v23.8h, v21.8h, v23.8h
 	WORD $0x6F18077B // ushr v27.8h, v27.8h, #8
 	WORD $0x6F1806F7 // ushr v23.8h, v23.8h, #8
-	WORD $0x6E642F7B // uqsub v27.8h, v27.8h, v4.8h
-	WORD $0x6E642EF7 // uqsub v23.8h, v23.8h, v4.8h
+	FMOVQ 96(R1), F28
+	WORD $0x6E7C2F7B // uqsub v27.8h, v27.8h, v28.8h
+	WORD $0x6E7C2EF7 // uqsub v23.8h, v23.8h, v28.8h
 	FMOVQ 160(R1), F28
 	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
 	WORD $0x6E7C6EF7 // umin v23.8h, v23.8h, v28.8h
@@ -1109,17 +1198,18 @@ loop2:
 	WORD $0x6E746EF4 // umin v20.8h, v23.8h, v20.8h
 	VMOV V21.B16, V16.B16
 	VMOV V20.B16, V17.B16
-	WORD $0x6E782C94 // uqsub v20.8h, v4.8h, v24.8h
-	WORD $0x6E792C95 // uqsub v21.8h, v4.8h, v25.8h
+	FMOVQ 96(R1), F20
+	WORD $0x6E782E95 // uqsub v21.8h, v20.8h, v24.8h
+	WORD $0x6E792E94 // uqsub v20.8h, v20.8h, v25.8h
 	FMOVQ 144(R1), F22
-	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
 	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
-	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
 	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
 	WORD $0x6E680D16 // uqadd v22.8h, v8.8h, v8.8h
 	WORD $0x6E690D37 // uqadd v23.8h, v9.8h, v9.8h
-	WORD $0x4E04069A // dup v26.4s, v20.s[0]
-	WORD $0x4E0406BB // dup v27.4s, v21.s[0]
+	WORD $0x4E0406BA // dup v26.4s, v21.s[0]
+	WORD $0x4E04069B // dup v27.4s, v20.s[0]
 	WORD $0x6E7A0D1A // uqadd v26.8h, v8.8h, v26.8h
 	WORD $0x6E7B0D3B // uqadd v27.8h, v9.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -1128,8 +1218,8 @@ loop2:
 	VMOV V23.B16, V9.B16
 	WORD $0x6E6A0D56 // uqadd v22.8h, v10.8h, v10.8h
 	WORD $0x6E6B0D77 // uqadd v23.8h, v11.8h, v11.8h
-	WORD $0x4E0C069A // dup v26.4s, v20.s[1]
-	WORD $0x4E0C06BB // dup v27.4s, v21.s[1]
+	WORD $0x4E0C06BA // dup v26.4s, v21.s[1]
+	WORD $0x4E0C069B // dup v27.4s, v20.s[1]
 	WORD $0x6E7A0D5A // uqadd v26.8h, v10.8h, v26.8h
 	WORD $0x6E7B0D7B // uqadd v27.8h, v11.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -1138,8 +1228,8 @@ loop2:
 	VMOV V23.B16, V11.B16
 	WORD $0x6E6E0DD6 // uqadd v22.8h, v14.8h, v14.8h
 	WORD $0x6E6F0DF7 // uqadd v23.8h, v15.8h, v15.8h
-	WORD $0x4E14069A // dup v26.4s, v20.s[2]
-	WORD $0x4E1406BB // dup v27.4s, v21.s[2]
+	WORD $0x4E1406BA // dup v26.4s, v21.s[2]
+	WORD $0x4E14069B // dup v27.4s, v20.s[2]
 	WORD $0x6E7A0DDA // uqadd v26.8h, v14.8h, v26.8h
 	WORD $0x6E7B0DFB // uqadd v27.8h, v15.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -1148,25 +1238,26 @@ loop2:
 	VMOV V23.B16, V15.B16
 	WORD $0x6E700E16 // uqadd v22.8h, v16.8h, v16.8h
 	WORD $0x6E710E37 // uqadd v23.8h, v17.8h, v17.8h
-	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
 	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
-	WORD $0x6E740E14 // uqadd v20.8h, v16.8h, v20.8h
-	WORD $0x6E750E35 // uqadd v21.8h, v17.8h, v21.8h
-	WORD $0x6E746ED4 // umin v20.8h, v22.8h, v20.8h
-	WORD $0x6E756EF5 // umin v21.8h, v23.8h, v21.8h
-	VMOV V20.B16, V16.B16
-	VMOV V21.B16, V17.B16
-	WORD $0x6E782CF4 // uqsub v20.8h, v7.8h, v24.8h
-	WORD $0x6E792CF5 // uqsub v21.8h, v7.8h, v25.8h
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x6E750E15 // uqadd v21.8h, v16.8h, v21.8h
+	WORD $0x6E740E34 // uqadd v20.8h, v17.8h, v20.8h
+	WORD $0x6E756ED5 // umin v21.8h, v22.8h, v21.8h
+	WORD $0x6E746EF4 // umin v20.8h, v23.8h, v20.8h
+	VMOV V21.B16, V16.B16
+	VMOV V20.B16, V17.B16
+	FMOVQ 208(R1), F20
+	WORD $0x6E782E95 // uqsub v21.8h, v20.8h, v24.8h
+	WORD $0x6E792E94 // uqsub v20.8h, v20.8h, v25.8h
 	FMOVQ 144(R1), F22
-	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
 	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
-	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
 	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
 	WORD $0x6E680D16 // uqadd v22.8h, v8.8h, v8.8h
 	WORD $0x6E690D37 // uqadd v23.8h, v9.8h, v9.8h
-	WORD $0x4E04069A // dup v26.4s, v20.s[0]
-	WORD $0x4E0406BB // dup v27.4s, v21.s[0]
+	WORD $0x4E0406BA // dup v26.4s, v21.s[0]
+	WORD $0x4E04069B // dup v27.4s, v20.s[0]
 	WORD $0x6E7A0D1A // uqadd v26.8h, v8.8h, v26.8h
 	WORD $0x6E7B0D3B // uqadd v27.8h, v9.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -1175,8 +1266,8 @@ loop2:
 	VMOV V23.B16, V9.B16
 	WORD $0x6E6A0D56 // uqadd v22.8h, v10.8h, v10.8h
 	WORD $0x6E6B0D77 // uqadd v23.8h, v11.8h, v11.8h
-	WORD $0x4E0C069A // dup v26.4s, v20.s[1]
-	WORD $0x4E0C06BB // dup v27.4s, v21.s[1]
+	WORD $0x4E0C06BA // dup v26.4s, v21.s[1]
+	WORD $0x4E0C069B // dup v27.4s, v20.s[1]
 	WORD $0x6E7A0D5A // uqadd v26.8h, v10.8h, v26.8h
 	WORD $0x6E7B0D7B // uqadd v27.8h, v11.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -1185,8 +1276,8 @@ loop2:
 	VMOV V23.B16, V11.B16
 	WORD $0x6E6E0DD6 // uqadd v22.8h, v14.8h, v14.8h
 	WORD $0x6E6F0DF7 // uqadd v23.8h, v15.8h, v15.8h
-	WORD $0x4E14069A // dup v26.4s, v20.s[2]
-	WORD $0x4E1406BB // dup v27.4s, v21.s[2]
+	WORD $0x4E1406BA // dup v26.4s, v21.s[2]
+	WORD $0x4E14069B // dup v27.4s, v20.s[2]
 	WORD $0x6E7A0DDA // uqadd v26.8h, v14.8h, v26.8h
 	WORD $0x6E7B0DFB // uqadd v27.8h, v15.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -1195,137 +1286,263 @@ loop2:
 	VMOV V23.B16, V15.B16
 	WORD $0x6E700E16 // uqadd v22.8h, v16.8h, v16.8h
 	WORD $0x6E710E37 // uqadd v23.8h, v17.8h, v17.8h
-	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
 	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
-	WORD $0x6E740E14 // uqadd v20.8h, v16.8h, v20.8h
-	WORD $0x6E750E35 // uqadd v21.8h, v17.8h, v21.8h
-	WORD $0x6E746ED4 // umin v20.8h, v22.8h, v20.8h
-	WORD $0x6E756EF5 // umin v21.8h, v23.8h, v21.8h
-	VMOV V20.B16, V16.B16
-	VMOV V21.B16, V17.B16
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x6E750E15 // uqadd v21.8h, v16.8h, v21.8h
+	WORD $0x6E740E34 // uqadd v20.8h, v17.8h, v20.8h
+	WORD $0x6E756ED5 // umin v21.8h, v22.8h, v21.8h
+	WORD $0x6E746EF4 // umin v20.8h, v23.8h, v20.8h
+	VMOV V21.B16, V16.B16
+	VMOV V20.B16, V17.B16
 usual4:
 usual3:
-	WORD $0x6E672F14 // uqsub v20.8h, v24.8h, v7.8h
-	WORD $0x6E672F39 // uqsub v25.8h, v25.8h, v7.8h
+	FMOVQ 208(R1), F20
+	WORD $0x6E742F15 // uqsub v21.8h, v24.8h, v20.8h
+	WORD $0x6E742F34 // uqsub v20.8h, v25.8h, v20.8h
+	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
 	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
-	WORD $0x4F285739 // shl v25.4s, v25.4s, #8
-	FMOVQ 224(R1), F21
-	WORD $0x4EB51E94 // orr v20.16b, v20.16b, v21.16b
-	WORD $0x4EB51F35 // orr v21.16b, v25.16b, v21.16b
-	WORD $0x4E040696 // dup v22.4s, v20.s[0]
-	WORD $0x4E0406B7 // dup v23.4s, v21.s[0]
-	WORD $0x6E762D08 // uqsub v8.8h, v8.8h, v22.8h
-	WORD $0x6E772D29 // uqsub v9.8h, v9.8h, v23.8h
-	WORD $0x6F1A0508 // ushr v8.8h, v8.8h, #6
-	WORD $0x6F1A0529 // ushr v9.8h, v9.8h, #6
-	WORD $0x4E0C0696 // dup v22.4s, v20.s[1]
-	WORD $0x4E0C06B7 // dup v23.4s, v21.s[1]
-	WORD $0x6E762D4A // uqsub v10.8h, v10.8h, v22.8h
-	WORD $0x6E772D6B // uqsub v11.8h, v11.8h, v23.8h
-	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
-	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
-	WORD $0x4E0A1908 // uzp1 v8.16b, v8.16b, v10.16b
-	WORD $0x4E0B1929 // uzp1 v9.16b, v9.16b, v11.16b
-	WORD $0x6E212D0A // uqsub v10.16b, v8.16b, v1.16b
-	WORD $0x6E212D2B // uqsub v11.16b, v9.16b, v1.16b
-	WORD $0x4E0A004A // tbl v10.16b, {v2.16b}, v10.16b
-	WORD $0x4E0B004B // tbl v11.16b, {v2.16b}, v11.16b
-	WORD $0x6E286D48 // umin v8.16b, v10.16b, v8.16b
-	WORD $0x6E296D69 // umin v9.16b, v11.16b, v9.16b
-	WORD $0x6F1C058C // ushr v12.8h, v12.8h, #4
-	WORD $0x6F1C05AD // ushr v13.8h, v13.8h, #4
-	WORD $0x4E231D8C // and v12.16b, v12.16b, v3.16b
-	WORD $0x4E231DAD // and v13.16b, v13.16b, v3.16b
-	WORD $0x4EAC1D08 // orr v8.16b, v8.16b, v12.16b
-	WORD $0x4EAD1D29 // orr v9.16b, v9.16b, v13.16b
-	WORD $0x4E14068A // dup v10.4s, v20.s[2]
-	WORD $0x4E1406AB // dup v11.4s, v21.s[2]
-	WORD $0x6E6A2DCA // uqsub v10.8h, v14.8h, v10.8h
-	WORD $0x6E6B2DEB // uqsub v11.8h, v15.8h, v11.8h
-	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
-	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
-	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
-	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
-	WORD $0x6E742E10 // uqsub v16.8h, v16.8h, v20.8h
-	WORD $0x6E752E31 // uqsub v17.8h, v17.8h, v21.8h
-	WORD $0x6F1A0610 // ushr v16.8h, v16.8h, #6
-	WORD $0x6F1A0631 // ushr v17.8h, v17.8h, #6
-	WORD $0x4E10194A // uzp1 v10.16b, v10.16b, v16.16b
-	WORD $0x4E11196B // uzp1 v11.16b, v11.16b, v17.16b
-	WORD $0x6E212D4C // uqsub v12.16b, v10.16b, v1.16b
-	WORD $0x6E212D6D // uqsub v13.16b, v11.16b, v1.16b
-	WORD $0x4E0C004C // tbl v12.16b, {v2.16b}, v12.16b
-	WORD $0x4E0D004D // tbl v13.16b, {v2.16b}, v13.16b
-	WORD $0x6E2A6D8A // umin v10.16b, v12.16b, v10.16b
-	WORD $0x6E2B6DAB // umin v11.16b, v13.16b, v11.16b
-	WORD $0x6F1C0652 // ushr v18.8h, v18.8h, #4
-	WORD $0x6F1C0673 // ushr v19.8h, v19.8h, #4
-	WORD $0x4E231E52 // and v18.16b, v18.16b, v3.16b
-	WORD $0x4E231E73 // and v19.16b, v19.16b, v3.16b
-	WORD $0x4EB21D4A // orr v10.16b, v10.16b, v18.16b
-	WORD $0x4EB31D6B // orr v11.16b, v11.16b, v19.16b
-	WORD $0x6F341508 // usra v8.4s, v8.4s, #12
-	WORD $0x6F341529 // usra v9.4s, v9.4s, #12
-	WORD $0x6F34154A // usra v10.4s, v10.4s, #12
-	WORD $0x6F34156B // usra v11.4s, v11.4s, #12
-	WORD $0x4E4A1908 // uzp1 v8.8h, v8.8h, v10.8h
-	WORD $0x4E4B1929 // uzp1 v9.8h, v9.8h, v11.8h
-	FMOVQ 288(R1), F10
-	WORD $0x4E0A0108 // tbl v8.16b, {v8.16b}, v10.16b
-	WORD $0x4E0A0129 // tbl v9.16b, {v9.16b}, v10.16b
-	WORD $0x4E49390A // zip1 v10.8h, v8.8h, v9.8h
-	WORD $0x4E497908 // zip2 v8.8h, v8.8h, v9.8h
-	WORD $0x2F10A709 // uxtl v9.4s, v24.4h
-	WORD $0x6F10A718 // uxtl2 v24.4s, v24.8h
-	FMOVQ 304(R1), F11
-	WORD $0x6EAB8D2C // cmeq v12.4s, v9.4s, v11.4s
-	WORD $0x6EAB8F0B // cmeq v11.4s, v24.4s, v11.4s
-	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
-	WORD $0x6E681C0B // bsl v11.16b, v0.16b, v8.16b
-	WORD $0x6F380588 // ushr v8.4s, v12.4s, #8
-	WORD $0x6F38056A // ushr v10.4s, v11.4s, #8
-	WORD $0x4F38552D // shl v13.4s, v9.4s, #24
-	WORD $0x4F38570E // shl v14.4s, v24.4s, #24
-	WORD $0x4EAD1D08 // orr v8.16b, v8.16b, v13.16b
-	WORD $0x4EAE1D4A // orr v10.16b, v10.16b, v14.16b
-	FMOVQ F8, 4(R4)
-	FMOVQ F10, 24(R4)
-	FMOVQ 320(R1), F8
-	WORD $0x4E08018C // tbl v12.16b, {v12.16b}, v8.16b
-	WORD $0x4E080168 // tbl v8.16b, {v11.16b}, v8.16b
-	FMOVQ 336(R1), F10
-	WORD $0x4E0A0129 // tbl v9.16b, {v9.16b}, v10.16b
-	WORD $0x4E0A030A // tbl v10.16b, {v24.16b}, v10.16b
-	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
-	WORD $0x4EAA1D08 // orr v8.16b, v8.16b, v10.16b
-	FMOVQ F9, 0(R4)
-	FMOVQ F8, 20(R4)
-	ADD $40, R4
+	FMOVQ 224(R1), F22
+	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
+	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
+	FMOVQ 192(R6), F22
+	FMOVQ 208(R6), F23
+	FMOVQ 0(R6), F23
+	FMOVQ 16(R6), F26
+	ADD $224, R6, R2
+	VLD1R (R2), [V27.S4]
+	WORD $0x6E7B2EF7 // uqsub v23.8h, v23.8h, v27.8h
+	WORD $0x6E7B2F5A // uqsub v26.8h, v26.8h, v27.8h
+	WORD $0x6F1A06F7 // ushr v23.8h, v23.8h, #6
+	WORD $0x6F1A075A // ushr v26.8h, v26.8h, #6
+	FMOVQ 32(R6), F27
+	FMOVQ 48(R6), F28
+	ADD $228, R6, R2
+	VLD1R (R2), [V29.S4]
+	WORD $0x6E7D2F7B // uqsub v27.8h, v27.8h, v29.8h
+	WORD $0x6E7D2F9C // uqsub v28.8h, v28.8h, v29.8h
+	WORD $0x6F1A077B // ushr v27.8h, v27.8h, #6
+	WORD $0x6F1A079C // ushr v28.8h, v28.8h, #6
+	WORD $0x4E1B1AF7 // uzp1 v23.16b, v23.16b, v27.16b
+	WORD $0x4E1C1B5A // uzp1 v26.16b, v26.16b, v28.16b
+	WORD $0x6E212EFB // uqsub v27.16b, v23.16b, v1.16b
+	WORD $0x6E212F5C // uqsub v28.16b, v26.16b, v1.16b
+	WORD $0x4E1B005B // tbl v27.16b, {v2.16b}, v27.16b
+	WORD $0x4E1C005C // tbl v28.16b, {v2.16b}, v28.16b
+	WORD $0x6E376F77 // umin v23.16b, v27.16b, v23.16b
+	WORD $0x6E3A6F9A // umin v26.16b, v28.16b, v26.16b
+	FMOVQ 128(R6), F27
+	FMOVQ 144(R6), F28
+	WORD $0x6F1C077B // ushr v27.8h, v27.8h, #4
+	WORD $0x6F1C079C // ushr v28.8h, v28.8h, #4
+	WORD $0x4E231F7B // and v27.16b, v27.16b, v3.16b
+	WORD $0x4E231F9C // and v28.16b, v28.16b, v3.16b
+	WORD $0x4EBB1EF7 // orr v23.16b, v23.16b, v27.16b
+	WORD $0x4EBC1F5A // orr v26.16b, v26.16b, v28.16b
+	FMOVQ 64(R6), F27
+	FMOVQ 80(R6), F28
+	ADD $232, R6, R2
+	VLD1R (R2), [V29.S4]
+	WORD $0x6E7D2F7B // uqsub v27.8h, v27.8h, v29.8h
+	WORD $0x6E7D2F9C // uqsub v28.8h, v28.8h, v29.8h
+	WORD $0x6F1A077B // ushr v27.8h, v27.8h, #6
+	WORD $0x6F1A079C // ushr v28.8h, v28.8h, #6
+	FMOVQ 96(R6), F29
+	FMOVQ 112(R6), F30
+	ADD $236, R6, R2
+	VLD1R (R2), [V31.S4]
+	WORD $0x6E7F2FBD // uqsub v29.8h, v29.8h, v31.8h
+	WORD $0x6E7F2FDE // uqsub v30.8h, v30.8h, v31.8h
+	WORD $0x6F1A07BD // ushr v29.8h, v29.8h, #6
+	WORD $0x6F1A07DE // ushr v30.8h, v30.8h, #6
+	WORD $0x4E1D1B7B // uzp1 v27.16b, v27.16b, v29.16b
+	WORD $0x4E1E1B9C // uzp1 v28.16b, v28.16b, v30.16b
+	WORD $0x6E212F7D // uqsub v29.16b, v27.16b, v1.16b
+	WORD $0x6E212F9E // uqsub v30.16b, v28.16b, v1.16b
+	WORD $0x4E1D005D // tbl v29.16b, {v2.16b}, v29.16b
+	WORD $0x4E1E005E // tbl v30.16b, {v2.16b}, v30.16b
+	WORD $0x6E3B6FBB // umin v27.16b, v29.16b, v27.16b
+	WORD $0x6E3C6FDC // umin v28.16b, v30.16b, v28.16b
+	FMOVQ 160(R6), F29
+	FMOVQ 176(R6), F30
+	WORD $0x6F1C07BD // ushr v29.8h, v29.8h, #4
+	WORD $0x6F1C07DE // ushr v30.8h, v30.8h, #4
+	WORD $0x4E231FBD // and v29.16b, v29.16b, v3.16b
+	WORD $0x4E231FDE // and v30.16b, v30.16b, v3.16b
+	WORD $0x4EBD1F7B // orr v27.16b, v27.16b, v29.16b
+	WORD $0x4EBE1F9C // orr v28.16b, v28.16b, v30.16b
+	WORD $0x6F3416F7 // usra v23.4s, v23.4s, #12
+	WORD $0x6F34175A // usra v26.4s, v26.4s, #12
+	WORD $0x6F34177B // usra v27.4s, v27.4s, #12
+	WORD $0x6F34179C // usra v28.4s, v28.4s, #12
+	WORD $0x4E5B1AF7 // uzp1 v23.8h, v23.8h, v27.8h
+	WORD $0x4E5C1B5A // uzp1 v26.8h, v26.8h, v28.8h
+	WORD $0x4E0402F7 // tbl v23.16b, {v23.16b}, v4.16b
+	WORD $0x4E04035A // tbl v26.16b, {v26.16b}, v4.16b
+	WORD $0x4E5A3AFB // zip1 v27.8h, v23.8h, v26.8h
+	WORD $0x4E5A7AF7 // zip2 v23.8h, v23.8h, v26.8h
+	WORD $0x2F10A6DA // uxtl v26.4s, v22.4h
+	WORD $0x6F10A6D6 // uxtl2 v22.4s, v22.8h
+	WORD $0x6EA58F5C // cmeq v28.4s, v26.4s, v5.4s
+	WORD $0x6EA58EDD // cmeq v29.4s, v22.4s, v5.4s
+	WORD $0x6E7B1C1C // bsl v28.16b, v0.16b, v27.16b
+	WORD $0x6E771C1D // bsl v29.16b, v0.16b, v23.16b
+	WORD $0x6F380797 // ushr v23.4s, v28.4s, #8
+	WORD $0x6F3807BB // ushr v27.4s, v29.4s, #8
+	WORD $0x4F38575E // shl v30.4s, v26.4s, #24
+	WORD $0x4F3856DF // shl v31.4s, v22.4s, #24
+	WORD $0x4EBE1EF7 // orr v23.16b, v23.16b, v30.16b
+	WORD $0x4EBF1F7B // orr v27.16b, v27.16b, v31.16b
+	FMOVQ F23, 4(R7)
+	FMOVQ F27, 24(R7)
+	WORD $0x4E06039C // tbl v28.16b, {v28.16b}, v6.16b
+	WORD $0x4E0603BD // tbl v29.16b, {v29.16b}, v6.16b
+	WORD $0x4E07035A // tbl v26.16b, {v26.16b}, v7.16b
+	WORD $0x4E0702D6 // tbl v22.16b, {v22.16b}, v7.16b
+	WORD $0x4EBA1F9A // orr v26.16b, v28.16b, v26.16b
+	WORD $0x4EB61FB6 // orr v22.16b, v29.16b, v22.16b
+	FMOVQ F26, 0(R7)
+	FMOVQ F22, 20(R7)
+	FMOVQ F8, 0(R6)
+	FMOVQ F9, 16(R6)
+	FMOVQ F10, 32(R6)
+	FMOVQ F11, 48(R6)
+	FMOVQ F14, 64(R6)
+	FMOVQ F15, 80(R6)
+	FMOVQ F16, 96(R6)
+	FMOVQ F17, 112(R6)
+	FMOVQ F12, 128(R6)
+	FMOVQ F13, 144(R6)
+	FMOVQ F18, 160(R6)
+	FMOVQ F19, 176(R6)
+	FMOVQ F24, 192(R6)
+	FMOVQ F25, 208(R6)
+	FMOVQ F21, 224(R6)
+	FMOVQ F20, 240(R6)
+	MOVD R5, R7
+	ADD $40, R5
 	ADD $256, R3
-	SUBS $1, R7
+	SUBS $1, R9
 	BGT loop2
 	MOVD args_gap(R0), R2
 	ADD R2, R3
-	SUBS $1, R6
+	SUBS $1, R8
 	BGT loop1
+	FMOVQ 192(R6), F8
+	FMOVQ 208(R6), F9
+	FMOVQ 0(R6), F9
+	FMOVQ 16(R6), F10
+	ADD $224, R6, R2
+	VLD1R (R2), [V11.S4]
+	WORD $0x6E6B2D29 // uqsub v9.8h, v9.8h, v11.8h
+	WORD $0x6E6B2D4A // uqsub v10.8h, v10.8h, v11.8h
+	WORD $0x6F1A0529 // ushr v9.8h, v9.8h, #6
+	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
+	FMOVQ 32(R6), F11
+	FMOVQ 48(R6), F12
+	ADD $228, R6, R2
+	VLD1R (R2), [V13.S4]
+	WORD $0x6E6D2D6B // uqsub v11.8h, v11.8h, v13.8h
+	WORD $0x6E6D2D8C // uqsub v12.8h, v12.8h, v13.8h
+	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
+	WORD $0x6F1A058C // ushr v12.8h, v12.8h, #6
+	WORD $0x4E0B1929 // uzp1 v9.16b, v9.16b, v11.16b
+	WORD $0x4E0C194A // uzp1 v10.16b, v10.16b, v12.16b
+	WORD $0x6E212D2B // uqsub v11.16b, v9.16b, v1.16b
+	WORD $0x6E212D4C // uqsub v12.16b, v10.16b, v1.16b
+	WORD $0x4E0B004B // tbl v11.16b, {v2.16b}, v11.16b
+	WORD $0x4E0C004C // tbl v12.16b, {v2.16b}, v12.16b
+	WORD $0x6E296D69 // umin v9.16b, v11.16b, v9.16b
+	WORD $0x6E2A6D8A // umin v10.16b, v12.16b, v10.16b
+	FMOVQ 128(R6), F11
+	FMOVQ 144(R6), F12
+	WORD $0x6F1C056B // ushr v11.8h, v11.8h, #4
+	WORD $0x6F1C058C // ushr v12.8h, v12.8h, #4
+	WORD $0x4E231D6B // and v11.16b, v11.16b, v3.16b
+	WORD $0x4E231D8C // and v12.16b, v12.16b, v3.16b
+	WORD $0x4EAB1D29 // orr v9.16b, v9.16b, v11.16b
+	WORD $0x4EAC1D4A // orr v10.16b, v10.16b, v12.16b
+	FMOVQ 64(R6), F11
+	FMOVQ 80(R6), F12
+	ADD $232, R6, R2
+	VLD1R (R2), [V13.S4]
+	WORD $0x6E6D2D6B // uqsub v11.8h, v11.8h, v13.8h
+	WORD $0x6E6D2D8C // uqsub v12.8h, v12.8h, v13.8h
+	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
+	WORD $0x6F1A058C // ushr v12.8h, v12.8h, #6
+	FMOVQ 96(R6), F13
+	FMOVQ 112(R6), F14
+	ADD $236, R6, R2
+	VLD1R (R2), [V15.S4]
+	WORD $0x6E6F2DAD // uqsub v13.8h, v13.8h, v15.8h
+	WORD $0x6E6F2DCE // uqsub v14.8h, v14.8h, v15.8h
+	WORD $0x6F1A05AD // ushr v13.8h, v13.8h, #6
+	WORD $0x6F1A05CE // ushr v14.8h, v14.8h, #6
+	WORD $0x4E0D196B // uzp1 v11.16b, v11.16b, v13.16b
+	WORD $0x4E0E198C // uzp1 v12.16b, v12.16b, v14.16b
+	WORD $0x6E212D6D // uqsub v13.16b, v11.16b, v1.16b
+	WORD $0x6E212D81 // uqsub v1.16b, v12.16b, v1.16b
+	WORD $0x4E0D004D // tbl v13.16b, {v2.16b}, v13.16b
+	WORD $0x4E010041 // tbl v1.16b, {v2.16b}, v1.16b
+	WORD $0x6E2B6DAB // umin v11.16b, v13.16b, v11.16b
+	WORD $0x6E2C6C21 // umin v1.16b, v1.16b, v12.16b
+	FMOVQ 160(R6), F2
+	FMOVQ 176(R6), F12
+	WORD $0x6F1C0442 // ushr v2.8h, v2.8h, #4
+	WORD $0x6F1C058C // ushr v12.8h, v12.8h, #4
+	WORD $0x4E231C42 // and v2.16b, v2.16b, v3.16b
+	WORD $0x4E231D83 // and v3.16b, v12.16b, v3.16b
+	WORD $0x4EA21D62 // orr v2.16b, v11.16b, v2.16b
+	WORD $0x4EA31C21 // orr v1.16b, v1.16b, v3.16b
+	WORD $0x6F341529 // usra v9.4s, v9.4s, #12
+	WORD $0x6F34154A // usra v10.4s, v10.4s, #12
+	WORD $0x6F341442 // usra v2.4s, v2.4s, #12
+	WORD $0x6F341421 // usra v1.4s, v1.4s, #12
+	WORD $0x4E421922 // uzp1 v2.8h, v9.8h, v2.8h
+	WORD $0x4E411941 // uzp1 v1.8h, v10.8h, v1.8h
+	WORD $0x4E040042 // tbl v2.16b, {v2.16b}, v4.16b
+	WORD $0x4E040021 // tbl v1.16b, {v1.16b}, v4.16b
+	WORD $0x4E413843 // zip1 v3.8h, v2.8h, v1.8h
+	WORD $0x4E417841 // zip2 v1.8h, v2.8h, v1.8h
+	WORD $0x2F10A502 // uxtl v2.4s, v8.4h
+	WORD $0x6F10A508 // uxtl2 v8.4s, v8.8h
+	WORD $0x6EA58C44 // cmeq v4.4s, v2.4s, v5.4s
+	WORD $0x6EA58D05 // cmeq v5.4s, v8.4s, v5.4s
+	WORD $0x6E631C04 // bsl v4.16b, v0.16b, v3.16b
+	WORD $0x6E611C05 // bsl v5.16b, v0.16b, v1.16b
+	WORD $0x6F380480 // ushr v0.4s, v4.4s, #8
+	WORD $0x6F3804A1 // ushr v1.4s, v5.4s, #8
+	WORD $0x4F385443 // shl v3.4s, v2.4s, #24
+	WORD $0x4F385509 // shl v9.4s, v8.4s, #24
+	WORD $0x4EA31C00 // orr v0.16b, v0.16b, v3.16b
+	WORD $0x4EA91C21 // orr v1.16b, v1.16b, v9.16b
+	FMOVQ F0, 4(R7)
+	FMOVQ F1, 24(R7)
+	WORD $0x4E060084 // tbl v4.16b, {v4.16b}, v6.16b
+	WORD $0x4E0600A5 // tbl v5.16b, {v5.16b}, v6.16b
+	WORD $0x4E070042 // tbl v2.16b, {v2.16b}, v7.16b
+	WORD $0x4E070107 // tbl v7.16b, {v8.16b}, v7.16b
+	WORD $0x4EA21C82 // orr v2.16b, v4.16b, v2.16b
+	WORD $0x4EA71CA5 // orr v5.16b, v5.16b, v7.16b
+	FMOVQ F2, 0(R7)
+	FMOVQ F5, 20(R7)
 	RET
 
 TEXT ·ditherMX4G8NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 0(R1), F0
+	FMOVQ 48(R1), F0
 	FMOVQ 352(R1), F1
 	FMOVQ 368(R1), F2
 	FMOVQ 384(R1), F3
 	FMOVQ 176(R1), F4
-	FMOVQ 32(R1), F5
+	FMOVQ 80(R1), F5
 	FMOVQ 272(R1), F6
 	FMOVQ 400(R1), F7
 	FMOVQ 96(R1), F8
 	FMOVQ 112(R1), F9
 	MOVD args_src(R0), R3
-	MOVD args_dst(R0), R4
-	MOVD args_srcAhead(R0), R5
+	MOVD args_srcAhead(R0), R4
+	MOVD args_dst(R0), R5
 	MOVD args_aux(R0), R6
 	ADD $args_keyLow, R0, R2
 	VLD1R (R2), [V10.S4]
@@ -1335,13 +1552,13 @@ TEXT ·ditherMX4G8NEON(SB), NOSPLIT, $0-8
 loop1:
 	MOVD args_count(R0), R8
 loop2:
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 0(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 64(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 128(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 192(R2), PLDL1KEEP
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
@@ -1705,15 +1922,14 @@ usual3:
 	WORD $0x4E141A52 // uzp1 v18.16b, v18.16b, v20.16b
 	WORD $0x6E276DEF // umin v15.16b, v15.16b, v7.16b
 	WORD $0x6E276E52 // umin v18.16b, v18.16b, v7.16b
-	ADD $128, R6
 	WORD $0x6F1C0610 // ushr v16.8h, v16.8h, #4
 	WORD $0x6F1C0631 // ushr v17.8h, v17.8h, #4
 	WORD $0x4E261E10 // and v16.16b, v16.16b, v6.16b
 	WORD $0x4E261E31 // and v17.16b, v17.16b, v6.16b
 	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
 	WORD $0x4EB11E51 // orr v17.16b, v18.16b, v17.16b
-	FMOVQ 0(R6), F16
-	FMOVQ 16(R6), F18
+	FMOVQ 128(R6), F16
+	FMOVQ 144(R6), F18
 	WORD $0x4EAA8610 // add v16.4s, v16.4s, v10.4s
 	WORD $0x4EAA8652 // add v18.4s, v18.4s, v10.4s
 	WORD $0x6F300613 // ushr v19.4s, v16.4s, #16
@@ -1748,8 +1964,8 @@ usual3:
 	WORD $0x6F360652 // ushr v18.4s, v18.4s, #10
 	WORD $0x4EB08670 // add v16.4s, v19.4s, v16.4s
 	WORD $0x4EB28692 // add v18.4s, v20.4s, v18.4s
-	FMOVQ 32(R6), F19
-	FMOVQ 48(R6), F20
+	FMOVQ 160(R6), F19
+	FMOVQ 176(R6), F20
 	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
 	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
 	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
@@ -1790,8 +2006,8 @@ usual3:
 	WORD $0x6F1A0652 // ushr v18.8h, v18.8h, #6
 	WORD $0x6E642E10 // uqsub v16.8h, v16.8h, v4.8h
 	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
-	FMOVQ 64(R6), F19
-	FMOVQ 80(R6), F20
+	FMOVQ 192(R6), F19
+	FMOVQ 208(R6), F20
 	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
 	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
 	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
@@ -1826,8 +2042,8 @@ usual3:
 	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
 	WORD $0x4EB385AD // add v13.4s, v13.4s, v19.4s
 	WORD $0x4EB485CE // add v14.4s, v14.4s, v20.4s
-	FMOVQ 96(R6), F19
-	FMOVQ 112(R6), F20
+	FMOVQ 224(R6), F19
+	FMOVQ 240(R6), F20
 	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
 	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
 	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
@@ -1872,7 +2088,6 @@ usual3:
 	WORD $0x4E0E1A4E // uzp1 v14.16b, v18.16b, v14.16b
 	WORD $0x6E276D8C // umin v12.16b, v12.16b, v7.16b
 	WORD $0x6E276DCE // umin v14.16b, v14.16b, v7.16b
-	ADD $128, R6
 	WORD $0x6F1C06D6 // ushr v22.8h, v22.8h, #4
 	WORD $0x6F1C06F7 // ushr v23.8h, v23.8h, #4
 	WORD $0x4E261ED6 // and v22.16b, v22.16b, v6.16b
@@ -1903,8 +2118,8 @@ usual3:
 	WORD $0x4F385792 // shl v18.4s, v28.4s, #24
 	WORD $0x4EB11D8C // orr v12.16b, v12.16b, v17.16b
 	WORD $0x4EB21DCE // orr v14.16b, v14.16b, v18.16b
-	FMOVQ F12, 4(R4)
-	FMOVQ F14, 24(R4)
+	FMOVQ F12, 4(R5)
+	FMOVQ F14, 24(R5)
 	FMOVQ 320(R1), F12
 	WORD $0x4E0C0210 // tbl v16.16b, {v16.16b}, v12.16b
 	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
@@ -1913,9 +2128,10 @@ usual3:
 	WORD $0x4E0E038E // tbl v14.16b, {v28.16b}, v14.16b
 	WORD $0x4EAD1E0D // orr v13.16b, v16.16b, v13.16b
 	WORD $0x4EAE1D8C // orr v12.16b, v12.16b, v14.16b
-	FMOVQ F13, 0(R4)
-	FMOVQ F12, 20(R4)
-	ADD $40, R4
+	FMOVQ F13, 0(R5)
+	FMOVQ F12, 20(R5)
+	ADD $40, R5
+	ADD $256, R6
 	ADD $256, R3
 	SUBS $1, R8
 	BGT loop2
@@ -1937,6 +2153,8 @@ TEXT ·decodeMX4G8NEON(SB), NOSPLIT, $0-8
 	MOVD args_aux(R0), R5
 	MOVD args_srcAhead(R0), R6
 	MOVD args_dstAhead(R0), R7
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V4.S4]
 	MOVD args_rows(R0), R8
 loop1:
 	MOVD args_count(R0), R9
@@ -1947,73 +2165,223 @@ loop2:
 	PRFM 0(R2), PLDL1KEEP
 	MOVBU 4(R3), R2
 	ADD R2<<2, R5, R2
-	VLD1R (R2), [V4.S4]
-	VLD1R (R3), [V5.S4]
-	WORD $0x6EA044A6 // ushl v6.4s, v5.4s, v0.4s
-	WORD $0x6EA144A5 // ushl v5.4s, v5.4s, v1.4s
+	VLD1R (R2), [V5.S4]
+	VLD1R (R3), [V6.S4]
+	WORD $0x6EA044C7 // ushl v7.4s, v6.4s, v0.4s
+	WORD $0x6EA144C6 // ushl v6.4s, v6.4s, v1.4s
+	WORD $0x4E221CE7 // and v7.16b, v7.16b, v2.16b
 	WORD $0x4E221CC6 // and v6.16b, v6.16b, v2.16b
-	WORD $0x4E221CA5 // and v5.16b, v5.16b, v2.16b
+	WORD $0x4E070067 // tbl v7.16b, {v3.16b}, v7.16b
 	WORD $0x4E060066 // tbl v6.16b, {v3.16b}, v6.16b
-	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
 	WORD $0x4F27E4C6 // scvtf v6.4s, v6.4s, #25
-	WORD $0x4F27E4A5 // scvtf v5.4s, v5.4s, #25
-	WORD $0x6E24DCC6 // fmul v6.4s, v6.4s, v4.4s
-	WORD $0x6E24DCA4 // fmul v4.4s, v5.4s, v4.4s
-	FMOVQ F6, 0(R4)
-	FMOVQ F4, 16(R4)
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	WORD $0x6E25DCC5 // fmul v5.4s, v6.4s, v5.4s
+	WORD $0x6E24DCE7 // fmul v7.4s, v7.4s, v4.4s
+	WORD $0x6E24DCA5 // fmul v5.4s, v5.4s, v4.4s
+	FMOVQ F7, 0(R4)
+	FMOVQ F5, 16(R4)
 	MOVBU 9(R3), R2
 	ADD R2<<2, R5, R2
-	VLD1R (R2), [V4.S4]
-	ADD $5, R3, R2
 	VLD1R (R2), [V5.S4]
-	WORD $0x6EA044A6 // ushl v6.4s, v5.4s, v0.4s
-	WORD $0x6EA144A5 // ushl v5.4s, v5.4s, v1.4s
+	ADD $5, R3, R2
+	VLD1R (R2), [V6.S4]
+	WORD $0x6EA044C7 // ushl v7.4s, v6.4s, v0.4s
+	WORD $0x6EA144C6 // ushl v6.4s, v6.4s, v1.4s
+	WORD $0x4E221CE7 // and v7.16b, v7.16b, v2.16b
 	WORD $0x4E221CC6 // and v6.16b, v6.16b, v2.16b
-	WORD $0x4E221CA5 // and v5.16b, v5.16b, v2.16b
+	WORD $0x4E070067 // tbl v7.16b, {v3.16b}, v7.16b
 	WORD $0x4E060066 // tbl v6.16b, {v3.16b}, v6.16b
-	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
 	WORD $0x4F27E4C6 // scvtf v6.4s, v6.4s, #25
-	WORD $0x4F27E4A5 // scvtf v5.4s, v5.4s, #25
-	WORD $0x6E24DCC6 // fmul v6.4s, v6.4s, v4.4s
-	WORD $0x6E24DCA4 // fmul v4.4s, v5.4s, v4.4s
-	FMOVQ F6, 32(R4)
-	FMOVQ F4, 48(R4)
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	WORD $0x6E25DCC5 // fmul v5.4s, v6.4s, v5.4s
+	WORD $0x6E24DCE7 // fmul v7.4s, v7.4s, v4.4s
+	WORD $0x6E24DCA5 // fmul v5.4s, v5.4s, v4.4s
+	FMOVQ F7, 32(R4)
+	FMOVQ F5, 48(R4)
 	ADD R7, R4, R2
 	PRFM 64(R2), PLDL1KEEP
 	MOVBU 14(R3), R2
 	ADD R2<<2, R5, R2
-	VLD1R (R2), [V4.S4]
-	ADD $10, R3, R2
 	VLD1R (R2), [V5.S4]
-	WORD $0x6EA044A6 // ushl v6.4s, v5.4s, v0.4s
-	WORD $0x6EA144A5 // ushl v5.4s, v5.4s, v1.4s
+	ADD $10, R3, R2
+	VLD1R (R2), [V6.S4]
+	WORD $0x6EA044C7 // ushl v7.4s, v6.4s, v0.4s
+	WORD $0x6EA144C6 // ushl v6.4s, v6.4s, v1.4s
+	WORD $0x4E221CE7 // and v7.16b, v7.16b, v2.16b
 	WORD $0x4E221CC6 // and v6.16b, v6.16b, v2.16b
-	WORD $0x4E221CA5 // and v5.16b, v5.16b, v2.16b
+	WORD $0x4E070067 // tbl v7.16b, {v3.16b}, v7.16b
 	WORD $0x4E060066 // tbl v6.16b, {v3.16b}, v6.16b
-	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
 	WORD $0x4F27E4C6 // scvtf v6.4s, v6.4s, #25
-	WORD $0x4F27E4A5 // scvtf v5.4s, v5.4s, #25
-	WORD $0x6E24DCC6 // fmul v6.4s, v6.4s, v4.4s
-	WORD $0x6E24DCA4 // fmul v4.4s, v5.4s, v4.4s
-	FMOVQ F6, 64(R4)
-	FMOVQ F4, 80(R4)
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	WORD $0x6E25DCC5 // fmul v5.4s, v6.4s, v5.4s
+	WORD $0x6E24DCE7 // fmul v7.4s, v7.4s, v4.4s
+	WORD $0x6E24DCA5 // fmul v5.4s, v5.4s, v4.4s
+	FMOVQ F7, 64(R4)
+	FMOVQ F5, 80(R4)
 	MOVBU 19(R3), R2
 	ADD R2<<2, R5, R2
-	VLD1R (R2), [V4.S4]
-	ADD $15, R3, R2
 	VLD1R (R2), [V5.S4]
-	WORD $0x6EA044A6 // ushl v6.4s, v5.4s, v0.4s
-	WORD $0x6EA144A5 // ushl v5.4s, v5.4s, v1.4s
+	ADD $15, R3, R2
+	VLD1R (R2), [V6.S4]
+	WORD $0x6EA044C7 // ushl v7.4s, v6.4s, v0.4s
+	WORD $0x6EA144C6 // ushl v6.4s, v6.4s, v1.4s
+	WORD $0x4E221CE7 // and v7.16b, v7.16b, v2.16b
 	WORD $0x4E221CC6 // and v6.16b, v6.16b, v2.16b
-	WORD $0x4E221CA5 // and v5.16b, v5.16b, v2.16b
+	WORD $0x4E070067 // tbl v7.16b, {v3.16b}, v7.16b
 	WORD $0x4E060066 // tbl v6.16b, {v3.16b}, v6.16b
-	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
 	WORD $0x4F27E4C6 // scvtf v6.4s, v6.4s, #25
-	WORD $0x4F27E4A5 // scvtf v5.4s, v5.4s, #25
-	WORD $0x6E24DCC6 // fmul v6.4s, v6.4s, v4.4s
-	WORD $0x6E24DCA4 // fmul v4.4s, v5.4s, v4.4s
-	FMOVQ F6, 96(R4)
-	FMOVQ F4, 112(R4)
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	WORD $0x6E25DCC5 // fmul v5.4s, v6.4s, v5.4s
+	WORD $0x6E24DCE7 // fmul v7.4s, v7.4s, v4.4s
+	WORD $0x6E24DCA5 // fmul v5.4s, v5.4s, v4.4s
+	FMOVQ F7, 96(R4)
+	FMOVQ F5, 112(R4)
+	ADD $20, R3
+	ADD $128, R4
+	SUBS $1, R9
+	BGT loop2
+	MOVD args_gap(R0), R2
+	ADD R2, R4
+	SUBS $1, R8
+	BGT loop1
+	RET
+
+TEXT ·decodeMX4G8AddedNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 0(R1), F0
+	FMOVQ 416(R1), F1
+	FMOVQ 432(R1), F2
+	FMOVQ 448(R1), F3
+	FMOVQ 464(R1), F4
+	MOVD args_src(R0), R3
+	MOVD args_dst(R0), R4
+	MOVD args_aux(R0), R5
+	MOVD args_srcAhead(R0), R6
+	MOVD args_dstAhead(R0), R7
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V5.S4]
+	MOVD args_rows(R0), R8
+loop1:
+	MOVD args_count(R0), R9
+loop2:
+	ADD R6, R3, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R7, R4, R2
+	PRFM 0(R2), PLDL1KEEP
+	MOVBU 4(R3), R2
+	ADD R2<<2, R5, R2
+	VLD1R (R2), [V6.S4]
+	VLD1R (R3), [V7.S4]
+	WORD $0x6EA144E8 // ushl v8.4s, v7.4s, v1.4s
+	WORD $0x6EA244E7 // ushl v7.4s, v7.4s, v2.4s
+	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
+	WORD $0x4E231CE7 // and v7.16b, v7.16b, v3.16b
+	WORD $0x4E080088 // tbl v8.16b, {v4.16b}, v8.16b
+	WORD $0x4E070087 // tbl v7.16b, {v4.16b}, v7.16b
+	WORD $0x4F27E508 // scvtf v8.4s, v8.4s, #25
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
+	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
+	WORD $0x6E26DCE6 // fmul v6.4s, v7.4s, v6.4s
+	WORD $0x6E25DD08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6E25DCC6 // fmul v6.4s, v6.4s, v5.4s
+	FMOVQ 0(R4), F7
+	FMOVQ 16(R4), F9
+	WORD $0x4E27D507 // fadd v7.4s, v8.4s, v7.4s
+	WORD $0x4E29D4C6 // fadd v6.4s, v6.4s, v9.4s
+	WORD $0x4E27E4E8 // fcmeq v8.4s, v7.4s, v7.4s
+	WORD $0x4E26E4C9 // fcmeq v9.4s, v6.4s, v6.4s
+	WORD $0x6E601CE8 // bsl v8.16b, v7.16b, v0.16b
+	WORD $0x6E601CC9 // bsl v9.16b, v6.16b, v0.16b
+	FMOVQ F8, 0(R4)
+	FMOVQ F9, 16(R4)
+	MOVBU 9(R3), R2
+	ADD R2<<2, R5, R2
+	VLD1R (R2), [V6.S4]
+	ADD $5, R3, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA144E8 // ushl v8.4s, v7.4s, v1.4s
+	WORD $0x6EA244E7 // ushl v7.4s, v7.4s, v2.4s
+	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
+	WORD $0x4E231CE7 // and v7.16b, v7.16b, v3.16b
+	WORD $0x4E080088 // tbl v8.16b, {v4.16b}, v8.16b
+	WORD $0x4E070087 // tbl v7.16b, {v4.16b}, v7.16b
+	WORD $0x4F27E508 // scvtf v8.4s, v8.4s, #25
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
+	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
+	WORD $0x6E26DCE6 // fmul v6.4s, v7.4s, v6.4s
+	WORD $0x6E25DD08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6E25DCC6 // fmul v6.4s, v6.4s, v5.4s
+	FMOVQ 32(R4), F7
+	FMOVQ 48(R4), F9
+	WORD $0x4E27D507 // fadd v7.4s, v8.4s, v7.4s
+	WORD $0x4E29D4C6 // fadd v6.4s, v6.4s, v9.4s
+	WORD $0x4E27E4E8 // fcmeq v8.4s, v7.4s, v7.4s
+	WORD $0x4E26E4C9 // fcmeq v9.4s, v6.4s, v6.4s
+	WORD $0x6E601CE8 // bsl v8.16b, v7.16b, v0.16b
+	WORD $0x6E601CC9 // bsl v9.16b, v6.16b, v0.16b
+	FMOVQ F8, 32(R4)
+	FMOVQ F9, 48(R4)
+	ADD R7, R4, R2
+	PRFM 64(R2), PLDL1KEEP
+	MOVBU 14(R3), R2
+	ADD R2<<2, R5, R2
+	VLD1R (R2), [V6.S4]
+	ADD $10, R3, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA144E8 // ushl v8.4s, v7.4s, v1.4s
+	WORD $0x6EA244E7 // ushl v7.4s, v7.4s, v2.4s
+	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
+	WORD $0x4E231CE7 // and v7.16b, v7.16b, v3.16b
+	WORD $0x4E080088 // tbl v8.16b, {v4.16b}, v8.16b
+	WORD $0x4E070087 // tbl v7.16b, {v4.16b}, v7.16b
+	WORD $0x4F27E508 // scvtf v8.4s, v8.4s, #25
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
+	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
+	WORD $0x6E26DCE6 // fmul v6.4s, v7.4s, v6.4s
+	WORD $0x6E25DD08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6E25DCC6 // fmul v6.4s, v6.4s, v5.4s
+	FMOVQ 64(R4), F7
+	FMOVQ 80(R4), F9
+	WORD $0x4E27D507 // fadd v7.4s, v8.4s, v7.4s
+	WORD $0x4E29D4C6 // fadd v6.4s, v6.4s, v9.4s
+	WORD $0x4E27E4E8 // fcmeq v8.4s, v7.4s, v7.4s
+	WORD $0x4E26E4C9 // fcmeq v9.4s, v6.4s, v6.4s
+	WORD $0x6E601CE8 // bsl v8.16b, v7.16b, v0.16b
+	WORD $0x6E601CC9 // bsl v9.16b, v6.16b, v0.16b
+	FMOVQ F8, 64(R4)
+	FMOVQ F9, 80(R4)
+	MOVBU 19(R3), R2
+	ADD R2<<2, R5, R2
+	VLD1R (R2), [V6.S4]
+	ADD $15, R3, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA144E8 // ushl v8.4s, v7.4s, v1.4s
+	WORD $0x6EA244E7 // ushl v7.4s, v7.4s, v2.4s
+	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
+	WORD $0x4E231CE7 // and v7.16b, v7.16b, v3.16b
+	WORD $0x4E080088 // tbl v8.16b, {v4.16b}, v8.16b
+	WORD $0x4E070087 // tbl v7.16b, {v4.16b}, v7.16b
+	WORD $0x4F27E508 // scvtf v8.4s, v8.4s, #25
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
+	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
+	WORD $0x6E26DCE6 // fmul v6.4s, v7.4s, v6.4s
+	WORD $0x6E25DD08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6E25DCC6 // fmul v6.4s, v6.4s, v5.4s
+	FMOVQ 96(R4), F7
+	FMOVQ 112(R4), F9
+	WORD $0x4E27D507 // fadd v7.4s, v8.4s, v7.4s
+	WORD $0x4E29D4C6 // fadd v6.4s, v6.4s, v9.4s
+	WORD $0x4E27E4E8 // fcmeq v8.4s, v7.4s, v7.4s
+	WORD $0x4E26E4C9 // fcmeq v9.4s, v6.4s, v6.4s
+	WORD $0x6E601CE8 // bsl v8.16b, v7.16b, v0.16b
+	WORD $0x6E601CC9 // bsl v9.16b, v6.16b, v0.16b
+	FMOVQ F8, 96(R4)
+	FMOVQ F9, 112(R4)
 	ADD $20, R3
 	ADD $128, R4
 	SUBS $1, R9
@@ -2027,28 +2395,30 @@ loop2:
 TEXT ·encodeMX4G16NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 32(R1), F0
+	FMOVQ 80(R1), F0
 	FMOVQ 240(R1), F1
 	FMOVQ 256(R1), F2
 	FMOVQ 272(R1), F3
-	FMOVQ 96(R1), F4
-	FMOVQ 112(R1), F5
-	FMOVQ 128(R1), F6
-	FMOVQ 208(R1), F7
+	FMOVQ 288(R1), F4
+	FMOVQ 304(R1), F5
+	FMOVQ 496(R1), F6
+	FMOVQ 512(R1), F7
 	MOVD args_src(R0), R3
-	MOVD args_dst(R0), R4
-	MOVD args_srcAhead(R0), R5
-	MOVD args_rows(R0), R6
+	MOVD args_srcAhead(R0), R4
+	MOVD args_dst(R0), R5
+	MOVD args_aux(R0), R6
+	MOVD R5, R7
+	MOVD args_rows(R0), R8
 loop1:
-	MOVD args_count(R0), R7
+	MOVD args_count(R0), R9
 loop2:
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 0(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 64(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 128(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 192(R2), PLDL1KEEP
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
@@ -2117,14 +2487,17 @@ loop2:
 	WORD $0x6E750E95 // uqadd v21.8h, v20.8h, v21.8h
 	WORD $0x6F1806F8 // ushr v24.8h, v23.8h, #8
 	WORD $0x6F1806B9 // ushr v25.8h, v21.8h, #8
-	WORD $0x6E642F18 // uqsub v24.8h, v24.8h, v4.8h
-	WORD $0x6E642F39 // uqsub v25.8h, v25.8h, v4.8h
-	WORD $0x6E252EF7 // uqsub v23.16b, v23.16b, v5.16b
-	WORD $0x6E252EB5 // uqsub v21.16b, v21.16b, v5.16b
-	WORD $0x6E762CDA // uqsub v26.8h, v6.8h, v22.8h
-	WORD $0x6E742CDB // uqsub v27.8h, v6.8h, v20.8h
-	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
-	WORD $0x6E7B6E94 // umin v20.8h, v20.8h, v27.8h
+	FMOVQ 96(R1), F26
+	WORD $0x6E7A2F18 // uqsub v24.8h, v24.8h, v26.8h
+	WORD $0x6E7A2F39 // uqsub v25.8h, v25.8h, v26.8h
+	FMOVQ 112(R1), F26
+	WORD $0x6E3A2EF7 // uqsub v23.16b, v23.16b, v26.16b
+	WORD $0x6E3A2EB5 // uqsub v21.16b, v21.16b, v26.16b
+	FMOVQ 128(R1), F26
+	WORD $0x6E762F5B // uqsub v27.8h, v26.8h, v22.8h
+	WORD $0x6E742F5A // uqsub v26.8h, v26.8h, v20.8h
+	WORD $0x6E7B6ED6 // umin v22.8h, v22.8h, v27.8h
+	WORD $0x6E7A6E94 // umin v20.8h, v20.8h, v26.8h
 	WORD $0x4EB61EF7 // orr v23.16b, v23.16b, v22.16b
 	WORD $0x4EB41EB5 // orr v21.16b, v21.16b, v20.16b
 	WORD $0x4EB51EF5 // orr v21.16b, v23.16b, v21.16b
@@ -2238,8 +2611,9 @@ loop2:
 	WORD $0x6E770EB7 // uqadd v23.8h, v21.8h, v23.8h
 	WORD $0x6F18077B // ushr v27.8h, v27.8h, #8
 	WORD $0x6F1806F7 // ushr v23.8h, v23.8h, #8
-	WORD $0x6E642F7B // uqsub v27.8h, v27.8h, v4.8h
-	WORD $0x6E642EF7 // uqsub v23.8h, v23.8h, v4.8h
+	FMOVQ 96(R1), F28
+	WORD $0x6E7C2F7B // uqsub v27.8h, v27.8h, v28.8h
+	WORD $0x6E7C2EF7 // uqsub v23.8h, v23.8h, v28.8h
 	FMOVQ 160(R1), F28
 	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
 	WORD $0x6E7C6EF7 // umin v23.8h, v23.8h, v28.8h
@@ -2307,17 +2681,18 @@ loop2:
 	WORD $0x6E746EF4 // umin v20.8h, v23.8h, v20.8h
 	VMOV V21.B16, V16.B16
 	VMOV V20.B16, V17.B16
-	WORD $0x6E782C94 // uqsub v20.8h, v4.8h, v24.8h
-	WORD $0x6E792C95 // uqsub v21.8h, v4.8h, v25.8h
+	FMOVQ 96(R1), F20
+	WORD $0x6E782E95 // uqsub v21.8h, v20.8h, v24.8h
+	WORD $0x6E792E94 // uqsub v20.8h, v20.8h, v25.8h
 	FMOVQ 144(R1), F22
-	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
 	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
-	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
 	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
 	WORD $0x6E680D16 // uqadd v22.8h, v8.8h, v8.8h
 	WORD $0x6E690D37 // uqadd v23.8h, v9.8h, v9.8h
-	WORD $0x4E04069A // dup v26.4s, v20.s[0]
-	WORD $0x4E0406BB // dup v27.4s, v21.s[0]
+	WORD $0x4E0406BA // dup v26.4s, v21.s[0]
+	WORD $0x4E04069B // dup v27.4s, v20.s[0]
 	WORD $0x6E7A0D1A // uqadd v26.8h, v8.8h, v26.8h
 	WORD $0x6E7B0D3B // uqadd v27.8h, v9.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -2326,8 +2701,8 @@ loop2:
 	VMOV V23.B16, V9.B16
 	WORD $0x6E6A0D56 // uqadd v22.8h, v10.8h, v10.8h
 	WORD $0x6E6B0D77 // uqadd v23.8h, v11.8h, v11.8h
-	WORD $0x4E0C069A // dup v26.4s, v20.s[1]
-	WORD $0x4E0C06BB // dup v27.4s, v21.s[1]
+	WORD $0x4E0C06BA // dup v26.4s, v21.s[1]
+	WORD $0x4E0C069B // dup v27.4s, v20.s[1]
 	WORD $0x6E7A0D5A // uqadd v26.8h, v10.8h, v26.8h
 	WORD $0x6E7B0D7B // uqadd v27.8h, v11.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -2336,8 +2711,8 @@ loop2:
 	VMOV V23.B16, V11.B16
 	WORD $0x6E6E0DD6 // uqadd v22.8h, v14.8h, v14.8h
 	WORD $0x6E6F0DF7 // uqadd v23.8h, v15.8h, v15.8h
-	WORD $0x4E14069A // dup v26.4s, v20.s[2]
-	WORD $0x4E1406BB // dup v27.4s, v21.s[2]
+	WORD $0x4E1406BA // dup v26.4s, v21.s[2]
+	WORD $0x4E14069B // dup v27.4s, v20.s[2]
 	WORD $0x6E7A0DDA // uqadd v26.8h, v14.8h, v26.8h
 	WORD $0x6E7B0DFB // uqadd v27.8h, v15.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -2346,25 +2721,26 @@ loop2:
 	VMOV V23.B16, V15.B16
 	WORD $0x6E700E16 // uqadd v22.8h, v16.8h, v16.8h
 	WORD $0x6E710E37 // uqadd v23.8h, v17.8h, v17.8h
-	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
 	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
-	WORD $0x6E740E14 // uqadd v20.8h, v16.8h, v20.8h
-	WORD $0x6E750E35 // uqadd v21.8h, v17.8h, v21.8h
-	WORD $0x6E746ED4 // umin v20.8h, v22.8h, v20.8h
-	WORD $0x6E756EF5 // umin v21.8h, v23.8h, v21.8h
-	VMOV V20.B16, V16.B16
-	VMOV V21.B16, V17.B16
-	WORD $0x6E782CF4 // uqsub v20.8h, v7.8h, v24.8h
-	WORD $0x6E792CF5 // uqsub v21.8h, v7.8h, v25.8h
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x6E750E15 // uqadd v21.8h, v16.8h, v21.8h
+	WORD $0x6E740E34 // uqadd v20.8h, v17.8h, v20.8h
+	WORD $0x6E756ED5 // umin v21.8h, v22.8h, v21.8h
+	WORD $0x6E746EF4 // umin v20.8h, v23.8h, v20.8h
+	VMOV V21.B16, V16.B16
+	VMOV V20.B16, V17.B16
+	FMOVQ 208(R1), F20
+	WORD $0x6E782E95 // uqsub v21.8h, v20.8h, v24.8h
+	WORD $0x6E792E94 // uqsub v20.8h, v20.8h, v25.8h
 	FMOVQ 144(R1), F22
-	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
 	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
-	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
 	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
 	WORD $0x6E680D16 // uqadd v22.8h, v8.8h, v8.8h
 	WORD $0x6E690D37 // uqadd v23.8h, v9.8h, v9.8h
-	WORD $0x4E04069A // dup v26.4s, v20.s[0]
-	WORD $0x4E0406BB // dup v27.4s, v21.s[0]
+	WORD $0x4E0406BA // dup v26.4s, v21.s[0]
+	WORD $0x4E04069B // dup v27.4s, v20.s[0]
 	WORD $0x6E7A0D1A // uqadd v26.8h, v8.8h, v26.8h
 	WORD $0x6E7B0D3B // uqadd v27.8h, v9.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -2373,8 +2749,8 @@ loop2:
 	VMOV V23.B16, V9.B16
 	WORD $0x6E6A0D56 // uqadd v22.8h, v10.8h, v10.8h
 	WORD $0x6E6B0D77 // uqadd v23.8h, v11.8h, v11.8h
-	WORD $0x4E0C069A // dup v26.4s, v20.s[1]
-	WORD $0x4E0C06BB // dup v27.4s, v21.s[1]
+	WORD $0x4E0C06BA // dup v26.4s, v21.s[1]
+	WORD $0x4E0C069B // dup v27.4s, v20.s[1]
 	WORD $0x6E7A0D5A // uqadd v26.8h, v10.8h, v26.8h
 	WORD $0x6E7B0D7B // uqadd v27.8h, v11.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -2383,8 +2759,8 @@ loop2:
 	VMOV V23.B16, V11.B16
 	WORD $0x6E6E0DD6 // uqadd v22.8h, v14.8h, v14.8h
 	WORD $0x6E6F0DF7 // uqadd v23.8h, v15.8h, v15.8h
-	WORD $0x4E14069A // dup v26.4s, v20.s[2]
-	WORD $0x4E1406BB // dup v27.4s, v21.s[2]
+	WORD $0x4E1406BA // dup v26.4s, v21.s[2]
+	WORD $0x4E14069B // dup v27.4s, v20.s[2]
 	WORD $0x6E7A0DDA // uqadd v26.8h, v14.8h, v26.8h
 	WORD $0x6E7B0DFB // uqadd v27.8h, v15.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -2393,137 +2769,263 @@ loop2:
 	VMOV V23.B16, V15.B16
 	WORD $0x6E700E16 // uqadd v22.8h, v16.8h, v16.8h
 	WORD $0x6E710E37 // uqadd v23.8h, v17.8h, v17.8h
-	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
 	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
-	WORD $0x6E740E14 // uqadd v20.8h, v16.8h, v20.8h
-	WORD $0x6E750E35 // uqadd v21.8h, v17.8h, v21.8h
-	WORD $0x6E746ED4 // umin v20.8h, v22.8h, v20.8h
-	WORD $0x6E756EF5 // umin v21.8h, v23.8h, v21.8h
-	VMOV V20.B16, V16.B16
-	VMOV V21.B16, V17.B16
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x6E750E15 // uqadd v21.8h, v16.8h, v21.8h
+	WORD $0x6E740E34 // uqadd v20.8h, v17.8h, v20.8h
+	WORD $0x6E756ED5 // umin v21.8h, v22.8h, v21.8h
+	WORD $0x6E746EF4 // umin v20.8h, v23.8h, v20.8h
+	VMOV V21.B16, V16.B16
+	VMOV V20.B16, V17.B16
 usual4:
 usual3:
-	WORD $0x6E672F14 // uqsub v20.8h, v24.8h, v7.8h
-	WORD $0x6E672F39 // uqsub v25.8h, v25.8h, v7.8h
+	FMOVQ 208(R1), F20
+	WORD $0x6E742F15 // uqsub v21.8h, v24.8h, v20.8h
+	WORD $0x6E742F34 // uqsub v20.8h, v25.8h, v20.8h
+	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
 	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
-	WORD $0x4F285739 // shl v25.4s, v25.4s, #8
-	FMOVQ 224(R1), F21
-	WORD $0x4EB51E94 // orr v20.16b, v20.16b, v21.16b
-	WORD $0x4EB51F35 // orr v21.16b, v25.16b, v21.16b
-	WORD $0x4E040696 // dup v22.4s, v20.s[0]
-	WORD $0x4E0406B7 // dup v23.4s, v21.s[0]
-	WORD $0x6E762D08 // uqsub v8.8h, v8.8h, v22.8h
-	WORD $0x6E772D29 // uqsub v9.8h, v9.8h, v23.8h
-	WORD $0x6F1A0508 // ushr v8.8h, v8.8h, #6
-	WORD $0x6F1A0529 // ushr v9.8h, v9.8h, #6
-	WORD $0x4E0C0696 // dup v22.4s, v20.s[1]
-	WORD $0x4E0C06B7 // dup v23.4s, v21.s[1]
-	WORD $0x6E762D4A // uqsub v10.8h, v10.8h, v22.8h
-	WORD $0x6E772D6B // uqsub v11.8h, v11.8h, v23.8h
-	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
-	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
-	WORD $0x4E0A1908 // uzp1 v8.16b, v8.16b, v10.16b
-	WORD $0x4E0B1929 // uzp1 v9.16b, v9.16b, v11.16b
-	WORD $0x6E212D0A // uqsub v10.16b, v8.16b, v1.16b
-	WORD $0x6E212D2B // uqsub v11.16b, v9.16b, v1.16b
-	WORD $0x4E0A004A // tbl v10.16b, {v2.16b}, v10.16b
-	WORD $0x4E0B004B // tbl v11.16b, {v2.16b}, v11.16b
-	WORD $0x6E286D48 // umin v8.16b, v10.16b, v8.16b
-	WORD $0x6E296D69 // umin v9.16b, v11.16b, v9.16b
-	WORD $0x6F1C058C // ushr v12.8h, v12.8h, #4
-	WORD $0x6F1C05AD // ushr v13.8h, v13.8h, #4
-	WORD $0x4E231D8C // and v12.16b, v12.16b, v3.16b
-	WORD $0x4E231DAD // and v13.16b, v13.16b, v3.16b
-	WORD $0x4EAC1D08 // orr v8.16b, v8.16b, v12.16b
-	WORD $0x4EAD1D29 // orr v9.16b, v9.16b, v13.16b
-	WORD $0x4E14068A // dup v10.4s, v20.s[2]
-	WORD $0x4E1406AB // dup v11.4s, v21.s[2]
-	WORD $0x6E6A2DCA // uqsub v10.8h, v14.8h, v10.8h
-	WORD $0x6E6B2DEB // uqsub v11.8h, v15.8h, v11.8h
-	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
-	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
-	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
-	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
-	WORD $0x6E742E10 // uqsub v16.8h, v16.8h, v20.8h
-	WORD $0x6E752E31 // uqsub v17.8h, v17.8h, v21.8h
-	WORD $0x6F1A0610 // ushr v16.8h, v16.8h, #6
-	WORD $0x6F1A0631 // ushr v17.8h, v17.8h, #6
-	WORD $0x4E10194A // uzp1 v10.16b, v10.16b, v16.16b
-	WORD $0x4E11196B // uzp1 v11.16b, v11.16b, v17.16b
-	WORD $0x6E212D4C // uqsub v12.16b, v10.16b, v1.16b
-	WORD $0x6E212D6D // uqsub v13.16b, v11.16b, v1.16b
-	WORD $0x4E0C004C // tbl v12.16b, {v2.16b}, v12.16b
-	WORD $0x4E0D004D // tbl v13.16b, {v2.16b}, v13.16b
-	WORD $0x6E2A6D8A // umin v10.16b, v12.16b, v10.16b
-	WORD $0x6E2B6DAB // umin v11.16b, v13.16b, v11.16b
-	WORD $0x6F1C0652 // ushr v18.8h, v18.8h, #4
-	WORD $0x6F1C0673 // ushr v19.8h, v19.8h, #4
-	WORD $0x4E231E52 // and v18.16b, v18.16b, v3.16b
-	WORD $0x4E231E73 // and v19.16b, v19.16b, v3.16b
-	WORD $0x4EB21D4A // orr v10.16b, v10.16b, v18.16b
-	WORD $0x4EB31D6B // orr v11.16b, v11.16b, v19.16b
-	WORD $0x6F341508 // usra v8.4s, v8.4s, #12
-	WORD $0x6F341529 // usra v9.4s, v9.4s, #12
-	WORD $0x6F34154A // usra v10.4s, v10.4s, #12
-	WORD $0x6F34156B // usra v11.4s, v11.4s, #12
-	WORD $0x4E4A1908 // uzp1 v8.8h, v8.8h, v10.8h
-	WORD $0x4E4B1929 // uzp1 v9.8h, v9.8h, v11.8h
-	FMOVQ 288(R1), F10
-	WORD $0x4E0A0108 // tbl v8.16b, {v8.16b}, v10.16b
-	WORD $0x4E0A0129 // tbl v9.16b, {v9.16b}, v10.16b
-	WORD $0x4E49390A // zip1 v10.8h, v8.8h, v9.8h
-	WORD $0x4E497908 // zip2 v8.8h, v8.8h, v9.8h
-	WORD $0x2F10A709 // uxtl v9.4s, v24.4h
-	WORD $0x6F10A718 // uxtl2 v24.4s, v24.8h
-	FMOVQ 304(R1), F11
-	WORD $0x6EAB8D2C // cmeq v12.4s, v9.4s, v11.4s
-	WORD $0x6EAB8F0B // cmeq v11.4s, v24.4s, v11.4s
-	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
-	WORD $0x6E681C0B // bsl v11.16b, v0.16b, v8.16b
-	WORD $0x6F380588 // ushr v8.4s, v12.4s, #8
-	WORD $0x6F38056A // ushr v10.4s, v11.4s, #8
-	WORD $0x4F38552D // shl v13.4s, v9.4s, #24
-	WORD $0x4F38570E // shl v14.4s, v24.4s, #24
-	WORD $0x4EAD1D08 // orr v8.16b, v8.16b, v13.16b
-	WORD $0x4EAE1D4A // orr v10.16b, v10.16b, v14.16b
-	FMOVQ F8, 2(R4)
-	FMOVQ F10, 20(R4)
-	FMOVQ 496(R1), F8
-	WORD $0x4E08018C // tbl v12.16b, {v12.16b}, v8.16b
-	WORD $0x4E080168 // tbl v8.16b, {v11.16b}, v8.16b
-	FMOVQ 512(R1), F10
-	WORD $0x4E0A0129 // tbl v9.16b, {v9.16b}, v10.16b
-	WORD $0x4E0A030A // tbl v10.16b, {v24.16b}, v10.16b
-	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
-	WORD $0x4EAA1D08 // orr v8.16b, v8.16b, v10.16b
-	FMOVQ F9, 0(R4)
-	FMOVQ F8, 18(R4)
-	ADD $36, R4
+	FMOVQ 224(R1), F22
+	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
+	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
+	FMOVQ 192(R6), F22
+	FMOVQ 208(R6), F23
+	FMOVQ 0(R6), F23
+	FMOVQ 16(R6), F26
+	ADD $224, R6, R2
+	VLD1R (R2), [V27.S4]
+	WORD $0x6E7B2EF7 // uqsub v23.8h, v23.8h, v27.8h
+	WORD $0x6E7B2F5A // uqsub v26.8h, v26.8h, v27.8h
+	WORD $0x6F1A06F7 // ushr v23.8h, v23.8h, #6
+	WORD $0x6F1A075A // ushr v26.8h, v26.8h, #6
+	FMOVQ 32(R6), F27
+	FMOVQ 48(R6), F28
+	ADD $228, R6, R2
+	VLD1R (R2), [V29.S4]
+	WORD $0x6E7D2F7B // uqsub v27.8h, v27.8h, v29.8h
+	WORD $0x6E7D2F9C // uqsub v28.8h, v28.8h, v29.8h
+	WORD $0x6F1A077B // ushr v27.8h, v27.8h, #6
+	WORD $0x6F1A079C // ushr v28.8h, v28.8h, #6
+	WORD $0x4E1B1AF7 // uzp1 v23.16b, v23.16b, v27.16b
+	WORD $0x4E1C1B5A // uzp1 v26.16b, v26.16b, v28.16b
+	WORD $0x6E212EFB // uqsub v27.16b, v23.16b, v1.16b
+	WORD $0x6E212F5C // uqsub v28.16b, v26.16b, v1.16b
+	WORD $0x4E1B005B // tbl v27.16b, {v2.16b}, v27.16b
+	WORD $0x4E1C005C // tbl v28.16b, {v2.16b}, v28.16b
+	WORD $0x6E376F77 // umin v23.16b, v27.16b, v23.16b
+	WORD $0x6E3A6F9A // umin v26.16b, v28.16b, v26.16b
+	FMOVQ 128(R6), F27
+	FMOVQ 144(R6), F28
+	WORD $0x6F1C077B // ushr v27.8h, v27.8h, #4
+	WORD $0x6F1C079C // ushr v28.8h, v28.8h, #4
+	WORD $0x4E231F7B // and v27.16b, v27.16b, v3.16b
+	WORD $0x4E231F9C // and v28.16b, v28.16b, v3.16b
+	WORD $0x4EBB1EF7 // orr v23.16b, v23.16b, v27.16b
+	WORD $0x4EBC1F5A // orr v26.16b, v26.16b, v28.16b
+	FMOVQ 64(R6), F27
+	FMOVQ 80(R6), F28
+	ADD $232, R6, R2
+	VLD1R (R2), [V29.S4]
+	WORD $0x6E7D2F7B // uqsub v27.8h, v27.8h, v29.8h
+	WORD $0x6E7D2F9C // uqsub v28.8h, v28.8h, v29.8h
+	WORD $0x6F1A077B // ushr v27.8h, v27.8h, #6
+	WORD $0x6F1A079C // ushr v28.8h, v28.8h, #6
+	FMOVQ 96(R6), F29
+	FMOVQ 112(R6), F30
+	ADD $236, R6, R2
+	VLD1R (R2), [V31.S4]
+	WORD $0x6E7F2FBD // uqsub v29.8h, v29.8h, v31.8h
+	WORD $0x6E7F2FDE // uqsub v30.8h, v30.8h, v31.8h
+	WORD $0x6F1A07BD // ushr v29.8h, v29.8h, #6
+	WORD $0x6F1A07DE // ushr v30.8h, v30.8h, #6
+	WORD $0x4E1D1B7B // uzp1 v27.16b, v27.16b, v29.16b
+	WORD $0x4E1E1B9C // uzp1 v28.16b, v28.16b, v30.16b
+	WORD $0x6E212F7D // uqsub v29.16b, v27.16b, v1.16b
+	WORD $0x6E212F9E // uqsub v30.16b, v28.16b, v1.16b
+	WORD $0x4E1D005D // tbl v29.16b, {v2.16b}, v29.16b
+	WORD $0x4E1E005E // tbl v30.16b, {v2.16b}, v30.16b
+	WORD $0x6E3B6FBB // umin v27.16b, v29.16b, v27.16b
+	WORD $0x6E3C6FDC // umin v28.16b, v30.16b, v28.16b
+	FMOVQ 160(R6), F29
+	FMOVQ 176(R6), F30
+	WORD $0x6F1C07BD // ushr v29.8h, v29.8h, #4
+	WORD $0x6F1C07DE // ushr v30.8h, v30.8h, #4
+	WORD $0x4E231FBD // and v29.16b, v29.16b, v3.16b
+	WORD $0x4E231FDE // and v30.16b, v30.16b, v3.16b
+	WORD $0x4EBD1F7B // orr v27.16b, v27.16b, v29.16b
+	WORD $0x4EBE1F9C // orr v28.16b, v28.16b, v30.16b
+	WORD $0x6F3416F7 // usra v23.4s, v23.4s, #12
+	WORD $0x6F34175A // usra v26.4s, v26.4s, #12
+	WORD $0x6F34177B // usra v27.4s, v27.4s, #12
+	WORD $0x6F34179C // usra v28.4s, v28.4s, #12
+	WORD $0x4E5B1AF7 // uzp1 v23.8h, v23.8h, v27.8h
+	WORD $0x4E5C1B5A // uzp1 v26.8h, v26.8h, v28.8h
+	WORD $0x4E0402F7 // tbl v23.16b, {v23.16b}, v4.16b
+	WORD $0x4E04035A // tbl v26.16b, {v26.16b}, v4.16b
+	WORD $0x4E5A3AFB // zip1 v27.8h, v23.8h, v26.8h
+	WORD $0x4E5A7AF7 // zip2 v23.8h, v23.8h, v26.8h
+	WORD $0x2F10A6DA // uxtl v26.4s, v22.4h
+	WORD $0x6F10A6D6 // uxtl2 v22.4s, v22.8h
+	WORD $0x6EA58F5C // cmeq v28.4s, v26.4s, v5.4s
+	WORD $0x6EA58EDD // cmeq v29.4s, v22.4s, v5.4s
+	WORD $0x6E7B1C1C // bsl v28.16b, v0.16b, v27.16b
+	WORD $0x6E771C1D // bsl v29.16b, v0.16b, v23.16b
+	WORD $0x6F380797 // ushr v23.4s, v28.4s, #8
+	WORD $0x6F3807BB // ushr v27.4s, v29.4s, #8
+	WORD $0x4F38575E // shl v30.4s, v26.4s, #24
+	WORD $0x4F3856DF // shl v31.4s, v22.4s, #24
+	WORD $0x4EBE1EF7 // orr v23.16b, v23.16b, v30.16b
+	WORD $0x4EBF1F7B // orr v27.16b, v27.16b, v31.16b
+	FMOVQ F23, 2(R7)
+	FMOVQ F27, 20(R7)
+	WORD $0x4E06039C // tbl v28.16b, {v28.16b}, v6.16b
+	WORD $0x4E0603BD // tbl v29.16b, {v29.16b}, v6.16b
+	WORD $0x4E07035A // tbl v26.16b, {v26.16b}, v7.16b
+	WORD $0x4E0702D6 // tbl v22.16b, {v22.16b}, v7.16b
+	WORD $0x4EBA1F9A // orr v26.16b, v28.16b, v26.16b
+	WORD $0x4EB61FB6 // orr v22.16b, v29.16b, v22.16b
+	FMOVQ F26, 0(R7)
+	FMOVQ F22, 18(R7)
+	FMOVQ F8, 0(R6)
+	FMOVQ F9, 16(R6)
+	FMOVQ F10, 32(R6)
+	FMOVQ F11, 48(R6)
+	FMOVQ F14, 64(R6)
+	FMOVQ F15, 80(R6)
+	FMOVQ F16, 96(R6)
+	FMOVQ F17, 112(R6)
+	FMOVQ F12, 128(R6)
+	FMOVQ F13, 144(R6)
+	FMOVQ F18, 160(R6)
+	FMOVQ F19, 176(R6)
+	FMOVQ F24, 192(R6)
+	FMOVQ F25, 208(R6)
+	FMOVQ F21, 224(R6)
+	FMOVQ F20, 240(R6)
+	MOVD R5, R7
+	ADD $36, R5
 	ADD $256, R3
-	SUBS $1, R7
+	SUBS $1, R9
 	BGT loop2
 	MOVD args_gap(R0), R2
 	ADD R2, R3
-	SUBS $1, R6
+	SUBS $1, R8
 	BGT loop1
+	FMOVQ 192(R6), F8
+	FMOVQ 208(R6), F9
+	FMOVQ 0(R6), F9
+	FMOVQ 16(R6), F10
+	ADD $224, R6, R2
+	VLD1R (R2), [V11.S4]
+	WORD $0x6E6B2D29 // uqsub v9.8h, v9.8h, v11.8h
+	WORD $0x6E6B2D4A // uqsub v10.8h, v10.8h, v11.8h
+	WORD $0x6F1A0529 // ushr v9.8h, v9.8h, #6
+	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
+	FMOVQ 32(R6), F11
+	FMOVQ 48(R6), F12
+	ADD $228, R6, R2
+	VLD1R (R2), [V13.S4]
+	WORD $0x6E6D2D6B // uqsub v11.8h, v11.8h, v13.8h
+	WORD $0x6E6D2D8C // uqsub v12.8h, v12.8h, v13.8h
+	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
+	WORD $0x6F1A058C // ushr v12.8h, v12.8h, #6
+	WORD $0x4E0B1929 // uzp1 v9.16b, v9.16b, v11.16b
+	WORD $0x4E0C194A // uzp1 v10.16b, v10.16b, v12.16b
+	WORD $0x6E212D2B // uqsub v11.16b, v9.16b, v1.16b
+	WORD $0x6E212D4C // uqsub v12.16b, v10.16b, v1.16b
+	WORD $0x4E0B004B // tbl v11.16b, {v2.16b}, v11.16b
+	WORD $0x4E0C004C // tbl v12.16b, {v2.16b}, v12.16b
+	WORD $0x6E296D69 // umin v9.16b, v11.16b, v9.16b
+	WORD $0x6E2A6D8A // umin v10.16b, v12.16b, v10.16b
+	FMOVQ 128(R6), F11
+	FMOVQ 144(R6), F12
+	WORD $0x6F1C056B // ushr v11.8h, v11.8h, #4
+	WORD $0x6F1C058C // ushr v12.8h, v12.8h, #4
+	WORD $0x4E231D6B // and v11.16b, v11.16b, v3.16b
+	WORD $0x4E231D8C // and v12.16b, v12.16b, v3.16b
+	WORD $0x4EAB1D29 // orr v9.16b, v9.16b, v11.16b
+	WORD $0x4EAC1D4A // orr v10.16b, v10.16b, v12.16b
+	FMOVQ 64(R6), F11
+	FMOVQ 80(R6), F12
+	ADD $232, R6, R2
+	VLD1R (R2), [V13.S4]
+	WORD $0x6E6D2D6B // uqsub v11.8h, v11.8h, v13.8h
+	WORD $0x6E6D2D8C // uqsub v12.8h, v12.8h, v13.8h
+	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
+	WORD $0x6F1A058C // ushr v12.8h, v12.8h, #6
+	FMOVQ 96(R6), F13
+	FMOVQ 112(R6), F14
+	ADD $236, R6, R2
+	VLD1R (R2), [V15.S4]
+	WORD $0x6E6F2DAD // uqsub v13.8h, v13.8h, v15.8h
+	WORD $0x6E6F2DCE // uqsub v14.8h, v14.8h, v15.8h
+	WORD $0x6F1A05AD // ushr v13.8h, v13.8h, #6
+	WORD $0x6F1A05CE // ushr v14.8h, v14.8h, #6
+	WORD $0x4E0D196B // uzp1 v11.16b, v11.16b, v13.16b
+	WORD $0x4E0E198C // uzp1 v12.16b, v12.16b, v14.16b
+	WORD $0x6E212D6D // uqsub v13.16b, v11.16b, v1.16b
+	WORD $0x6E212D81 // uqsub v1.16b, v12.16b, v1.16b
+	WORD $0x4E0D004D // tbl v13.16b, {v2.16b}, v13.16b
+	WORD $0x4E010041 // tbl v1.16b, {v2.16b}, v1.16b
+	WORD $0x6E2B6DAB // umin v11.16b, v13.16b, v11.16b
+	WORD $0x6E2C6C21 // umin v1.16b, v1.16b, v12.16b
+	FMOVQ 160(R6), F2
+	FMOVQ 176(R6), F12
+	WORD $0x6F1C0442 // ushr v2.8h, v2.8h, #4
+	WORD $0x6F1C058C // ushr v12.8h, v12.8h, #4
+	WORD $0x4E231C42 // and v2.16b, v2.16b, v3.16b
+	WORD $0x4E231D83 // and v3.16b, v12.16b, v3.16b
+	WORD $0x4EA21D62 // orr v2.16b, v11.16b, v2.16b
+	WORD $0x4EA31C21 // orr v1.16b, v1.16b, v3.16b
+	WORD $0x6F341529 // usra v9.4s, v9.4s, #12
+	WORD $0x6F34154A // usra v10.4s, v10.4s, #12
+	WORD $0x6F341442 // usra v2.4s, v2.4s, #12
+	WORD $0x6F341421 // usra v1.4s, v1.4s, #12
+	WORD $0x4E421922 // uzp1 v2.8h, v9.8h, v2.8h
+	WORD $0x4E411941 // uzp1 v1.8h, v10.8h, v1.8h
+	WORD $0x4E040042 // tbl v2.16b, {v2.16b}, v4.16b
+	WORD $0x4E040021 // tbl v1.16b, {v1.16b}, v4.16b
+	WORD $0x4E413843 // zip1 v3.8h, v2.8h, v1.8h
+	WORD $0x4E417841 // zip2 v1.8h, v2.8h, v1.8h
+	WORD $0x2F10A502 // uxtl v2.4s, v8.4h
+	WORD $0x6F10A508 // uxtl2 v8.4s, v8.8h
+	WORD $0x6EA58C44 // cmeq v4.4s, v2.4s, v5.4s
+	WORD $0x6EA58D05 // cmeq v5.4s, v8.4s, v5.4s
+	WORD $0x6E631C04 // bsl v4.16b, v0.16b, v3.16b
+	WORD $0x6E611C05 // bsl v5.16b, v0.16b, v1.16b
+	WORD $0x6F380480 // ushr v0.4s, v4.4s, #8
+	WORD $0x6F3804A1 // ushr v1.4s, v5.4s, #8
+	WORD $0x4F385443 // shl v3.4s, v2.4s, #24
+	WORD $0x4F385509 // shl v9.4s, v8.4s, #24
+	WORD $0x4EA31C00 // orr v0.16b, v0.16b, v3.16b
+	WORD $0x4EA91C21 // orr v1.16b, v1.16b, v9.16b
+	FMOVQ F0, 2(R7)
+	FMOVQ F1, 20(R7)
+	WORD $0x4E060084 // tbl v4.16b, {v4.16b}, v6.16b
+	WORD $0x4E0600A5 // tbl v5.16b, {v5.16b}, v6.16b
+	WORD $0x4E070042 // tbl v2.16b, {v2.16b}, v7.16b
+	WORD $0x4E070107 // tbl v7.16b, {v8.16b}, v7.16b
+	WORD $0x4EA21C82 // orr v2.16b, v4.16b, v2.16b
+	WORD $0x4EA71CA5 // orr v5.16b, v5.16b, v7.16b
+	FMOVQ F2, 0(R7)
+	FMOVQ F5, 18(R7)
 	RET
 
 TEXT ·ditherMX4G16NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 0(R1), F0
+	FMOVQ 48(R1), F0
 	FMOVQ 352(R1), F1
 	FMOVQ 368(R1), F2
 	FMOVQ 384(R1), F3
 	FMOVQ 176(R1), F4
-	FMOVQ 32(R1), F5
+	FMOVQ 80(R1), F5
 	FMOVQ 272(R1), F6
 	FMOVQ 400(R1), F7
 	FMOVQ 96(R1), F8
 	FMOVQ 112(R1), F9
 	MOVD args_src(R0), R3
-	MOVD args_dst(R0), R4
-	MOVD args_srcAhead(R0), R5
+	MOVD args_srcAhead(R0), R4
+	MOVD args_dst(R0), R5
 	MOVD args_aux(R0), R6
 	ADD $args_keyLow, R0, R2
 	VLD1R (R2), [V10.S4]
@@ -2533,13 +3035,13 @@ TEXT ·ditherMX4G16NEON(SB), NOSPLIT, $0-8
 loop1:
 	MOVD args_count(R0), R8
 loop2:
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 0(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 64(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 128(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 192(R2), PLDL1KEEP
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
@@ -2913,15 +3415,14 @@ usual3:
 	WORD $0x4E141A52 // uzp1 v18.16b, v18.16b, v20.16b
 	WORD $0x6E276DEF // umin v15.16b, v15.16b, v7.16b
 	WORD $0x6E276E52 // umin v18.16b, v18.16b, v7.16b
-	ADD $128, R6
 	WORD $0x6F1C0610 // ushr v16.8h, v16.8h, #4
 	WORD $0x6F1C0631 // ushr v17.8h, v17.8h, #4
 	WORD $0x4E261E10 // and v16.16b, v16.16b, v6.16b
 	WORD $0x4E261E31 // and v17.16b, v17.16b, v6.16b
 	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
 	WORD $0x4EB11E51 // orr v17.16b, v18.16b, v17.16b
-	FMOVQ 0(R6), F16
-	FMOVQ 16(R6), F18
+	FMOVQ 128(R6), F16
+	FMOVQ 144(R6), F18
 	WORD $0x4EAA8610 // add v16.4s, v16.4s, v10.4s
 	WORD $0x4EAA8652 // add v18.4s, v18.4s, v10.4s
 	WORD $0x6F300613 // ushr v19.4s, v16.4s, #16
@@ -2956,8 +3457,8 @@ usual3:
 	WORD $0x6F360652 // ushr v18.4s, v18.4s, #10
 	WORD $0x4EB08670 // add v16.4s, v19.4s, v16.4s
 	WORD $0x4EB28692 // add v18.4s, v20.4s, v18.4s
-	FMOVQ 32(R6), F19
-	FMOVQ 48(R6), F20
+	FMOVQ 160(R6), F19
+	FMOVQ 176(R6), F20
 	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
 	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
 	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
@@ -2998,8 +3499,8 @@ usual3:
 	WORD $0x6F1A0652 // ushr v18.8h, v18.8h, #6
 	WORD $0x6E642E10 // uqsub v16.8h, v16.8h, v4.8h
 	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
-	FMOVQ 64(R6), F19
-	FMOVQ 80(R6), F20
+	FMOVQ 192(R6), F19
+	FMOVQ 208(R6), F20
 	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
 	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
 	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
@@ -3034,8 +3535,8 @@ usual3:
 	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
 	WORD $0x4EB385AD // add v13.4s, v13.4s, v19.4s
 	WORD $0x4EB485CE // add v14.4s, v14.4s, v20.4s
-	FMOVQ 96(R6), F19
-	FMOVQ 112(R6), F20
+	FMOVQ 224(R6), F19
+	FMOVQ 240(R6), F20
 	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
 	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
 	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
@@ -3080,7 +3581,6 @@ usual3:
 	WORD $0x4E0E1A4E // uzp1 v14.16b, v18.16b, v14.16b
 	WORD $0x6E276D8C // umin v12.16b, v12.16b, v7.16b
 	WORD $0x6E276DCE // umin v14.16b, v14.16b, v7.16b
-	ADD $128, R6
 	WORD $0x6F1C06D6 // ushr v22.8h, v22.8h, #4
 	WORD $0x6F1C06F7 // ushr v23.8h, v23.8h, #4
 	WORD $0x4E261ED6 // and v22.16b, v22.16b, v6.16b
@@ -3111,8 +3611,8 @@ usual3:
 	WORD $0x4F385792 // shl v18.4s, v28.4s, #24
 	WORD $0x4EB11D8C // orr v12.16b, v12.16b, v17.16b
 	WORD $0x4EB21DCE // orr v14.16b, v14.16b, v18.16b
-	FMOVQ F12, 2(R4)
-	FMOVQ F14, 20(R4)
+	FMOVQ F12, 2(R5)
+	FMOVQ F14, 20(R5)
 	FMOVQ 496(R1), F12
 	WORD $0x4E0C0210 // tbl v16.16b, {v16.16b}, v12.16b
 	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
@@ -3121,9 +3621,10 @@ usual3:
 	WORD $0x4E0E038E // tbl v14.16b, {v28.16b}, v14.16b
 	WORD $0x4EAD1E0D // orr v13.16b, v16.16b, v13.16b
 	WORD $0x4EAE1D8C // orr v12.16b, v12.16b, v14.16b
-	FMOVQ F13, 0(R4)
-	FMOVQ F12, 18(R4)
-	ADD $36, R4
+	FMOVQ F13, 0(R5)
+	FMOVQ F12, 18(R5)
+	ADD $36, R5
+	ADD $256, R6
 	ADD $256, R3
 	SUBS $1, R8
 	BGT loop2
@@ -3145,6 +3646,8 @@ TEXT ·decodeMX4G16NEON(SB), NOSPLIT, $0-8
 	MOVD args_aux(R0), R5
 	MOVD args_srcAhead(R0), R6
 	MOVD args_dstAhead(R0), R7
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V4.S4]
 	MOVD args_rows(R0), R8
 loop1:
 	MOVD args_count(R0), R9
@@ -3155,67 +3658,211 @@ loop2:
 	PRFM 0(R2), PLDL1KEEP
 	MOVBU 8(R3), R2
 	ADD R2<<2, R5, R2
-	VLD1R (R2), [V4.S4]
-	VLD1R (R3), [V5.S4]
-	WORD $0x6EA044A6 // ushl v6.4s, v5.4s, v0.4s
-	WORD $0x6EA144A5 // ushl v5.4s, v5.4s, v1.4s
-	WORD $0x4E221CC6 // and v6.16b, v6.16b, v2.16b
-	WORD $0x4E221CA5 // and v5.16b, v5.16b, v2.16b
-	WORD $0x4E060066 // tbl v6.16b, {v3.16b}, v6.16b
-	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
-	WORD $0x4F27E4C6 // scvtf v6.4s, v6.4s, #25
-	WORD $0x4F27E4A5 // scvtf v5.4s, v5.4s, #25
-	WORD $0x6E24DCC6 // fmul v6.4s, v6.4s, v4.4s
-	WORD $0x6E24DCA5 // fmul v5.4s, v5.4s, v4.4s
-	FMOVQ F6, 0(R4)
-	FMOVQ F5, 16(R4)
-	ADD $4, R3, R2
 	VLD1R (R2), [V5.S4]
-	WORD $0x6EA044A6 // ushl v6.4s, v5.4s, v0.4s
-	WORD $0x6EA144A5 // ushl v5.4s, v5.4s, v1.4s
+	VLD1R (R3), [V6.S4]
+	WORD $0x6EA044C7 // ushl v7.4s, v6.4s, v0.4s
+	WORD $0x6EA144C6 // ushl v6.4s, v6.4s, v1.4s
+	WORD $0x4E221CE7 // and v7.16b, v7.16b, v2.16b
 	WORD $0x4E221CC6 // and v6.16b, v6.16b, v2.16b
-	WORD $0x4E221CA5 // and v5.16b, v5.16b, v2.16b
+	WORD $0x4E070067 // tbl v7.16b, {v3.16b}, v7.16b
 	WORD $0x4E060066 // tbl v6.16b, {v3.16b}, v6.16b
-	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
 	WORD $0x4F27E4C6 // scvtf v6.4s, v6.4s, #25
-	WORD $0x4F27E4A5 // scvtf v5.4s, v5.4s, #25
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	WORD $0x6E25DCC6 // fmul v6.4s, v6.4s, v5.4s
+	WORD $0x6E24DCE7 // fmul v7.4s, v7.4s, v4.4s
 	WORD $0x6E24DCC6 // fmul v6.4s, v6.4s, v4.4s
-	WORD $0x6E24DCA4 // fmul v4.4s, v5.4s, v4.4s
-	FMOVQ F6, 32(R4)
-	FMOVQ F4, 48(R4)
+	FMOVQ F7, 0(R4)
+	FMOVQ F6, 16(R4)
+	ADD $4, R3, R2
+	VLD1R (R2), [V6.S4]
+	WORD $0x6EA044C7 // ushl v7.4s, v6.4s, v0.4s
+	WORD $0x6EA144C6 // ushl v6.4s, v6.4s, v1.4s
+	WORD $0x4E221CE7 // and v7.16b, v7.16b, v2.16b
+	WORD $0x4E221CC6 // and v6.16b, v6.16b, v2.16b
+	WORD $0x4E070067 // tbl v7.16b, {v3.16b}, v7.16b
+	WORD $0x4E060066 // tbl v6.16b, {v3.16b}, v6.16b
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
+	WORD $0x4F27E4C6 // scvtf v6.4s, v6.4s, #25
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	WORD $0x6E25DCC5 // fmul v5.4s, v6.4s, v5.4s
+	WORD $0x6E24DCE7 // fmul v7.4s, v7.4s, v4.4s
+	WORD $0x6E24DCA5 // fmul v5.4s, v5.4s, v4.4s
+	FMOVQ F7, 32(R4)
+	FMOVQ F5, 48(R4)
 	ADD R7, R4, R2
 	PRFM 64(R2), PLDL1KEEP
 	MOVBU 17(R3), R2
 	ADD R2<<2, R5, R2
-	VLD1R (R2), [V4.S4]
+	VLD1R (R2), [V5.S4]
 	ADD $9, R3, R2
-	VLD1R (R2), [V5.S4]
-	WORD $0x6EA044A6 // ushl v6.4s, v5.4s, v0.4s
-	WORD $0x6EA144A5 // ushl v5.4s, v5.4s, v1.4s
+	VLD1R (R2), [V6.S4]
+	WORD $0x6EA044C7 // ushl v7.4s, v6.4s, v0.4s
+	WORD $0x6EA144C6 // ushl v6.4s, v6.4s, v1.4s
+	WORD $0x4E221CE7 // and v7.16b, v7.16b, v2.16b
 	WORD $0x4E221CC6 // and v6.16b, v6.16b, v2.16b
-	WORD $0x4E221CA5 // and v5.16b, v5.16b, v2.16b
+	WORD $0x4E070067 // tbl v7.16b, {v3.16b}, v7.16b
 	WORD $0x4E060066 // tbl v6.16b, {v3.16b}, v6.16b
-	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
 	WORD $0x4F27E4C6 // scvtf v6.4s, v6.4s, #25
-	WORD $0x4F27E4A5 // scvtf v5.4s, v5.4s, #25
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	WORD $0x6E25DCC6 // fmul v6.4s, v6.4s, v5.4s
+	WORD $0x6E24DCE7 // fmul v7.4s, v7.4s, v4.4s
 	WORD $0x6E24DCC6 // fmul v6.4s, v6.4s, v4.4s
-	WORD $0x6E24DCA5 // fmul v5.4s, v5.4s, v4.4s
-	FMOVQ F6, 64(R4)
-	FMOVQ F5, 80(R4)
+	FMOVQ F7, 64(R4)
+	FMOVQ F6, 80(R4)
 	ADD $13, R3, R2
-	VLD1R (R2), [V5.S4]
-	WORD $0x6EA044A6 // ushl v6.4s, v5.4s, v0.4s
-	WORD $0x6EA144A5 // ushl v5.4s, v5.4s, v1.4s
+	VLD1R (R2), [V6.S4]
+	WORD $0x6EA044C7 // ushl v7.4s, v6.4s, v0.4s
+	WORD $0x6EA144C6 // ushl v6.4s, v6.4s, v1.4s
+	WORD $0x4E221CE7 // and v7.16b, v7.16b, v2.16b
 	WORD $0x4E221CC6 // and v6.16b, v6.16b, v2.16b
-	WORD $0x4E221CA5 // and v5.16b, v5.16b, v2.16b
+	WORD $0x4E070067 // tbl v7.16b, {v3.16b}, v7.16b
 	WORD $0x4E060066 // tbl v6.16b, {v3.16b}, v6.16b
-	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
 	WORD $0x4F27E4C6 // scvtf v6.4s, v6.4s, #25
-	WORD $0x4F27E4A5 // scvtf v5.4s, v5.4s, #25
-	WORD $0x6E24DCC6 // fmul v6.4s, v6.4s, v4.4s
-	WORD $0x6E24DCA4 // fmul v4.4s, v5.4s, v4.4s
-	FMOVQ F6, 96(R4)
-	FMOVQ F4, 112(R4)
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	WORD $0x6E25DCC5 // fmul v5.4s, v6.4s, v5.4s
+	WORD $0x6E24DCE7 // fmul v7.4s, v7.4s, v4.4s
+	WORD $0x6E24DCA5 // fmul v5.4s, v5.4s, v4.4s
+	FMOVQ F7, 96(R4)
+	FMOVQ F5, 112(R4)
+	ADD $18, R3
+	ADD $128, R4
+	SUBS $1, R9
+	BGT loop2
+	MOVD args_gap(R0), R2
+	ADD R2, R4
+	SUBS $1, R8
+	BGT loop1
+	RET
+
+TEXT ·decodeMX4G16AddedNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 0(R1), F0
+	FMOVQ 416(R1), F1
+	FMOVQ 432(R1), F2
+	FMOVQ 448(R1), F3
+	FMOVQ 464(R1), F4
+	MOVD args_src(R0), R3
+	MOVD args_dst(R0), R4
+	MOVD args_aux(R0), R5
+	MOVD args_srcAhead(R0), R6
+	MOVD args_dstAhead(R0), R7
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V5.S4]
+	MOVD args_rows(R0), R8
+loop1:
+	MOVD args_count(R0), R9
+loop2:
+	ADD R6, R3, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R7, R4, R2
+	PRFM 0(R2), PLDL1KEEP
+	MOVBU 8(R3), R2
+	ADD R2<<2, R5, R2
+	VLD1R (R2), [V6.S4]
+	VLD1R (R3), [V7.S4]
+	WORD $0x6EA144E8 // ushl v8.4s, v7.4s, v1.4s
+	WORD $0x6EA244E7 // ushl v7.4s, v7.4s, v2.4s
+	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
+	WORD $0x4E231CE7 // and v7.16b, v7.16b, v3.16b
+	WORD $0x4E080088 // tbl v8.16b, {v4.16b}, v8.16b
+	WORD $0x4E070087 // tbl v7.16b, {v4.16b}, v7.16b
+	WORD $0x4F27E508 // scvtf v8.4s, v8.4s, #25
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
+	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
+	WORD $0x6E26DCE7 // fmul v7.4s, v7.4s, v6.4s
+	WORD $0x6E25DD08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	FMOVQ 0(R4), F9
+	FMOVQ 16(R4), F10
+	WORD $0x4E29D508 // fadd v8.4s, v8.4s, v9.4s
+	WORD $0x4E2AD4E7 // fadd v7.4s, v7.4s, v10.4s
+	WORD $0x4E28E509 // fcmeq v9.4s, v8.4s, v8.4s
+	WORD $0x4E27E4EA // fcmeq v10.4s, v7.4s, v7.4s
+	WORD $0x6E601D09 // bsl v9.16b, v8.16b, v0.16b
+	WORD $0x6E601CEA // bsl v10.16b, v7.16b, v0.16b
+	FMOVQ F9, 0(R4)
+	FMOVQ F10, 16(R4)
+	ADD $4, R3, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA144E8 // ushl v8.4s, v7.4s, v1.4s
+	WORD $0x6EA244E7 // ushl v7.4s, v7.4s, v2.4s
+	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
+	WORD $0x4E231CE7 // and v7.16b, v7.16b, v3.16b
+	WORD $0x4E080088 // tbl v8.16b, {v4.16b}, v8.16b
+	WORD $0x4E070087 // tbl v7.16b, {v4.16b}, v7.16b
+	WORD $0x4F27E508 // scvtf v8.4s, v8.4s, #25
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
+	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
+	WORD $0x6E26DCE6 // fmul v6.4s, v7.4s, v6.4s
+	WORD $0x6E25DD08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6E25DCC6 // fmul v6.4s, v6.4s, v5.4s
+	FMOVQ 32(R4), F7
+	FMOVQ 48(R4), F9
+	WORD $0x4E27D507 // fadd v7.4s, v8.4s, v7.4s
+	WORD $0x4E29D4C6 // fadd v6.4s, v6.4s, v9.4s
+	WORD $0x4E27E4E8 // fcmeq v8.4s, v7.4s, v7.4s
+	WORD $0x4E26E4C9 // fcmeq v9.4s, v6.4s, v6.4s
+	WORD $0x6E601CE8 // bsl v8.16b, v7.16b, v0.16b
+	WORD $0x6E601CC9 // bsl v9.16b, v6.16b, v0.16b
+	FMOVQ F8, 32(R4)
+	FMOVQ F9, 48(R4)
+	ADD R7, R4, R2
+	PRFM 64(R2), PLDL1KEEP
+	MOVBU 17(R3), R2
+	ADD R2<<2, R5, R2
+	VLD1R (R2), [V6.S4]
+	ADD $9, R3, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA144E8 // ushl v8.4s, v7.4s, v1.4s
+	WORD $0x6EA244E7 // ushl v7.4s, v7.4s, v2.4s
+	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
+	WORD $0x4E231CE7 // and v7.16b, v7.16b, v3.16b
+	WORD $0x4E080088 // tbl v8.16b, {v4.16b}, v8.16b
+	WORD $0x4E070087 // tbl v7.16b, {v4.16b}, v7.16b
+	WORD $0x4F27E508 // scvtf v8.4s, v8.4s, #25
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
+	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
+	WORD $0x6E26DCE7 // fmul v7.4s, v7.4s, v6.4s
+	WORD $0x6E25DD08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	FMOVQ 64(R4), F9
+	FMOVQ 80(R4), F10
+	WORD $0x4E29D508 // fadd v8.4s, v8.4s, v9.4s
+	WORD $0x4E2AD4E7 // fadd v7.4s, v7.4s, v10.4s
+	WORD $0x4E28E509 // fcmeq v9.4s, v8.4s, v8.4s
+	WORD $0x4E27E4EA // fcmeq v10.4s, v7.4s, v7.4s
+	WORD $0x6E601D09 // bsl v9.16b, v8.16b, v0.16b
+	WORD $0x6E601CEA // bsl v10.16b, v7.16b, v0.16b
+	FMOVQ F9, 64(R4)
+	FMOVQ F10, 80(R4)
+	ADD $13, R3, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA144E8 // ushl v8.4s, v7.4s, v1.4s
+	WORD $0x6EA244E7 // ushl v7.4s, v7.4s, v2.4s
+	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
+	WORD $0x4E231CE7 // and v7.16b, v7.16b, v3.16b
+	WORD $0x4E080088 // tbl v8.16b, {v4.16b}, v8.16b
+	WORD $0x4E070087 // tbl v7.16b, {v4.16b}, v7.16b
+	WORD $0x4F27E508 // scvtf v8.4s, v8.4s, #25
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
+	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
+	WORD $0x6E26DCE6 // fmul v6.4s, v7.4s, v6.4s
+	WORD $0x6E25DD08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6E25DCC6 // fmul v6.4s, v6.4s, v5.4s
+	FMOVQ 96(R4), F7
+	FMOVQ 112(R4), F9
+	WORD $0x4E27D507 // fadd v7.4s, v8.4s, v7.4s
+	WORD $0x4E29D4C6 // fadd v6.4s, v6.4s, v9.4s
+	WORD $0x4E27E4E8 // fcmeq v8.4s, v7.4s, v7.4s
+	WORD $0x4E26E4C9 // fcmeq v9.4s, v6.4s, v6.4s
+	WORD $0x6E601CE8 // bsl v8.16b, v7.16b, v0.16b
+	WORD $0x6E601CC9 // bsl v9.16b, v6.16b, v0.16b
+	FMOVQ F8, 96(R4)
+	FMOVQ F9, 112(R4)
 	ADD $18, R3
 	ADD $128, R4
 	SUBS $1, R9
@@ -3229,28 +3876,30 @@ loop2:
 TEXT ·encodeMX4G32NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 32(R1), F0
+	FMOVQ 80(R1), F0
 	FMOVQ 240(R1), F1
 	FMOVQ 256(R1), F2
 	FMOVQ 272(R1), F3
-	FMOVQ 96(R1), F4
-	FMOVQ 112(R1), F5
-	FMOVQ 128(R1), F6
-	FMOVQ 208(R1), F7
+	FMOVQ 288(R1), F4
+	FMOVQ 304(R1), F5
+	FMOVQ 96(R1), F6
+	FMOVQ 112(R1), F7
 	MOVD args_src(R0), R3
-	MOVD args_dst(R0), R4
-	MOVD args_srcAhead(R0), R5
-	MOVD args_rows(R0), R6
+	MOVD args_srcAhead(R0), R4
+	MOVD args_dst(R0), R5
+	MOVD args_aux(R0), R6
+	MOVD R5, R7
+	MOVD args_rows(R0), R8
 loop1:
-	MOVD args_count(R0), R7
+	MOVD args_count(R0), R9
 loop2:
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 0(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 64(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 128(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 192(R2), PLDL1KEEP
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
@@ -3324,14 +3973,15 @@ loop2:
 	WORD $0x6E750E95 // uqadd v21.8h, v20.8h, v21.8h
 	WORD $0x6F1806F8 // ushr v24.8h, v23.8h, #8
 	WORD $0x6F1806B9 // ushr v25.8h, v21.8h, #8
-	WORD $0x6E642F18 // uqsub v24.8h, v24.8h, v4.8h
-	WORD $0x6E642F39 // uqsub v25.8h, v25.8h, v4.8h
-	WORD $0x6E252EF7 // uqsub v23.16b, v23.16b, v5.16b
-	WORD $0x6E252EB5 // uqsub v21.16b, v21.16b, v5.16b
-	WORD $0x6E762CDA // uqsub v26.8h, v6.8h, v22.8h
-	WORD $0x6E742CDB // uqsub v27.8h, v6.8h, v20.8h
-	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
-	WORD $0x6E7B6E94 // umin v20.8h, v20.8h, v27.8h
+	WORD $0x6E662F18 // uqsub v24.8h, v24.8h, v6.8h
+	WORD $0x6E662F39 // uqsub v25.8h, v25.8h, v6.8h
+	WORD $0x6E272EF7 // uqsub v23.16b, v23.16b, v7.16b
+	WORD $0x6E272EB5 // uqsub v21.16b, v21.16b, v7.16b
+	FMOVQ 128(R1), F26
+	WORD $0x6E762F5B // uqsub v27.8h, v26.8h, v22.8h
+	WORD $0x6E742F5A // uqsub v26.8h, v26.8h, v20.8h
+	WORD $0x6E7B6ED6 // umin v22.8h, v22.8h, v27.8h
+	WORD $0x6E7A6E94 // umin v20.8h, v20.8h, v26.8h
 	WORD $0x4EB61EF7 // orr v23.16b, v23.16b, v22.16b
 	WORD $0x4EB41EB5 // orr v21.16b, v21.16b, v20.16b
 	WORD $0x4EB51EF5 // orr v21.16b, v23.16b, v21.16b
@@ -3450,8 +4100,8 @@ loop2:
 	WORD $0x6E770EB7 // uqadd v23.8h, v21.8h, v23.8h
 	WORD $0x6F18077B // ushr v27.8h, v27.8h, #8
 	WORD $0x6F1806F7 // ushr v23.8h, v23.8h, #8
-	WORD $0x6E642F7B // uqsub v27.8h, v27.8h, v4.8h
-	WORD $0x6E642EF7 // uqsub v23.8h, v23.8h, v4.8h
+	WORD $0x6E662F7B // uqsub v27.8h, v27.8h, v6.8h
+	WORD $0x6E662EF7 // uqsub v23.8h, v23.8h, v6.8h
 	FMOVQ 160(R1), F28
 	WORD $0x6E7C6F7B // umin v27.8h, v27.8h, v28.8h
 	WORD $0x6E7C6EF7 // umin v23.8h, v23.8h, v28.8h
@@ -3519,8 +4169,8 @@ loop2:
 	WORD $0x6E746EF4 // umin v20.8h, v23.8h, v20.8h
 	VMOV V21.B16, V16.B16
 	VMOV V20.B16, V17.B16
-	WORD $0x6E782C94 // uqsub v20.8h, v4.8h, v24.8h
-	WORD $0x6E792C95 // uqsub v21.8h, v4.8h, v25.8h
+	WORD $0x6E782CD4 // uqsub v20.8h, v6.8h, v24.8h
+	WORD $0x6E792CD5 // uqsub v21.8h, v6.8h, v25.8h
 	FMOVQ 144(R1), F22
 	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
 	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
@@ -3566,17 +4216,18 @@ loop2:
 	WORD $0x6E756EF5 // umin v21.8h, v23.8h, v21.8h
 	VMOV V20.B16, V16.B16
 	VMOV V21.B16, V17.B16
-	WORD $0x6E782CF4 // uqsub v20.8h, v7.8h, v24.8h
-	WORD $0x6E792CF5 // uqsub v21.8h, v7.8h, v25.8h
+	FMOVQ 208(R1), F20
+	WORD $0x6E782E95 // uqsub v21.8h, v20.8h, v24.8h
+	WORD $0x6E792E94 // uqsub v20.8h, v20.8h, v25.8h
 	FMOVQ 144(R1), F22
-	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
 	WORD $0x6E766EB5 // umin v21.8h, v21.8h, v22.8h
-	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
+	WORD $0x6E766E94 // umin v20.8h, v20.8h, v22.8h
 	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
+	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
 	WORD $0x6E680D16 // uqadd v22.8h, v8.8h, v8.8h
 	WORD $0x6E690D37 // uqadd v23.8h, v9.8h, v9.8h
-	WORD $0x4E04069A // dup v26.4s, v20.s[0]
-	WORD $0x4E0406BB // dup v27.4s, v21.s[0]
+	WORD $0x4E0406BA // dup v26.4s, v21.s[0]
+	WORD $0x4E04069B // dup v27.4s, v20.s[0]
 	WORD $0x6E7A0D1A // uqadd v26.8h, v8.8h, v26.8h
 	WORD $0x6E7B0D3B // uqadd v27.8h, v9.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -3585,8 +4236,8 @@ loop2:
 	VMOV V23.B16, V9.B16
 	WORD $0x6E6A0D56 // uqadd v22.8h, v10.8h, v10.8h
 	WORD $0x6E6B0D77 // uqadd v23.8h, v11.8h, v11.8h
-	WORD $0x4E0C069A // dup v26.4s, v20.s[1]
-	WORD $0x4E0C06BB // dup v27.4s, v21.s[1]
+	WORD $0x4E0C06BA // dup v26.4s, v21.s[1]
+	WORD $0x4E0C069B // dup v27.4s, v20.s[1]
 	WORD $0x6E7A0D5A // uqadd v26.8h, v10.8h, v26.8h
 	WORD $0x6E7B0D7B // uqadd v27.8h, v11.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -3595,8 +4246,8 @@ loop2:
 	VMOV V23.B16, V11.B16
 	WORD $0x6E6E0DD6 // uqadd v22.8h, v14.8h, v14.8h
 	WORD $0x6E6F0DF7 // uqadd v23.8h, v15.8h, v15.8h
-	WORD $0x4E14069A // dup v26.4s, v20.s[2]
-	WORD $0x4E1406BB // dup v27.4s, v21.s[2]
+	WORD $0x4E1406BA // dup v26.4s, v21.s[2]
+	WORD $0x4E14069B // dup v27.4s, v20.s[2]
 	WORD $0x6E7A0DDA // uqadd v26.8h, v14.8h, v26.8h
 	WORD $0x6E7B0DFB // uqadd v27.8h, v15.8h, v27.8h
 	WORD $0x6E7A6ED6 // umin v22.8h, v22.8h, v26.8h
@@ -3605,129 +4256,251 @@ loop2:
 	VMOV V23.B16, V15.B16
 	WORD $0x6E700E16 // uqadd v22.8h, v16.8h, v16.8h
 	WORD $0x6E710E37 // uqadd v23.8h, v17.8h, v17.8h
-	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
 	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
-	WORD $0x6E740E14 // uqadd v20.8h, v16.8h, v20.8h
-	WORD $0x6E750E35 // uqadd v21.8h, v17.8h, v21.8h
-	WORD $0x6E746ED4 // umin v20.8h, v22.8h, v20.8h
-	WORD $0x6E756EF5 // umin v21.8h, v23.8h, v21.8h
-	VMOV V20.B16, V16.B16
-	VMOV V21.B16, V17.B16
+	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
+	WORD $0x6E750E15 // uqadd v21.8h, v16.8h, v21.8h
+	WORD $0x6E740E34 // uqadd v20.8h, v17.8h, v20.8h
+	WORD $0x6E756ED5 // umin v21.8h, v22.8h, v21.8h
+	WORD $0x6E746EF4 // umin v20.8h, v23.8h, v20.8h
+	VMOV V21.B16, V16.B16
+	VMOV V20.B16, V17.B16
 usual4:
 usual3:
-	WORD $0x6E672F14 // uqsub v20.8h, v24.8h, v7.8h
-	WORD $0x6E672F39 // uqsub v25.8h, v25.8h, v7.8h
+	FMOVQ 208(R1), F20
+	WORD $0x6E742F15 // uqsub v21.8h, v24.8h, v20.8h
+	WORD $0x6E742F34 // uqsub v20.8h, v25.8h, v20.8h
+	WORD $0x4F2856B5 // shl v21.4s, v21.4s, #8
 	WORD $0x4F285694 // shl v20.4s, v20.4s, #8
-	WORD $0x4F285739 // shl v25.4s, v25.4s, #8
-	FMOVQ 224(R1), F21
-	WORD $0x4EB51E94 // orr v20.16b, v20.16b, v21.16b
-	WORD $0x4EB51F35 // orr v21.16b, v25.16b, v21.16b
-	WORD $0x4E040696 // dup v22.4s, v20.s[0]
-	WORD $0x4E0406B7 // dup v23.4s, v21.s[0]
-	WORD $0x6E762D08 // uqsub v8.8h, v8.8h, v22.8h
-	WORD $0x6E772D29 // uqsub v9.8h, v9.8h, v23.8h
-	WORD $0x6F1A0508 // ushr v8.8h, v8.8h, #6
-	WORD $0x6F1A0529 // ushr v9.8h, v9.8h, #6
-	WORD $0x4E0C0696 // dup v22.4s, v20.s[1]
-	WORD $0x4E0C06B7 // dup v23.4s, v21.s[1]
-	WORD $0x6E762D4A // uqsub v10.8h, v10.8h, v22.8h
-	WORD $0x6E772D6B // uqsub v11.8h, v11.8h, v23.8h
-	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
-	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
-	WORD $0x4E0A1908 // uzp1 v8.16b, v8.16b, v10.16b
-	WORD $0x4E0B1929 // uzp1 v9.16b, v9.16b, v11.16b
-	WORD $0x6E212D0A // uqsub v10.16b, v8.16b, v1.16b
-	WORD $0x6E212D2B // uqsub v11.16b, v9.16b, v1.16b
-	WORD $0x4E0A004A // tbl v10.16b, {v2.16b}, v10.16b
-	WORD $0x4E0B004B // tbl v11.16b, {v2.16b}, v11.16b
-	WORD $0x6E286D48 // umin v8.16b, v10.16b, v8.16b
-	WORD $0x6E296D69 // umin v9.16b, v11.16b, v9.16b
-	WORD $0x6F1C058C // ushr v12.8h, v12.8h, #4
-	WORD $0x6F1C05AD // ushr v13.8h, v13.8h, #4
-	WORD $0x4E231D8C // and v12.16b, v12.16b, v3.16b
-	WORD $0x4E231DAD // and v13.16b, v13.16b, v3.16b
-	WORD $0x4EAC1D08 // orr v8.16b, v8.16b, v12.16b
-	WORD $0x4EAD1D29 // orr v9.16b, v9.16b, v13.16b
-	WORD $0x4E14068A // dup v10.4s, v20.s[2]
-	WORD $0x4E1406AB // dup v11.4s, v21.s[2]
-	WORD $0x6E6A2DCA // uqsub v10.8h, v14.8h, v10.8h
-	WORD $0x6E6B2DEB // uqsub v11.8h, v15.8h, v11.8h
-	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
-	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
-	WORD $0x4E1C0694 // dup v20.4s, v20.s[3]
-	WORD $0x4E1C06B5 // dup v21.4s, v21.s[3]
-	WORD $0x6E742E10 // uqsub v16.8h, v16.8h, v20.8h
-	WORD $0x6E752E31 // uqsub v17.8h, v17.8h, v21.8h
-	WORD $0x6F1A0610 // ushr v16.8h, v16.8h, #6
-	WORD $0x6F1A0631 // ushr v17.8h, v17.8h, #6
-	WORD $0x4E10194A // uzp1 v10.16b, v10.16b, v16.16b
-	WORD $0x4E11196B // uzp1 v11.16b, v11.16b, v17.16b
-	WORD $0x6E212D4C // uqsub v12.16b, v10.16b, v1.16b
-	WORD $0x6E212D6D // uqsub v13.16b, v11.16b, v1.16b
-	WORD $0x4E0C004C // tbl v12.16b, {v2.16b}, v12.16b
-	WORD $0x4E0D004D // tbl v13.16b, {v2.16b}, v13.16b
-	WORD $0x6E2A6D8A // umin v10.16b, v12.16b, v10.16b
-	WORD $0x6E2B6DAB // umin v11.16b, v13.16b, v11.16b
-	WORD $0x6F1C0652 // ushr v18.8h, v18.8h, #4
-	WORD $0x6F1C0673 // ushr v19.8h, v19.8h, #4
-	WORD $0x4E231E52 // and v18.16b, v18.16b, v3.16b
-	WORD $0x4E231E73 // and v19.16b, v19.16b, v3.16b
-	WORD $0x4EB21D4A // orr v10.16b, v10.16b, v18.16b
-	WORD $0x4EB31D6B // orr v11.16b, v11.16b, v19.16b
-	WORD $0x6F341508 // usra v8.4s, v8.4s, #12
-	WORD $0x6F341529 // usra v9.4s, v9.4s, #12
-	WORD $0x6F34154A // usra v10.4s, v10.4s, #12
-	WORD $0x6F34156B // usra v11.4s, v11.4s, #12
-	WORD $0x4E4A1908 // uzp1 v8.8h, v8.8h, v10.8h
-	WORD $0x4E4B1929 // uzp1 v9.8h, v9.8h, v11.8h
-	FMOVQ 288(R1), F10
-	WORD $0x4E0A0108 // tbl v8.16b, {v8.16b}, v10.16b
-	WORD $0x4E0A0129 // tbl v9.16b, {v9.16b}, v10.16b
-	WORD $0x4E49390A // zip1 v10.8h, v8.8h, v9.8h
-	WORD $0x4E497908 // zip2 v8.8h, v8.8h, v9.8h
-	WORD $0x2F10A709 // uxtl v9.4s, v24.4h
-	WORD $0x6F10A718 // uxtl2 v24.4s, v24.8h
-	FMOVQ 304(R1), F11
-	WORD $0x6EAB8D2C // cmeq v12.4s, v9.4s, v11.4s
-	WORD $0x6EAB8F0B // cmeq v11.4s, v24.4s, v11.4s
-	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
-	WORD $0x6E681C0B // bsl v11.16b, v0.16b, v8.16b
-	WORD $0x6F380588 // ushr v8.4s, v12.4s, #8
-	WORD $0x6F38056A // ushr v10.4s, v11.4s, #8
-	WORD $0x4F385529 // shl v9.4s, v9.4s, #24
-	WORD $0x4F385718 // shl v24.4s, v24.4s, #24
-	WORD $0x4EA91D08 // orr v8.16b, v8.16b, v9.16b
-	WORD $0x4EB81D4A // orr v10.16b, v10.16b, v24.16b
-	FMOVQ F8, 1(R4)
-	FMOVQ F10, 18(R4)
-	FMOVQ F12, 0(R4)
-	FMOVQ F11, 17(R4)
-	ADD $34, R4
+	FMOVQ 224(R1), F22
+	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
+	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
+	FMOVQ 192(R6), F22
+	FMOVQ 208(R6), F23
+	FMOVQ 0(R6), F23
+	FMOVQ 16(R6), F26
+	ADD $224, R6, R2
+	VLD1R (R2), [V27.S4]
+	WORD $0x6E7B2EF7 // uqsub v23.8h, v23.8h, v27.8h
+	WORD $0x6E7B2F5A // uqsub v26.8h, v26.8h, v27.8h
+	WORD $0x6F1A06F7 // ushr v23.8h, v23.8h, #6
+	WORD $0x6F1A075A // ushr v26.8h, v26.8h, #6
+	FMOVQ 32(R6), F27
+	FMOVQ 48(R6), F28
+	ADD $228, R6, R2
+	VLD1R (R2), [V29.S4]
+	WORD $0x6E7D2F7B // uqsub v27.8h, v27.8h, v29.8h
+	WORD $0x6E7D2F9C // uqsub v28.8h, v28.8h, v29.8h
+	WORD $0x6F1A077B // ushr v27.8h, v27.8h, #6
+	WORD $0x6F1A079C // ushr v28.8h, v28.8h, #6
+	WORD $0x4E1B1AF7 // uzp1 v23.16b, v23.16b, v27.16b
+	WORD $0x4E1C1B5A // uzp1 v26.16b, v26.16b, v28.16b
+	WORD $0x6E212EFB // uqsub v27.16b, v23.16b, v1.16b
+	WORD $0x6E212F5C // uqsub v28.16b, v26.16b, v1.16b
+	WORD $0x4E1B005B // tbl v27.16b, {v2.16b}, v27.16b
+	WORD $0x4E1C005C // tbl v28.16b, {v2.16b}, v28.16b
+	WORD $0x6E376F77 // umin v23.16b, v27.16b, v23.16b
+	WORD $0x6E3A6F9A // umin v26.16b, v28.16b, v26.16b
+	FMOVQ 128(R6), F27
+	FMOVQ 144(R6), F28
+	WORD $0x6F1C077B // ushr v27.8h, v27.8h, #4
+	WORD $0x6F1C079C // ushr v28.8h, v28.8h, #4
+	WORD $0x4E231F7B // and v27.16b, v27.16b, v3.16b
+	WORD $0x4E231F9C // and v28.16b, v28.16b, v3.16b
+	WORD $0x4EBB1EF7 // orr v23.16b, v23.16b, v27.16b
+	WORD $0x4EBC1F5A // orr v26.16b, v26.16b, v28.16b
+	FMOVQ 64(R6), F27
+	FMOVQ 80(R6), F28
+	ADD $232, R6, R2
+	VLD1R (R2), [V29.S4]
+	WORD $0x6E7D2F7B // uqsub v27.8h, v27.8h, v29.8h
+	WORD $0x6E7D2F9C // uqsub v28.8h, v28.8h, v29.8h
+	WORD $0x6F1A077B // ushr v27.8h, v27.8h, #6
+	WORD $0x6F1A079C // ushr v28.8h, v28.8h, #6
+	FMOVQ 96(R6), F29
+	FMOVQ 112(R6), F30
+	ADD $236, R6, R2
+	VLD1R (R2), [V31.S4]
+	WORD $0x6E7F2FBD // uqsub v29.8h, v29.8h, v31.8h
+	WORD $0x6E7F2FDE // uqsub v30.8h, v30.8h, v31.8h
+	WORD $0x6F1A07BD // ushr v29.8h, v29.8h, #6
+	WORD $0x6F1A07DE // ushr v30.8h, v30.8h, #6
+	WORD $0x4E1D1B7B // uzp1 v27.16b, v27.16b, v29.16b
+	WORD $0x4E1E1B9C // uzp1 v28.16b, v28.16b, v30.16b
+	WORD $0x6E212F7D // uqsub v29.16b, v27.16b, v1.16b
+	WORD $0x6E212F9E // uqsub v30.16b, v28.16b, v1.16b
+	WORD $0x4E1D005D // tbl v29.16b, {v2.16b}, v29.16b
+	WORD $0x4E1E005E // tbl v30.16b, {v2.16b}, v30.16b
+	WORD $0x6E3B6FBB // umin v27.16b, v29.16b, v27.16b
+	WORD $0x6E3C6FDC // umin v28.16b, v30.16b, v28.16b
+	FMOVQ 160(R6), F29
+	FMOVQ 176(R6), F30
+	WORD $0x6F1C07BD // ushr v29.8h, v29.8h, #4
+	WORD $0x6F1C07DE // ushr v30.8h, v30.8h, #4
+	WORD $0x4E231FBD // and v29.16b, v29.16b, v3.16b
+	WORD $0x4E231FDE // and v30.16b, v30.16b, v3.16b
+	WORD $0x4EBD1F7B // orr v27.16b, v27.16b, v29.16b
+	WORD $0x4EBE1F9C // orr v28.16b, v28.16b, v30.16b
+	WORD $0x6F3416F7 // usra v23.4s, v23.4s, #12
+	WORD $0x6F34175A // usra v26.4s, v26.4s, #12
+	WORD $0x6F34177B // usra v27.4s, v27.4s, #12
+	WORD $0x6F34179C // usra v28.4s, v28.4s, #12
+	WORD $0x4E5B1AF7 // uzp1 v23.8h, v23.8h, v27.8h
+	WORD $0x4E5C1B5A // uzp1 v26.8h, v26.8h, v28.8h
+	WORD $0x4E0402F7 // tbl v23.16b, {v23.16b}, v4.16b
+	WORD $0x4E04035A // tbl v26.16b, {v26.16b}, v4.16b
+	WORD $0x4E5A3AFB // zip1 v27.8h, v23.8h, v26.8h
+	WORD $0x4E5A7AF7 // zip2 v23.8h, v23.8h, v26.8h
+	WORD $0x2F10A6DA // uxtl v26.4s, v22.4h
+	WORD $0x6F10A6D6 // uxtl2 v22.4s, v22.8h
+	WORD $0x6EA58F5C // cmeq v28.4s, v26.4s, v5.4s
+	WORD $0x6EA58EDD // cmeq v29.4s, v22.4s, v5.4s
+	WORD $0x6E7B1C1C // bsl v28.16b, v0.16b, v27.16b
+	WORD $0x6E771C1D // bsl v29.16b, v0.16b, v23.16b
+	WORD $0x6F380797 // ushr v23.4s, v28.4s, #8
+	WORD $0x6F3807BB // ushr v27.4s, v29.4s, #8
+	WORD $0x4F38575A // shl v26.4s, v26.4s, #24
+	WORD $0x4F3856D6 // shl v22.4s, v22.4s, #24
+	WORD $0x4EBA1EF7 // orr v23.16b, v23.16b, v26.16b
+	WORD $0x4EB61F76 // orr v22.16b, v27.16b, v22.16b
+	FMOVQ F23, 1(R7)
+	FMOVQ F22, 18(R7)
+	FMOVQ F28, 0(R7)
+	FMOVQ F29, 17(R7)
+	FMOVQ F8, 0(R6)
+	FMOVQ F9, 16(R6)
+	FMOVQ F10, 32(R6)
+	FMOVQ F11, 48(R6)
+	FMOVQ F14, 64(R6)
+	FMOVQ F15, 80(R6)
+	FMOVQ F16, 96(R6)
+	FMOVQ F17, 112(R6)
+	FMOVQ F12, 128(R6)
+	FMOVQ F13, 144(R6)
+	FMOVQ F18, 160(R6)
+	FMOVQ F19, 176(R6)
+	FMOVQ F24, 192(R6)
+	FMOVQ F25, 208(R6)
+	FMOVQ F21, 224(R6)
+	FMOVQ F20, 240(R6)
+	MOVD R5, R7
+	ADD $34, R5
 	ADD $256, R3
-	SUBS $1, R7
+	SUBS $1, R9
 	BGT loop2
 	MOVD args_gap(R0), R2
 	ADD R2, R3
-	SUBS $1, R6
+	SUBS $1, R8
 	BGT loop1
+	FMOVQ 192(R6), F6
+	FMOVQ 208(R6), F7
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	ADD $224, R6, R2
+	VLD1R (R2), [V9.S4]
+	WORD $0x6E692CE7 // uqsub v7.8h, v7.8h, v9.8h
+	WORD $0x6E692D08 // uqsub v8.8h, v8.8h, v9.8h
+	WORD $0x6F1A04E7 // ushr v7.8h, v7.8h, #6
+	WORD $0x6F1A0508 // ushr v8.8h, v8.8h, #6
+	FMOVQ 32(R6), F9
+	FMOVQ 48(R6), F10
+	ADD $228, R6, R2
+	VLD1R (R2), [V11.S4]
+	WORD $0x6E6B2D29 // uqsub v9.8h, v9.8h, v11.8h
+	WORD $0x6E6B2D4A // uqsub v10.8h, v10.8h, v11.8h
+	WORD $0x6F1A0529 // ushr v9.8h, v9.8h, #6
+	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
+	WORD $0x4E0918E7 // uzp1 v7.16b, v7.16b, v9.16b
+	WORD $0x4E0A1908 // uzp1 v8.16b, v8.16b, v10.16b
+	WORD $0x6E212CE9 // uqsub v9.16b, v7.16b, v1.16b
+	WORD $0x6E212D0A // uqsub v10.16b, v8.16b, v1.16b
+	WORD $0x4E090049 // tbl v9.16b, {v2.16b}, v9.16b
+	WORD $0x4E0A004A // tbl v10.16b, {v2.16b}, v10.16b
+	WORD $0x6E276D27 // umin v7.16b, v9.16b, v7.16b
+	WORD $0x6E286D48 // umin v8.16b, v10.16b, v8.16b
+	FMOVQ 128(R6), F9
+	FMOVQ 144(R6), F10
+	WORD $0x6F1C0529 // ushr v9.8h, v9.8h, #4
+	WORD $0x6F1C054A // ushr v10.8h, v10.8h, #4
+	WORD $0x4E231D29 // and v9.16b, v9.16b, v3.16b
+	WORD $0x4E231D4A // and v10.16b, v10.16b, v3.16b
+	WORD $0x4EA91CE7 // orr v7.16b, v7.16b, v9.16b
+	WORD $0x4EAA1D08 // orr v8.16b, v8.16b, v10.16b
+	FMOVQ 64(R6), F9
+	FMOVQ 80(R6), F10
+	ADD $232, R6, R2
+	VLD1R (R2), [V11.S4]
+	WORD $0x6E6B2D29 // uqsub v9.8h, v9.8h, v11.8h
+	WORD $0x6E6B2D4A // uqsub v10.8h, v10.8h, v11.8h
+	WORD $0x6F1A0529 // ushr v9.8h, v9.8h, #6
+	WORD $0x6F1A054A // ushr v10.8h, v10.8h, #6
+	FMOVQ 96(R6), F11
+	FMOVQ 112(R6), F12
+	ADD $236, R6, R2
+	VLD1R (R2), [V13.S4]
+	WORD $0x6E6D2D6B // uqsub v11.8h, v11.8h, v13.8h
+	WORD $0x6E6D2D8C // uqsub v12.8h, v12.8h, v13.8h
+	WORD $0x6F1A056B // ushr v11.8h, v11.8h, #6
+	WORD $0x6F1A058C // ushr v12.8h, v12.8h, #6
+	WORD $0x4E0B1929 // uzp1 v9.16b, v9.16b, v11.16b
+	WORD $0x4E0C194A // uzp1 v10.16b, v10.16b, v12.16b
+	WORD $0x6E212D2B // uqsub v11.16b, v9.16b, v1.16b
+	WORD $0x6E212D41 // uqsub v1.16b, v10.16b, v1.16b
+	WORD $0x4E0B004B // tbl v11.16b, {v2.16b}, v11.16b
+	WORD $0x4E010041 // tbl v1.16b, {v2.16b}, v1.16b
+	WORD $0x6E296D69 // umin v9.16b, v11.16b, v9.16b
+	WORD $0x6E2A6C21 // umin v1.16b, v1.16b, v10.16b
+	FMOVQ 160(R6), F2
+	FMOVQ 176(R6), F10
+	WORD $0x6F1C0442 // ushr v2.8h, v2.8h, #4
+	WORD $0x6F1C054A // ushr v10.8h, v10.8h, #4
+	WORD $0x4E231C42 // and v2.16b, v2.16b, v3.16b
+	WORD $0x4E231D43 // and v3.16b, v10.16b, v3.16b
+	WORD $0x4EA21D22 // orr v2.16b, v9.16b, v2.16b
+	WORD $0x4EA31C21 // orr v1.16b, v1.16b, v3.16b
+	WORD $0x6F3414E7 // usra v7.4s, v7.4s, #12
+	WORD $0x6F341508 // usra v8.4s, v8.4s, #12
+	WORD $0x6F341442 // usra v2.4s, v2.4s, #12
+	WORD $0x6F341421 // usra v1.4s, v1.4s, #12
+	WORD $0x4E4218E2 // uzp1 v2.8h, v7.8h, v2.8h
+	WORD $0x4E411901 // uzp1 v1.8h, v8.8h, v1.8h
+	WORD $0x4E040042 // tbl v2.16b, {v2.16b}, v4.16b
+	WORD $0x4E040021 // tbl v1.16b, {v1.16b}, v4.16b
+	WORD $0x4E413843 // zip1 v3.8h, v2.8h, v1.8h
+	WORD $0x4E417841 // zip2 v1.8h, v2.8h, v1.8h
+	WORD $0x2F10A4C2 // uxtl v2.4s, v6.4h
+	WORD $0x6F10A4C6 // uxtl2 v6.4s, v6.8h
+	WORD $0x6EA58C44 // cmeq v4.4s, v2.4s, v5.4s
+	WORD $0x6EA58CC5 // cmeq v5.4s, v6.4s, v5.4s
+	WORD $0x6E631C04 // bsl v4.16b, v0.16b, v3.16b
+	WORD $0x6E611C05 // bsl v5.16b, v0.16b, v1.16b
+	WORD $0x6F380480 // ushr v0.4s, v4.4s, #8
+	WORD $0x6F3804A1 // ushr v1.4s, v5.4s, #8
+	WORD $0x4F385442 // shl v2.4s, v2.4s, #24
+	WORD $0x4F3854C6 // shl v6.4s, v6.4s, #24
+	WORD $0x4EA21C00 // orr v0.16b, v0.16b, v2.16b
+	WORD $0x4EA61C21 // orr v1.16b, v1.16b, v6.16b
+	FMOVQ F0, 1(R7)
+	FMOVQ F1, 18(R7)
+	FMOVQ F4, 0(R7)
+	FMOVQ F5, 17(R7)
 	RET
 
 TEXT ·ditherMX4G32NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 0(R1), F0
+	FMOVQ 48(R1), F0
 	FMOVQ 352(R1), F1
 	FMOVQ 368(R1), F2
 	FMOVQ 384(R1), F3
 	FMOVQ 176(R1), F4
-	FMOVQ 32(R1), F5
+	FMOVQ 80(R1), F5
 	FMOVQ 272(R1), F6
 	FMOVQ 400(R1), F7
 	FMOVQ 96(R1), F8
 	FMOVQ 112(R1), F9
 	MOVD args_src(R0), R3
-	MOVD args_dst(R0), R4
-	MOVD args_srcAhead(R0), R5
+	MOVD args_srcAhead(R0), R4
+	MOVD args_dst(R0), R5
 	MOVD args_aux(R0), R6
 	ADD $args_keyLow, R0, R2
 	VLD1R (R2), [V10.S4]
@@ -3737,13 +4510,13 @@ TEXT ·ditherMX4G32NEON(SB), NOSPLIT, $0-8
 loop1:
 	MOVD args_count(R0), R8
 loop2:
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 0(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 64(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 128(R2), PLDL1KEEP
-	ADD R5, R3, R2
+	ADD R4, R3, R2
 	PRFM 192(R2), PLDL1KEEP
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
@@ -4127,15 +4900,14 @@ usual3:
 	WORD $0x4E141A52 // uzp1 v18.16b, v18.16b, v20.16b
 	WORD $0x6E276DEF // umin v15.16b, v15.16b, v7.16b
 	WORD $0x6E276E52 // umin v18.16b, v18.16b, v7.16b
-	ADD $128, R6
 	WORD $0x6F1C0610 // ushr v16.8h, v16.8h, #4
 	WORD $0x6F1C0631 // ushr v17.8h, v17.8h, #4
 	WORD $0x4E261E10 // and v16.16b, v16.16b, v6.16b
 	WORD $0x4E261E31 // and v17.16b, v17.16b, v6.16b
 	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
 	WORD $0x4EB11E51 // orr v17.16b, v18.16b, v17.16b
-	FMOVQ 0(R6), F16
-	FMOVQ 16(R6), F18
+	FMOVQ 128(R6), F16
+	FMOVQ 144(R6), F18
 	WORD $0x4EAA8610 // add v16.4s, v16.4s, v10.4s
 	WORD $0x4EAA8652 // add v18.4s, v18.4s, v10.4s
 	WORD $0x6F300613 // ushr v19.4s, v16.4s, #16
@@ -4170,8 +4942,8 @@ usual3:
 	WORD $0x6F360652 // ushr v18.4s, v18.4s, #10
 	WORD $0x4EB08670 // add v16.4s, v19.4s, v16.4s
 	WORD $0x4EB28692 // add v18.4s, v20.4s, v18.4s
-	FMOVQ 32(R6), F19
-	FMOVQ 48(R6), F20
+	FMOVQ 160(R6), F19
+	FMOVQ 176(R6), F20
 	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
 	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
 	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
@@ -4212,8 +4984,8 @@ usual3:
 	WORD $0x6F1A0652 // ushr v18.8h, v18.8h, #6
 	WORD $0x6E642E10 // uqsub v16.8h, v16.8h, v4.8h
 	WORD $0x6E642E52 // uqsub v18.8h, v18.8h, v4.8h
-	FMOVQ 64(R6), F19
-	FMOVQ 80(R6), F20
+	FMOVQ 192(R6), F19
+	FMOVQ 208(R6), F20
 	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
 	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
 	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
@@ -4248,8 +5020,8 @@ usual3:
 	WORD $0x6F360694 // ushr v20.4s, v20.4s, #10
 	WORD $0x4EB385AD // add v13.4s, v13.4s, v19.4s
 	WORD $0x4EB485CE // add v14.4s, v14.4s, v20.4s
-	FMOVQ 96(R6), F19
-	FMOVQ 112(R6), F20
+	FMOVQ 224(R6), F19
+	FMOVQ 240(R6), F20
 	WORD $0x4EAA8673 // add v19.4s, v19.4s, v10.4s
 	WORD $0x4EAA8694 // add v20.4s, v20.4s, v10.4s
 	WORD $0x6F300675 // ushr v21.4s, v19.4s, #16
@@ -4294,7 +5066,6 @@ usual3:
 	WORD $0x4E0E1A4E // uzp1 v14.16b, v18.16b, v14.16b
 	WORD $0x6E276D8C // umin v12.16b, v12.16b, v7.16b
 	WORD $0x6E276DCE // umin v14.16b, v14.16b, v7.16b
-	ADD $128, R6
 	WORD $0x6F1C06D6 // ushr v22.8h, v22.8h, #4
 	WORD $0x6F1C06F7 // ushr v23.8h, v23.8h, #4
 	WORD $0x4E261ED6 // and v22.16b, v22.16b, v6.16b
@@ -4325,11 +5096,12 @@ usual3:
 	WORD $0x4F38579C // shl v28.4s, v28.4s, #24
 	WORD $0x4EAD1D8C // orr v12.16b, v12.16b, v13.16b
 	WORD $0x4EBC1DCE // orr v14.16b, v14.16b, v28.16b
-	FMOVQ F12, 1(R4)
-	FMOVQ F14, 18(R4)
-	FMOVQ F16, 0(R4)
-	FMOVQ F15, 17(R4)
-	ADD $34, R4
+	FMOVQ F12, 1(R5)
+	FMOVQ F14, 18(R5)
+	FMOVQ F16, 0(R5)
+	FMOVQ F15, 17(R5)
+	ADD $34, R5
+	ADD $256, R6
 	ADD $256, R3
 	SUBS $1, R8
 	BGT loop2
@@ -4351,6 +5123,8 @@ TEXT ·decodeMX4G32NEON(SB), NOSPLIT, $0-8
 	MOVD args_aux(R0), R5
 	MOVD args_srcAhead(R0), R6
 	MOVD args_dstAhead(R0), R7
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V4.S4]
 	MOVD args_rows(R0), R8
 loop1:
 	MOVD args_count(R0), R9
@@ -4361,64 +5135,205 @@ loop2:
 	PRFM 0(R2), PLDL1KEEP
 	MOVBU 16(R3), R2
 	ADD R2<<2, R5, R2
-	VLD1R (R2), [V4.S4]
-	VLD1R (R3), [V5.S4]
-	WORD $0x6EA044A6 // ushl v6.4s, v5.4s, v0.4s
-	WORD $0x6EA144A5 // ushl v5.4s, v5.4s, v1.4s
-	WORD $0x4E221CC6 // and v6.16b, v6.16b, v2.16b
-	WORD $0x4E221CA5 // and v5.16b, v5.16b, v2.16b
-	WORD $0x4E060066 // tbl v6.16b, {v3.16b}, v6.16b
-	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
-	WORD $0x4F27E4C6 // scvtf v6.4s, v6.4s, #25
-	WORD $0x4F27E4A5 // scvtf v5.4s, v5.4s, #25
-	WORD $0x6E24DCC6 // fmul v6.4s, v6.4s, v4.4s
-	WORD $0x6E24DCA5 // fmul v5.4s, v5.4s, v4.4s
-	FMOVQ F6, 0(R4)
-	FMOVQ F5, 16(R4)
-	ADD $4, R3, R2
 	VLD1R (R2), [V5.S4]
-	WORD $0x6EA044A6 // ushl v6.4s, v5.4s, v0.4s
-	WORD $0x6EA144A5 // ushl v5.4s, v5.4s, v1.4s
+	VLD1R (R3), [V6.S4]
+	WORD $0x6EA044C7 // ushl v7.4s, v6.4s, v0.4s
+	WORD $0x6EA144C6 // ushl v6.4s, v6.4s, v1.4s
+	WORD $0x4E221CE7 // and v7.16b, v7.16b, v2.16b
 	WORD $0x4E221CC6 // and v6.16b, v6.16b, v2.16b
-	WORD $0x4E221CA5 // and v5.16b, v5.16b, v2.16b
+	WORD $0x4E070067 // tbl v7.16b, {v3.16b}, v7.16b
 	WORD $0x4E060066 // tbl v6.16b, {v3.16b}, v6.16b
-	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
 	WORD $0x4F27E4C6 // scvtf v6.4s, v6.4s, #25
-	WORD $0x4F27E4A5 // scvtf v5.4s, v5.4s, #25
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	WORD $0x6E25DCC6 // fmul v6.4s, v6.4s, v5.4s
+	WORD $0x6E24DCE7 // fmul v7.4s, v7.4s, v4.4s
 	WORD $0x6E24DCC6 // fmul v6.4s, v6.4s, v4.4s
-	WORD $0x6E24DCA5 // fmul v5.4s, v5.4s, v4.4s
-	FMOVQ F6, 32(R4)
-	FMOVQ F5, 48(R4)
+	FMOVQ F7, 0(R4)
+	FMOVQ F6, 16(R4)
+	ADD $4, R3, R2
+	VLD1R (R2), [V6.S4]
+	WORD $0x6EA044C7 // ushl v7.4s, v6.4s, v0.4s
+	WORD $0x6EA144C6 // ushl v6.4s, v6.4s, v1.4s
+	WORD $0x4E221CE7 // and v7.16b, v7.16b, v2.16b
+	WORD $0x4E221CC6 // and v6.16b, v6.16b, v2.16b
+	WORD $0x4E070067 // tbl v7.16b, {v3.16b}, v7.16b
+	WORD $0x4E060066 // tbl v6.16b, {v3.16b}, v6.16b
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
+	WORD $0x4F27E4C6 // scvtf v6.4s, v6.4s, #25
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	WORD $0x6E25DCC6 // fmul v6.4s, v6.4s, v5.4s
+	WORD $0x6E24DCE7 // fmul v7.4s, v7.4s, v4.4s
+	WORD $0x6E24DCC6 // fmul v6.4s, v6.4s, v4.4s
+	FMOVQ F7, 32(R4)
+	FMOVQ F6, 48(R4)
 	ADD R7, R4, R2
 	PRFM 64(R2), PLDL1KEEP
 	ADD $8, R3, R2
-	VLD1R (R2), [V5.S4]
-	WORD $0x6EA044A6 // ushl v6.4s, v5.4s, v0.4s
-	WORD $0x6EA144A5 // ushl v5.4s, v5.4s, v1.4s
+	VLD1R (R2), [V6.S4]
+	WORD $0x6EA044C7 // ushl v7.4s, v6.4s, v0.4s
+	WORD $0x6EA144C6 // ushl v6.4s, v6.4s, v1.4s
+	WORD $0x4E221CE7 // and v7.16b, v7.16b, v2.16b
 	WORD $0x4E221CC6 // and v6.16b, v6.16b, v2.16b
-	WORD $0x4E221CA5 // and v5.16b, v5.16b, v2.16b
+	WORD $0x4E070067 // tbl v7.16b, {v3.16b}, v7.16b
 	WORD $0x4E060066 // tbl v6.16b, {v3.16b}, v6.16b
-	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
 	WORD $0x4F27E4C6 // scvtf v6.4s, v6.4s, #25
-	WORD $0x4F27E4A5 // scvtf v5.4s, v5.4s, #25
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	WORD $0x6E25DCC6 // fmul v6.4s, v6.4s, v5.4s
+	WORD $0x6E24DCE7 // fmul v7.4s, v7.4s, v4.4s
 	WORD $0x6E24DCC6 // fmul v6.4s, v6.4s, v4.4s
-	WORD $0x6E24DCA5 // fmul v5.4s, v5.4s, v4.4s
-	FMOVQ F6, 64(R4)
-	FMOVQ F5, 80(R4)
+	FMOVQ F7, 64(R4)
+	FMOVQ F6, 80(R4)
 	ADD $12, R3, R2
-	VLD1R (R2), [V5.S4]
-	WORD $0x6EA044A6 // ushl v6.4s, v5.4s, v0.4s
-	WORD $0x6EA144A5 // ushl v5.4s, v5.4s, v1.4s
+	VLD1R (R2), [V6.S4]
+	WORD $0x6EA044C7 // ushl v7.4s, v6.4s, v0.4s
+	WORD $0x6EA144C6 // ushl v6.4s, v6.4s, v1.4s
+	WORD $0x4E221CE7 // and v7.16b, v7.16b, v2.16b
 	WORD $0x4E221CC6 // and v6.16b, v6.16b, v2.16b
-	WORD $0x4E221CA5 // and v5.16b, v5.16b, v2.16b
+	WORD $0x4E070067 // tbl v7.16b, {v3.16b}, v7.16b
 	WORD $0x4E060066 // tbl v6.16b, {v3.16b}, v6.16b
-	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
 	WORD $0x4F27E4C6 // scvtf v6.4s, v6.4s, #25
-	WORD $0x4F27E4A5 // scvtf v5.4s, v5.4s, #25
-	WORD $0x6E24DCC6 // fmul v6.4s, v6.4s, v4.4s
-	WORD $0x6E24DCA4 // fmul v4.4s, v5.4s, v4.4s
-	FMOVQ F6, 96(R4)
-	FMOVQ F4, 112(R4)
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	WORD $0x6E25DCC5 // fmul v5.4s, v6.4s, v5.4s
+	WORD $0x6E24DCE7 // fmul v7.4s, v7.4s, v4.4s
+	WORD $0x6E24DCA5 // fmul v5.4s, v5.4s, v4.4s
+	FMOVQ F7, 96(R4)
+	FMOVQ F5, 112(R4)
+	ADD $17, R3
+	ADD $128, R4
+	SUBS $1, R9
+	BGT loop2
+	MOVD args_gap(R0), R2
+	ADD R2, R4
+	SUBS $1, R8
+	BGT loop1
+	RET
+
+TEXT ·decodeMX4G32AddedNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 0(R1), F0
+	FMOVQ 416(R1), F1
+	FMOVQ 432(R1), F2
+	FMOVQ 448(R1), F3
+	FMOVQ 464(R1), F4
+	MOVD args_src(R0), R3
+	MOVD args_dst(R0), R4
+	MOVD args_aux(R0), R5
+	MOVD args_srcAhead(R0), R6
+	MOVD args_dstAhead(R0), R7
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V5.S4]
+	MOVD args_rows(R0), R8
+loop1:
+	MOVD args_count(R0), R9
+loop2:
+	ADD R6, R3, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R7, R4, R2
+	PRFM 0(R2), PLDL1KEEP
+	MOVBU 16(R3), R2
+	ADD R2<<2, R5, R2
+	VLD1R (R2), [V6.S4]
+	VLD1R (R3), [V7.S4]
+	WORD $0x6EA144E8 // ushl v8.4s, v7.4s, v1.4s
+	WORD $0x6EA244E7 // ushl v7.4s, v7.4s, v2.4s
+	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
+	WORD $0x4E231CE7 // and v7.16b, v7.16b, v3.16b
+	WORD $0x4E080088 // tbl v8.16b, {v4.16b}, v8.16b
+	WORD $0x4E070087 // tbl v7.16b, {v4.16b}, v7.16b
+	WORD $0x4F27E508 // scvtf v8.4s, v8.4s, #25
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
+	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
+	WORD $0x6E26DCE7 // fmul v7.4s, v7.4s, v6.4s
+	WORD $0x6E25DD08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	FMOVQ 0(R4), F9
+	FMOVQ 16(R4), F10
+	WORD $0x4E29D508 // fadd v8.4s, v8.4s, v9.4s
+	WORD $0x4E2AD4E7 // fadd v7.4s, v7.4s, v10.4s
+	WORD $0x4E28E509 // fcmeq v9.4s, v8.4s, v8.4s
+	WORD $0x4E27E4EA // fcmeq v10.4s, v7.4s, v7.4s
+	WORD $0x6E601D09 // bsl v9.16b, v8.16b, v0.16b
+	WORD $0x6E601CEA // bsl v10.16b, v7.16b, v0.16b
+	FMOVQ F9, 0(R4)
+	FMOVQ F10, 16(R4)
+	ADD $4, R3, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA144E8 // ushl v8.4s, v7.4s, v1.4s
+	WORD $0x6EA244E7 // ushl v7.4s, v7.4s, v2.4s
+	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
+	WORD $0x4E231CE7 // and v7.16b, v7.16b, v3.16b
+	WORD $0x4E080088 // tbl v8.16b, {v4.16b}, v8.16b
+	WORD $0x4E070087 // tbl v7.16b, {v4.16b}, v7.16b
+	WORD $0x4F27E508 // scvtf v8.4s, v8.4s, #25
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
+	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
+	WORD $0x6E26DCE7 // fmul v7.4s, v7.4s, v6.4s
+	WORD $0x6E25DD08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	FMOVQ 32(R4), F9
+	FMOVQ 48(R4), F10
+	WORD $0x4E29D508 // fadd v8.4s, v8.4s, v9.4s
+	WORD $0x4E2AD4E7 // fadd v7.4s, v7.4s, v10.4s
+	WORD $0x4E28E509 // fcmeq v9.4s, v8.4s, v8.4s
+	WORD $0x4E27E4EA // fcmeq v10.4s, v7.4s, v7.4s
+	WORD $0x6E601D09 // bsl v9.16b, v8.16b, v0.16b
+	WORD $0x6E601CEA // bsl v10.16b, v7.16b, v0.16b
+	FMOVQ F9, 32(R4)
+	FMOVQ F10, 48(R4)
+	ADD R7, R4, R2
+	PRFM 64(R2), PLDL1KEEP
+	ADD $8, R3, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA144E8 // ushl v8.4s, v7.4s, v1.4s
+	WORD $0x6EA244E7 // ushl v7.4s, v7.4s, v2.4s
+	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
+	WORD $0x4E231CE7 // and v7.16b, v7.16b, v3.16b
+	WORD $0x4E080088 // tbl v8.16b, {v4.16b}, v8.16b
+	WORD $0x4E070087 // tbl v7.16b, {v4.16b}, v7.16b
+	WORD $0x4F27E508 // scvtf v8.4s, v8.4s, #25
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
+	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
+	WORD $0x6E26DCE7 // fmul v7.4s, v7.4s, v6.4s
+	WORD $0x6E25DD08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6E25DCE7 // fmul v7.4s, v7.4s, v5.4s
+	FMOVQ 64(R4), F9
+	FMOVQ 80(R4), F10
+	WORD $0x4E29D508 // fadd v8.4s, v8.4s, v9.4s
+	WORD $0x4E2AD4E7 // fadd v7.4s, v7.4s, v10.4s
+	WORD $0x4E28E509 // fcmeq v9.4s, v8.4s, v8.4s
+	WORD $0x4E27E4EA // fcmeq v10.4s, v7.4s, v7.4s
+	WORD $0x6E601D09 // bsl v9.16b, v8.16b, v0.16b
+	WORD $0x6E601CEA // bsl v10.16b, v7.16b, v0.16b
+	FMOVQ F9, 64(R4)
+	FMOVQ F10, 80(R4)
+	ADD $12, R3, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA144E8 // ushl v8.4s, v7.4s, v1.4s
+	WORD $0x6EA244E7 // ushl v7.4s, v7.4s, v2.4s
+	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
+	WORD $0x4E231CE7 // and v7.16b, v7.16b, v3.16b
+	WORD $0x4E080088 // tbl v8.16b, {v4.16b}, v8.16b
+	WORD $0x4E070087 // tbl v7.16b, {v4.16b}, v7.16b
+	WORD $0x4F27E508 // scvtf v8.4s, v8.4s, #25
+	WORD $0x4F27E4E7 // scvtf v7.4s, v7.4s, #25
+	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
+	WORD $0x6E26DCE6 // fmul v6.4s, v7.4s, v6.4s
+	WORD $0x6E25DD08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6E25DCC6 // fmul v6.4s, v6.4s, v5.4s
+	FMOVQ 96(R4), F7
+	FMOVQ 112(R4), F9
+	WORD $0x4E27D507 // fadd v7.4s, v8.4s, v7.4s
+	WORD $0x4E29D4C6 // fadd v6.4s, v6.4s, v9.4s
+	WORD $0x4E27E4E8 // fcmeq v8.4s, v7.4s, v7.4s
+	WORD $0x4E26E4C9 // fcmeq v9.4s, v6.4s, v6.4s
+	WORD $0x6E601CE8 // bsl v8.16b, v7.16b, v0.16b
+	WORD $0x6E601CC9 // bsl v9.16b, v6.16b, v0.16b
+	FMOVQ F8, 96(R4)
+	FMOVQ F9, 112(R4)
 	ADD $17, R3
 	ADD $128, R4
 	SUBS $1, R9
@@ -4432,8 +5347,8 @@ loop2:
 TEXT ·peaksNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 0(R1), F0
-	FMOVQ 32(R1), F1
+	FMOVQ 48(R1), F0
+	FMOVQ 80(R1), F1
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_rows(R0), R5
@@ -4471,9 +5386,9 @@ loop3:
 TEXT ·scalesNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 32(R1), F0
-	FMOVQ 48(R1), F1
-	FMOVQ 16(R1), F2
+	FMOVQ 0(R1), F0
+	FMOVQ 80(R1), F1
+	FMOVQ 64(R1), F2
 	FMOVQ 384(R1), F3
 	FMOVQ 544(R1), F4
 	MOVD args_src(R0), R3
@@ -4548,9 +5463,9 @@ loop1:
 	WORD $0x4EA234EB // cmgt v11.4s, v7.4s, v2.4s
 	WORD $0x4EA2352C // cmgt v12.4s, v9.4s, v2.4s
 	VMOV V11.B16, V13.B16
-	WORD $0x6E601CED // bsl v13.16b, v7.16b, v0.16b
+	WORD $0x6E611CED // bsl v13.16b, v7.16b, v1.16b
 	VMOV V12.B16, V7.B16
-	WORD $0x6E601D27 // bsl v7.16b, v9.16b, v0.16b
+	WORD $0x6E611D27 // bsl v7.16b, v9.16b, v1.16b
 	WORD $0x4EA71DA7 // orr v7.16b, v13.16b, v7.16b
 	WORD $0x6EA7A4E7 // umaxp v7.4s, v7.4s, v7.4s
 	FMOVD F7, R2
@@ -4558,8 +5473,8 @@ loop1:
 	MOVW $1, R2
 	MOVW R2, args_sawNaN(R0)
 usual2:
-	WORD $0x6E681C2B // bsl v11.16b, v1.16b, v8.16b
-	WORD $0x6E6A1C2C // bsl v12.16b, v1.16b, v10.16b
+	WORD $0x6E681C0B // bsl v11.16b, v0.16b, v8.16b
+	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
 	FMOVQ F11, 0(R4)
 	FMOVQ F12, 16(R4)
 	WORD $0x6E28FC68 // fdiv v8.4s, v3.4s, v8.4s
@@ -4576,7 +5491,7 @@ usual2:
 TEXT ·quantizeE4M3FNNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 0(R1), F0
+	FMOVQ 48(R1), F0
 	FMOVQ 560(R1), F1
 	FMOVQ 576(R1), F2
 	FMOVQ 592(R1), F3
@@ -4644,7 +5559,7 @@ loop3:
 TEXT ·dequantizeE4M3FNNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
+	FMOVQ 0(R1), F0
 	FMOVQ 576(R1), F1
 	FMOVQ 560(R1), F2
 	FMOVQ 624(R1), F3
@@ -4655,6 +5570,8 @@ TEXT ·dequantizeE4M3FNNEON(SB), NOSPLIT, $0-8
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
 	MOVD args_dstAhead(R0), R6
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V7.S4]
 	MOVD args_rows(R0), R7
 loop1:
 	MOVD args_count(R0), R8
@@ -4663,47 +5580,132 @@ loop2:
 	MOVD args_groupBytes(R0), R2
 	ADD R2, R3
 	ADD $-4, R3, R2
-	VLD1R (R2), [V7.S4]
+	VLD1R (R2), [V8.S4]
 	MOVD args_width(R0), R10
 loop3:
 	ADD R5, R9, R2
 	PRFM 0(R2), PLDL1KEEP
 	ADD R6, R4, R2
 	PRFM 0(R2), PLDL1KEEP
-	FMOVD 0(R9), F8
-	WORD $0x0F08A508 // sxtl v8.8h, v8.8b
-	WORD $0x0F10A509 // sxtl v9.4s, v8.4h
-	WORD $0x4F10A508 // sxtl2 v8.4s, v8.8h
-	WORD $0x4F34552A // shl v10.4s, v9.4s, #20
-	WORD $0x4F34550B // shl v11.4s, v8.4s, #20
-	WORD $0x4E231D4A // and v10.16b, v10.16b, v3.16b
+	FMOVD 0(R9), F9
+	WORD $0x0F08A529 // sxtl v9.8h, v9.8b
+	WORD $0x0F10A52A // sxtl v10.4s, v9.4h
+	WORD $0x4F10A529 // sxtl2 v9.4s, v9.8h
+	WORD $0x4F34554B // shl v11.4s, v10.4s, #20
+	WORD $0x4F34552C // shl v12.4s, v9.4s, #20
 	WORD $0x4E231D6B // and v11.16b, v11.16b, v3.16b
-	WORD $0x4EA1854C // add v12.4s, v10.4s, v1.4s
+	WORD $0x4E231D8C // and v12.16b, v12.16b, v3.16b
 	WORD $0x4EA1856D // add v13.4s, v11.4s, v1.4s
-	WORD $0x4EA1D58C // fsub v12.4s, v12.4s, v1.4s
+	WORD $0x4EA1858E // add v14.4s, v12.4s, v1.4s
 	WORD $0x4EA1D5AD // fsub v13.4s, v13.4s, v1.4s
-	WORD $0x4EA4854E // add v14.4s, v10.4s, v4.4s
+	WORD $0x4EA1D5CE // fsub v14.4s, v14.4s, v1.4s
 	WORD $0x4EA4856F // add v15.4s, v11.4s, v4.4s
-	WORD $0x4EAC6DCC // smin v12.4s, v14.4s, v12.4s
+	WORD $0x4EA48590 // add v16.4s, v12.4s, v4.4s
 	WORD $0x4EAD6DED // smin v13.4s, v15.4s, v13.4s
-	WORD $0x4EA5354A // cmgt v10.4s, v10.4s, v5.4s
+	WORD $0x4EAE6E0E // smin v14.4s, v16.4s, v14.4s
 	WORD $0x4EA5356B // cmgt v11.4s, v11.4s, v5.4s
-	WORD $0x4EA21D8E // orr v14.16b, v12.16b, v2.16b
+	WORD $0x4EA5358C // cmgt v12.4s, v12.4s, v5.4s
 	WORD $0x4EA21DAF // orr v15.16b, v13.16b, v2.16b
-	WORD $0x6E6C1DCA // bsl v10.16b, v14.16b, v12.16b
+	WORD $0x4EA21DD0 // orr v16.16b, v14.16b, v2.16b
 	WORD $0x6E6D1DEB // bsl v11.16b, v15.16b, v13.16b
+	WORD $0x6E6E1E0C // bsl v12.16b, v16.16b, v14.16b
+	WORD $0x4E261D4A // and v10.16b, v10.16b, v6.16b
 	WORD $0x4E261D29 // and v9.16b, v9.16b, v6.16b
-	WORD $0x4E261D08 // and v8.16b, v8.16b, v6.16b
-	WORD $0x4EA91D49 // orr v9.16b, v10.16b, v9.16b
-	WORD $0x4EA81D68 // orr v8.16b, v11.16b, v8.16b
+	WORD $0x4EAA1D6A // orr v10.16b, v11.16b, v10.16b
+	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
+	WORD $0x6E28DD4A // fmul v10.4s, v10.4s, v8.4s
+	WORD $0x6E28DD29 // fmul v9.4s, v9.4s, v8.4s
+	WORD $0x6E27DD4A // fmul v10.4s, v10.4s, v7.4s
 	WORD $0x6E27DD29 // fmul v9.4s, v9.4s, v7.4s
-	WORD $0x6E27DD08 // fmul v8.4s, v8.4s, v7.4s
-	WORD $0x4E29E52A // fcmeq v10.4s, v9.4s, v9.4s
-	WORD $0x4E28E50B // fcmeq v11.4s, v8.4s, v8.4s
-	WORD $0x6E601D2A // bsl v10.16b, v9.16b, v0.16b
-	WORD $0x6E601D0B // bsl v11.16b, v8.16b, v0.16b
-	FMOVQ F10, 0(R4)
-	FMOVQ F11, 16(R4)
+	WORD $0x4E2AE54B // fcmeq v11.4s, v10.4s, v10.4s
+	WORD $0x4E29E52C // fcmeq v12.4s, v9.4s, v9.4s
+	WORD $0x6E601D4B // bsl v11.16b, v10.16b, v0.16b
+	WORD $0x6E601D2C // bsl v12.16b, v9.16b, v0.16b
+	FMOVQ F11, 0(R4)
+	FMOVQ F12, 16(R4)
+	ADD $8, R9
+	ADD $32, R4
+	SUBS $8, R10
+	BGT loop3
+	SUBS $1, R8
+	BGT loop2
+	MOVD args_gap(R0), R2
+	ADD R2, R4
+	SUBS $1, R7
+	BGT loop1
+	RET
+
+TEXT ·dequantizeE4M3FNAddedNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 0(R1), F0
+	FMOVQ 576(R1), F1
+	FMOVQ 560(R1), F2
+	FMOVQ 624(R1), F3
+	FMOVQ 640(R1), F4
+	FMOVQ 656(R1), F5
+	FMOVQ 672(R1), F6
+	MOVD args_src(R0), R3
+	MOVD args_dst(R0), R4
+	MOVD args_srcAhead(R0), R5
+	MOVD args_dstAhead(R0), R6
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V7.S4]
+	MOVD args_rows(R0), R7
+loop1:
+	MOVD args_count(R0), R8
+loop2:
+	MOVD R3, R9
+	MOVD args_groupBytes(R0), R2
+	ADD R2, R3
+	ADD $-4, R3, R2
+	VLD1R (R2), [V8.S4]
+	MOVD args_width(R0), R10
+loop3:
+	ADD R5, R9, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R6, R4, R2
+	PRFM 0(R2), PLDL1KEEP
+	FMOVD 0(R9), F9
+	WORD $0x0F08A529 // sxtl v9.8h, v9.8b
+	WORD $0x0F10A52A // sxtl v10.4s, v9.4h
+	WORD $0x4F10A529 // sxtl2 v9.4s, v9.8h
+	WORD $0x4F34554B // shl v11.4s, v10.4s, #20
+	WORD $0x4F34552C // shl v12.4s, v9.4s, #20
+	WORD $0x4E231D6B // and v11.16b, v11.16b, v3.16b
+	WORD $0x4E231D8C // and v12.16b, v12.16b, v3.16b
+	WORD $0x4EA1856D // add v13.4s, v11.4s, v1.4s
+	WORD $0x4EA1858E // add v14.4s, v12.4s, v1.4s
+	WORD $0x4EA1D5AD // fsub v13.4s, v13.4s, v1.4s
+	WORD $0x4EA1D5CE // fsub v14.4s, v14.4s, v1.4s
+	WORD $0x4EA4856F // add v15.4s, v11.4s, v4.4s
+	WORD $0x4EA48590 // add v16.4s, v12.4s, v4.4s
+	WORD $0x4EAD6DED // smin v13.4s, v15.4s, v13.4s
+	WORD $0x4EAE6E0E // smin v14.4s, v16.4s, v14.4s
+	WORD $0x4EA5356B // cmgt v11.4s, v11.4s, v5.4s
+	WORD $0x4EA5358C // cmgt v12.4s, v12.4s, v5.4s
+	WORD $0x4EA21DAF // orr v15.16b, v13.16b, v2.16b
+	WORD $0x4EA21DD0 // orr v16.16b, v14.16b, v2.16b
+	WORD $0x6E6D1DEB // bsl v11.16b, v15.16b, v13.16b
+	WORD $0x6E6E1E0C // bsl v12.16b, v16.16b, v14.16b
+	WORD $0x4E261D4A // and v10.16b, v10.16b, v6.16b
+	WORD $0x4E261D29 // and v9.16b, v9.16b, v6.16b
+	WORD $0x4EAA1D6A // orr v10.16b, v11.16b, v10.16b
+	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
+	WORD $0x6E28DD4A // fmul v10.4s, v10.4s, v8.4s
+	WORD $0x6E28DD29 // fmul v9.4s, v9.4s, v8.4s
+	WORD $0x6E27DD4A // fmul v10.4s, v10.4s, v7.4s
+	WORD $0x6E27DD29 // fmul v9.4s, v9.4s, v7.4s
+	FMOVQ 0(R4), F11
+	FMOVQ 16(R4), F12
+	WORD $0x4E2BD54A // fadd v10.4s, v10.4s, v11.4s
+	WORD $0x4E2CD529 // fadd v9.4s, v9.4s, v12.4s
+	WORD $0x4E2AE54B // fcmeq v11.4s, v10.4s, v10.4s
+	WORD $0x4E29E52C // fcmeq v12.4s, v9.4s, v9.4s
+	WORD $0x6E601D4B // bsl v11.16b, v10.16b, v0.16b
+	WORD $0x6E601D2C // bsl v12.16b, v9.16b, v0.16b
+	FMOVQ F11, 0(R4)
+	FMOVQ F12, 16(R4)
 	ADD $8, R9
 	ADD $32, R4
 	SUBS $8, R10
@@ -4719,7 +5721,7 @@ loop3:
 TEXT ·quantizeE5M2NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 0(R1), F0
+	FMOVQ 48(R1), F0
 	FMOVQ 560(R1), F1
 	FMOVQ 608(R1), F2
 	FMOVQ 688(R1), F3
@@ -4787,7 +5789,7 @@ loop3:
 TEXT ·dequantizeE5M2NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
+	FMOVQ 0(R1), F0
 	FMOVQ 688(R1), F1
 	FMOVQ 560(R1), F2
 	FMOVQ 672(R1), F3
@@ -4798,6 +5800,8 @@ TEXT ·dequantizeE5M2NEON(SB), NOSPLIT, $0-8
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
 	MOVD args_dstAhead(R0), R6
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V7.S4]
 	MOVD args_rows(R0), R7
 loop1:
 	MOVD args_count(R0), R8
@@ -4806,47 +5810,132 @@ loop2:
 	MOVD args_groupBytes(R0), R2
 	ADD R2, R3
 	ADD $-4, R3, R2
-	VLD1R (R2), [V7.S4]
+	VLD1R (R2), [V8.S4]
 	MOVD args_width(R0), R10
 loop3:
 	ADD R5, R9, R2
 	PRFM 0(R2), PLDL1KEEP
 	ADD R6, R4, R2
 	PRFM 0(R2), PLDL1KEEP
-	FMOVD 0(R9), F8
-	WORD $0x0F08A508 // sxtl v8.8h, v8.8b
-	WORD $0x0F10A509 // sxtl v9.4s, v8.4h
-	WORD $0x4F10A508 // sxtl2 v8.4s, v8.8h
-	WORD $0x4F35552A // shl v10.4s, v9.4s, #21
-	WORD $0x4F35550B // shl v11.4s, v8.4s, #21
-	WORD $0x4E241D4A // and v10.16b, v10.16b, v4.16b
+	FMOVD 0(R9), F9
+	WORD $0x0F08A529 // sxtl v9.8h, v9.8b
+	WORD $0x0F10A52A // sxtl v10.4s, v9.4h
+	WORD $0x4F10A529 // sxtl2 v9.4s, v9.8h
+	WORD $0x4F35554B // shl v11.4s, v10.4s, #21
+	WORD $0x4F35552C // shl v12.4s, v9.4s, #21
 	WORD $0x4E241D6B // and v11.16b, v11.16b, v4.16b
-	WORD $0x4EA1854C // add v12.4s, v10.4s, v1.4s
+	WORD $0x4E241D8C // and v12.16b, v12.16b, v4.16b
 	WORD $0x4EA1856D // add v13.4s, v11.4s, v1.4s
-	WORD $0x4EA1D58C // fsub v12.4s, v12.4s, v1.4s
+	WORD $0x4EA1858E // add v14.4s, v12.4s, v1.4s
 	WORD $0x4EA1D5AD // fsub v13.4s, v13.4s, v1.4s
-	WORD $0x4EA5854E // add v14.4s, v10.4s, v5.4s
+	WORD $0x4EA1D5CE // fsub v14.4s, v14.4s, v1.4s
 	WORD $0x4EA5856F // add v15.4s, v11.4s, v5.4s
-	WORD $0x4EAC6DCC // smin v12.4s, v14.4s, v12.4s
+	WORD $0x4EA58590 // add v16.4s, v12.4s, v5.4s
 	WORD $0x4EAD6DED // smin v13.4s, v15.4s, v13.4s
-	WORD $0x4EA6354A // cmgt v10.4s, v10.4s, v6.4s
+	WORD $0x4EAE6E0E // smin v14.4s, v16.4s, v14.4s
 	WORD $0x4EA6356B // cmgt v11.4s, v11.4s, v6.4s
-	WORD $0x4EA21D8E // orr v14.16b, v12.16b, v2.16b
+	WORD $0x4EA6358C // cmgt v12.4s, v12.4s, v6.4s
 	WORD $0x4EA21DAF // orr v15.16b, v13.16b, v2.16b
-	WORD $0x6E6C1DCA // bsl v10.16b, v14.16b, v12.16b
+	WORD $0x4EA21DD0 // orr v16.16b, v14.16b, v2.16b
 	WORD $0x6E6D1DEB // bsl v11.16b, v15.16b, v13.16b
+	WORD $0x6E6E1E0C // bsl v12.16b, v16.16b, v14.16b
+	WORD $0x4E231D4A // and v10.16b, v10.16b, v3.16b
 	WORD $0x4E231D29 // and v9.16b, v9.16b, v3.16b
-	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
-	WORD $0x4EA91D49 // orr v9.16b, v10.16b, v9.16b
-	WORD $0x4EA81D68 // orr v8.16b, v11.16b, v8.16b
+	WORD $0x4EAA1D6A // orr v10.16b, v11.16b, v10.16b
+	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
+	WORD $0x6E28DD4A // fmul v10.4s, v10.4s, v8.4s
+	WORD $0x6E28DD29 // fmul v9.4s, v9.4s, v8.4s
+	WORD $0x6E27DD4A // fmul v10.4s, v10.4s, v7.4s
 	WORD $0x6E27DD29 // fmul v9.4s, v9.4s, v7.4s
-	WORD $0x6E27DD08 // fmul v8.4s, v8.4s, v7.4s
-	WORD $0x4E29E52A // fcmeq v10.4s, v9.4s, v9.4s
-	WORD $0x4E28E50B // fcmeq v11.4s, v8.4s, v8.4s
-	WORD $0x6E601D2A // bsl v10.16b, v9.16b, v0.16b
-	WORD $0x6E601D0B // bsl v11.16b, v8.16b, v0.16b
-	FMOVQ F10, 0(R4)
-	FMOVQ F11, 16(R4)
+	WORD $0x4E2AE54B // fcmeq v11.4s, v10.4s, v10.4s
+	WORD $0x4E29E52C // fcmeq v12.4s, v9.4s, v9.4s
+	WORD $0x6E601D4B // bsl v11.16b, v10.16b, v0.16b
+	WORD $0x6E601D2C // bsl v12.16b, v9.16b, v0.16b
+	FMOVQ F11, 0(R4)
+	FMOVQ F12, 16(R4)
+	ADD $8, R9
+	ADD $32, R4
+	SUBS $8, R10
+	BGT loop3
+	SUBS $1, R8
+	BGT loop2
+	MOVD args_gap(R0), R2
+	ADD R2, R4
+	SUBS $1, R7
+	BGT loop1
+	RET
+
+TEXT ·dequantizeE5M2AddedNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 0(R1), F0
+	FMOVQ 688(R1), F1
+	FMOVQ 560(R1), F2
+	FMOVQ 672(R1), F3
+	FMOVQ 720(R1), F4
+	FMOVQ 736(R1), F5
+	FMOVQ 752(R1), F6
+	MOVD args_src(R0), R3
+	MOVD args_dst(R0), R4
+	MOVD args_srcAhead(R0), R5
+	MOVD args_dstAhead(R0), R6
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V7.S4]
+	MOVD args_rows(R0), R7
+loop1:
+	MOVD args_count(R0), R8
+loop2:
+	MOVD R3, R9
+	MOVD args_groupBytes(R0), R2
+	ADD R2, R3
+	ADD $-4, R3, R2
+	VLD1R (R2), [V8.S4]
+	MOVD args_width(R0), R10
+loop3:
+	ADD R5, R9, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R6, R4, R2
+	PRFM 0(R2), PLDL1KEEP
+	FMOVD 0(R9), F9
+	WORD $0x0F08A529 // sxtl v9.8h, v9.8b
+	WORD $0x0F10A52A // sxtl v10.4s, v9.4h
+	WORD $0x4F10A529 // sxtl2 v9.4s, v9.8h
+	WORD $0x4F35554B // shl v11.4s, v10.4s, #21
+	WORD $0x4F35552C // shl v12.4s, v9.4s, #21
+	WORD $0x4E241D6B // and v11.16b, v11.16b, v4.16b
+	WORD $0x4E241D8C // and v12.16b, v12.16b, v4.16b
+	WORD $0x4EA1856D // add v13.4s, v11.4s, v1.4s
+	WORD $0x4EA1858E // add v14.4s, v12.4s, v1.4s
+	WORD $0x4EA1D5AD // fsub v13.4s, v13.4s, v1.4s
+	WORD $0x4EA1D5CE // fsub v14.4s, v14.4s, v1.4s
+	WORD $0x4EA5856F // add v15.4s, v11.4s, v5.4s
+	WORD $0x4EA58590 // add v16.4s, v12.4s, v5.4s
+	WORD $0x4EAD6DED // smin v13.4s, v15.4s, v13.4s
+	WORD $0x4EAE6E0E // smin v14.4s, v16.4s, v14.4s
+	WORD $0x4EA6356B // cmgt v11.4s, v11.4s, v6.4s
+	WORD $0x4EA6358C // cmgt v12.4s, v12.4s, v6.4s
+	WORD $0x4EA21DAF // orr v15.16b, v13.16b, v2.16b
+	WORD $0x4EA21DD0 // orr v16.16b, v14.16b, v2.16b
+	WORD $0x6E6D1DEB // bsl v11.16b, v15.16b, v13.16b
+	WORD $0x6E6E1E0C // bsl v12.16b, v16.16b, v14.16b
+	WORD $0x4E231D4A // and v10.16b, v10.16b, v3.16b
+	WORD $0x4E231D29 // and v9.16b, v9.16b, v3.16b
+	WORD $0x4EAA1D6A // orr v10.16b, v11.16b, v10.16b
+	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
+	WORD $0x6E28DD4A // fmul v10.4s, v10.4s, v8.4s
+	WORD $0x6E28DD29 // fmul v9.4s, v9.4s, v8.4s
+	WORD $0x6E27DD4A // fmul v10.4s, v10.4s, v7.4s
+	WORD $0x6E27DD29 // fmul v9.4s, v9.4s, v7.4s
+	FMOVQ 0(R4), F11
+	FMOVQ 16(R4), F12
+	WORD $0x4E2BD54A // fadd v10.4s, v10.4s, v11.4s
+	WORD $0x4E2CD529 // fadd v9.4s, v9.4s, v12.4s
+	WORD $0x4E2AE54B // fcmeq v11.4s, v10.4s, v10.4s
+	WORD $0x4E29E52C // fcmeq v12.4s, v9.4s, v9.4s
+	WORD $0x6E601D4B // bsl v11.16b, v10.16b, v0.16b
+	WORD $0x6E601D2C // bsl v12.16b, v9.16b, v0.16b
+	FMOVQ F11, 0(R4)
+	FMOVQ F12, 16(R4)
 	ADD $8, R9
 	ADD $32, R4
 	SUBS $8, R10
@@ -4862,8 +5951,8 @@ loop3:
 TEXT ·quantizeE4M3FNUZNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 32(R1), F0
-	FMOVQ 0(R1), F1
+	FMOVQ 80(R1), F0
+	FMOVQ 48(R1), F1
 	FMOVQ 560(R1), F2
 	FMOVQ 608(R1), F3
 	FMOVQ 640(R1), F4
@@ -4936,7 +6025,7 @@ loop3:
 TEXT ·dequantizeE4M3FNUZNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
+	FMOVQ 0(R1), F0
 	FMOVQ 640(R1), F1
 	FMOVQ 624(R1), F2
 	FMOVQ 672(R1), F3
@@ -4946,6 +6035,8 @@ TEXT ·dequantizeE4M3FNUZNEON(SB), NOSPLIT, $0-8
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
 	MOVD args_dstAhead(R0), R6
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V6.S4]
 	MOVD args_rows(R0), R7
 loop1:
 	MOVD args_count(R0), R8
@@ -4954,45 +6045,127 @@ loop2:
 	MOVD args_groupBytes(R0), R2
 	ADD R2, R3
 	ADD $-4, R3, R2
-	VLD1R (R2), [V6.S4]
+	VLD1R (R2), [V7.S4]
 	MOVD args_width(R0), R10
 loop3:
 	ADD R5, R9, R2
 	PRFM 0(R2), PLDL1KEEP
 	ADD R6, R4, R2
 	PRFM 0(R2), PLDL1KEEP
-	FMOVD 0(R9), F7
-	WORD $0x0F08A4E7 // sxtl v7.8h, v7.8b
-	WORD $0x0F10A4E8 // sxtl v8.4s, v7.4h
-	WORD $0x4F10A4E7 // sxtl2 v7.4s, v7.8h
-	WORD $0x4F345509 // shl v9.4s, v8.4s, #20
-	WORD $0x4F3454EA // shl v10.4s, v7.4s, #20
-	WORD $0x4E221D29 // and v9.16b, v9.16b, v2.16b
+	FMOVD 0(R9), F8
+	WORD $0x0F08A508 // sxtl v8.8h, v8.8b
+	WORD $0x0F10A509 // sxtl v9.4s, v8.4h
+	WORD $0x4F10A508 // sxtl2 v8.4s, v8.8h
+	WORD $0x4F34552A // shl v10.4s, v9.4s, #20
+	WORD $0x4F34550B // shl v11.4s, v8.4s, #20
 	WORD $0x4E221D4A // and v10.16b, v10.16b, v2.16b
-	WORD $0x4EA1852B // add v11.4s, v9.4s, v1.4s
+	WORD $0x4E221D6B // and v11.16b, v11.16b, v2.16b
 	WORD $0x4EA1854C // add v12.4s, v10.4s, v1.4s
-	WORD $0x4EA1D56B // fsub v11.4s, v11.4s, v1.4s
+	WORD $0x4EA1856D // add v13.4s, v11.4s, v1.4s
 	WORD $0x4EA1D58C // fsub v12.4s, v12.4s, v1.4s
-	WORD $0x4EA48529 // add v9.4s, v9.4s, v4.4s
+	WORD $0x4EA1D5AD // fsub v13.4s, v13.4s, v1.4s
 	WORD $0x4EA4854A // add v10.4s, v10.4s, v4.4s
-	WORD $0x4EAB6D29 // smin v9.4s, v9.4s, v11.4s
+	WORD $0x4EA4856B // add v11.4s, v11.4s, v4.4s
 	WORD $0x4EAC6D4A // smin v10.4s, v10.4s, v12.4s
-	WORD $0x6EA58D0B // cmeq v11.4s, v8.4s, v5.4s
-	WORD $0x6EA58CEC // cmeq v12.4s, v7.4s, v5.4s
-	WORD $0x6E691C0B // bsl v11.16b, v0.16b, v9.16b
+	WORD $0x4EAD6D6B // smin v11.4s, v11.4s, v13.4s
+	WORD $0x6EA58D2C // cmeq v12.4s, v9.4s, v5.4s
+	WORD $0x6EA58D0D // cmeq v13.4s, v8.4s, v5.4s
 	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
+	WORD $0x6E6B1C0D // bsl v13.16b, v0.16b, v11.16b
+	WORD $0x4E231D29 // and v9.16b, v9.16b, v3.16b
 	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
-	WORD $0x4E231CE7 // and v7.16b, v7.16b, v3.16b
-	WORD $0x4EA81D68 // orr v8.16b, v11.16b, v8.16b
-	WORD $0x4EA71D87 // orr v7.16b, v12.16b, v7.16b
+	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
+	WORD $0x4EA81DA8 // orr v8.16b, v13.16b, v8.16b
+	WORD $0x6E27DD29 // fmul v9.4s, v9.4s, v7.4s
+	WORD $0x6E27DD08 // fmul v8.4s, v8.4s, v7.4s
+	WORD $0x6E26DD29 // fmul v9.4s, v9.4s, v6.4s
 	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
-	WORD $0x6E26DCE7 // fmul v7.4s, v7.4s, v6.4s
-	WORD $0x4E28E509 // fcmeq v9.4s, v8.4s, v8.4s
-	WORD $0x4E27E4EA // fcmeq v10.4s, v7.4s, v7.4s
-	WORD $0x6E601D09 // bsl v9.16b, v8.16b, v0.16b
-	WORD $0x6E601CEA // bsl v10.16b, v7.16b, v0.16b
-	FMOVQ F9, 0(R4)
-	FMOVQ F10, 16(R4)
+	WORD $0x4E29E52A // fcmeq v10.4s, v9.4s, v9.4s
+	WORD $0x4E28E50B // fcmeq v11.4s, v8.4s, v8.4s
+	WORD $0x6E601D2A // bsl v10.16b, v9.16b, v0.16b
+	WORD $0x6E601D0B // bsl v11.16b, v8.16b, v0.16b
+	FMOVQ F10, 0(R4)
+	FMOVQ F11, 16(R4)
+	ADD $8, R9
+	ADD $32, R4
+	SUBS $8, R10
+	BGT loop3
+	SUBS $1, R8
+	BGT loop2
+	MOVD args_gap(R0), R2
+	ADD R2, R4
+	SUBS $1, R7
+	BGT loop1
+	RET
+
+TEXT ·dequantizeE4M3FNUZAddedNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 0(R1), F0
+	FMOVQ 640(R1), F1
+	FMOVQ 624(R1), F2
+	FMOVQ 672(R1), F3
+	FMOVQ 800(R1), F4
+	FMOVQ 816(R1), F5
+	MOVD args_src(R0), R3
+	MOVD args_dst(R0), R4
+	MOVD args_srcAhead(R0), R5
+	MOVD args_dstAhead(R0), R6
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V6.S4]
+	MOVD args_rows(R0), R7
+loop1:
+	MOVD args_count(R0), R8
+loop2:
+	MOVD R3, R9
+	MOVD args_groupBytes(R0), R2
+	ADD R2, R3
+	ADD $-4, R3, R2
+	VLD1R (R2), [V7.S4]
+	MOVD args_width(R0), R10
+loop3:
+	ADD R5, R9, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R6, R4, R2
+	PRFM 0(R2), PLDL1KEEP
+	FMOVD 0(R9), F8
+	WORD $0x0F08A508 // sxtl v8.8h, v8.8b
+	WORD $0x0F10A509 // sxtl v9.4s, v8.4h
+	WORD $0x4F10A508 // sxtl2 v8.4s, v8.8h
+	WORD $0x4F34552A // shl v10.4s, v9.4s, #20
+	WORD $0x4F34550B // shl v11.4s, v8.4s, #20
+	WORD $0x4E221D4A // and v10.16b, v10.16b, v2.16b
+	WORD $0x4E221D6B // and v11.16b, v11.16b, v2.16b
+	WORD $0x4EA1854C // add v12.4s, v10.4s, v1.4s
+	WORD $0x4EA1856D // add v13.4s, v11.4s, v1.4s
+	WORD $0x4EA1D58C // fsub v12.4s, v12.4s, v1.4s
+	WORD $0x4EA1D5AD // fsub v13.4s, v13.4s, v1.4s
+	WORD $0x4EA4854A // add v10.4s, v10.4s, v4.4s
+	WORD $0x4EA4856B // add v11.4s, v11.4s, v4.4s
+	WORD $0x4EAC6D4A // smin v10.4s, v10.4s, v12.4s
+	WORD $0x4EAD6D6B // smin v11.4s, v11.4s, v13.4s
+	WORD $0x6EA58D2C // cmeq v12.4s, v9.4s, v5.4s
+	WORD $0x6EA58D0D // cmeq v13.4s, v8.4s, v5.4s
+	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
+	WORD $0x6E6B1C0D // bsl v13.16b, v0.16b, v11.16b
+	WORD $0x4E231D29 // and v9.16b, v9.16b, v3.16b
+	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
+	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
+	WORD $0x4EA81DA8 // orr v8.16b, v13.16b, v8.16b
+	WORD $0x6E27DD29 // fmul v9.4s, v9.4s, v7.4s
+	WORD $0x6E27DD08 // fmul v8.4s, v8.4s, v7.4s
+	WORD $0x6E26DD29 // fmul v9.4s, v9.4s, v6.4s
+	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
+	FMOVQ 0(R4), F10
+	FMOVQ 16(R4), F11
+	WORD $0x4E2AD529 // fadd v9.4s, v9.4s, v10.4s
+	WORD $0x4E2BD508 // fadd v8.4s, v8.4s, v11.4s
+	WORD $0x4E29E52A // fcmeq v10.4s, v9.4s, v9.4s
+	WORD $0x4E28E50B // fcmeq v11.4s, v8.4s, v8.4s
+	WORD $0x6E601D2A // bsl v10.16b, v9.16b, v0.16b
+	WORD $0x6E601D0B // bsl v11.16b, v8.16b, v0.16b
+	FMOVQ F10, 0(R4)
+	FMOVQ F11, 16(R4)
 	ADD $8, R9
 	ADD $32, R4
 	SUBS $8, R10
@@ -5008,8 +6181,8 @@ loop3:
 TEXT ·quantizeE5M2FNUZNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 32(R1), F0
-	FMOVQ 0(R1), F1
+	FMOVQ 80(R1), F0
+	FMOVQ 48(R1), F1
 	FMOVQ 560(R1), F2
 	FMOVQ 608(R1), F3
 	FMOVQ 736(R1), F4
@@ -5082,7 +6255,7 @@ loop3:
 TEXT ·dequantizeE5M2FNUZNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
+	FMOVQ 0(R1), F0
 	FMOVQ 736(R1), F1
 	FMOVQ 672(R1), F2
 	FMOVQ 720(R1), F3
@@ -5092,6 +6265,8 @@ TEXT ·dequantizeE5M2FNUZNEON(SB), NOSPLIT, $0-8
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
 	MOVD args_dstAhead(R0), R6
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V6.S4]
 	MOVD args_rows(R0), R7
 loop1:
 	MOVD args_count(R0), R8
@@ -5100,45 +6275,127 @@ loop2:
 	MOVD args_groupBytes(R0), R2
 	ADD R2, R3
 	ADD $-4, R3, R2
-	VLD1R (R2), [V6.S4]
+	VLD1R (R2), [V7.S4]
 	MOVD args_width(R0), R10
 loop3:
 	ADD R5, R9, R2
 	PRFM 0(R2), PLDL1KEEP
 	ADD R6, R4, R2
 	PRFM 0(R2), PLDL1KEEP
-	FMOVD 0(R9), F7
-	WORD $0x0F08A4E7 // sxtl v7.8h, v7.8b
-	WORD $0x0F10A4E8 // sxtl v8.4s, v7.4h
-	WORD $0x4F10A4E7 // sxtl2 v7.4s, v7.8h
-	WORD $0x4F355509 // shl v9.4s, v8.4s, #21
-	WORD $0x4F3554EA // shl v10.4s, v7.4s, #21
-	WORD $0x4E231D29 // and v9.16b, v9.16b, v3.16b
+	FMOVD 0(R9), F8
+	WORD $0x0F08A508 // sxtl v8.8h, v8.8b
+	WORD $0x0F10A509 // sxtl v9.4s, v8.4h
+	WORD $0x4F10A508 // sxtl2 v8.4s, v8.8h
+	WORD $0x4F35552A // shl v10.4s, v9.4s, #21
+	WORD $0x4F35550B // shl v11.4s, v8.4s, #21
 	WORD $0x4E231D4A // and v10.16b, v10.16b, v3.16b
-	WORD $0x4EA1852B // add v11.4s, v9.4s, v1.4s
+	WORD $0x4E231D6B // and v11.16b, v11.16b, v3.16b
 	WORD $0x4EA1854C // add v12.4s, v10.4s, v1.4s
-	WORD $0x4EA1D56B // fsub v11.4s, v11.4s, v1.4s
+	WORD $0x4EA1856D // add v13.4s, v11.4s, v1.4s
 	WORD $0x4EA1D58C // fsub v12.4s, v12.4s, v1.4s
-	WORD $0x4EA58529 // add v9.4s, v9.4s, v5.4s
+	WORD $0x4EA1D5AD // fsub v13.4s, v13.4s, v1.4s
 	WORD $0x4EA5854A // add v10.4s, v10.4s, v5.4s
-	WORD $0x4EAB6D29 // smin v9.4s, v9.4s, v11.4s
+	WORD $0x4EA5856B // add v11.4s, v11.4s, v5.4s
 	WORD $0x4EAC6D4A // smin v10.4s, v10.4s, v12.4s
-	WORD $0x6EA48D0B // cmeq v11.4s, v8.4s, v4.4s
-	WORD $0x6EA48CEC // cmeq v12.4s, v7.4s, v4.4s
-	WORD $0x6E691C0B // bsl v11.16b, v0.16b, v9.16b
+	WORD $0x4EAD6D6B // smin v11.4s, v11.4s, v13.4s
+	WORD $0x6EA48D2C // cmeq v12.4s, v9.4s, v4.4s
+	WORD $0x6EA48D0D // cmeq v13.4s, v8.4s, v4.4s
 	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
+	WORD $0x6E6B1C0D // bsl v13.16b, v0.16b, v11.16b
+	WORD $0x4E221D29 // and v9.16b, v9.16b, v2.16b
 	WORD $0x4E221D08 // and v8.16b, v8.16b, v2.16b
-	WORD $0x4E221CE7 // and v7.16b, v7.16b, v2.16b
-	WORD $0x4EA81D68 // orr v8.16b, v11.16b, v8.16b
-	WORD $0x4EA71D87 // orr v7.16b, v12.16b, v7.16b
+	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
+	WORD $0x4EA81DA8 // orr v8.16b, v13.16b, v8.16b
+	WORD $0x6E27DD29 // fmul v9.4s, v9.4s, v7.4s
+	WORD $0x6E27DD08 // fmul v8.4s, v8.4s, v7.4s
+	WORD $0x6E26DD29 // fmul v9.4s, v9.4s, v6.4s
 	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
-	WORD $0x6E26DCE7 // fmul v7.4s, v7.4s, v6.4s
-	WORD $0x4E28E509 // fcmeq v9.4s, v8.4s, v8.4s
-	WORD $0x4E27E4EA // fcmeq v10.4s, v7.4s, v7.4s
-	WORD $0x6E601D09 // bsl v9.16b, v8.16b, v0.16b
-	WORD $0x6E601CEA // bsl v10.16b, v7.16b, v0.16b
-	FMOVQ F9, 0(R4)
-	FMOVQ F10, 16(R4)
+	WORD $0x4E29E52A // fcmeq v10.4s, v9.4s, v9.4s
+	WORD $0x4E28E50B // fcmeq v11.4s, v8.4s, v8.4s
+	WORD $0x6E601D2A // bsl v10.16b, v9.16b, v0.16b
+	WORD $0x6E601D0B // bsl v11.16b, v8.16b, v0.16b
+	FMOVQ F10, 0(R4)
+	FMOVQ F11, 16(R4)
+	ADD $8, R9
+	ADD $32, R4
+	SUBS $8, R10
+	BGT loop3
+	SUBS $1, R8
+	BGT loop2
+	MOVD args_gap(R0), R2
+	ADD R2, R4
+	SUBS $1, R7
+	BGT loop1
+	RET
+
+TEXT ·dequantizeE5M2FNUZAddedNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 0(R1), F0
+	FMOVQ 736(R1), F1
+	FMOVQ 672(R1), F2
+	FMOVQ 720(R1), F3
+	FMOVQ 816(R1), F4
+	FMOVQ 864(R1), F5
+	MOVD args_src(R0), R3
+	MOVD args_dst(R0), R4
+	MOVD args_srcAhead(R0), R5
+	MOVD args_dstAhead(R0), R6
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V6.S4]
+	MOVD args_rows(R0), R7
+loop1:
+	MOVD args_count(R0), R8
+loop2:
+	MOVD R3, R9
+	MOVD args_groupBytes(R0), R2
+	ADD R2, R3
+	ADD $-4, R3, R2
+	VLD1R (R2), [V7.S4]
+	MOVD args_width(R0), R10
+loop3:
+	ADD R5, R9, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R6, R4, R2
+	PRFM 0(R2), PLDL1KEEP
+	FMOVD 0(R9), F8
+	WORD $0x0F08A508 // sxtl v8.8h, v8.8b
+	WORD $0x0F10A509 // sxtl v9.4s, v8.4h
+	WORD $0x4F10A508 // sxtl2 v8.4s, v8.8h
+	WORD $0x4F35552A // shl v10.4s, v9.4s, #21
+	WORD $0x4F35550B // shl v11.4s, v8.4s, #21
+	WORD $0x4E231D4A // and v10.16b, v10.16b, v3.16b
+	WORD $0x4E231D6B // and v11.16b, v11.16b, v3.16b
+	WORD $0x4EA1854C // add v12.4s, v10.4s, v1.4s
+	WORD $0x4EA1856D // add v13.4s, v11.4s, v1.4s
+	WORD $0x4EA1D58C // fsub v12.4s, v12.4s, v1.4s
+	WORD $0x4EA1D5AD // fsub v13.4s, v13.4s, v1.4s
+	WORD $0x4EA5854A // add v10.4s, v10.4s, v5.4s
+	WORD $0x4EA5856B // add v11.4s, v11.4s, v5.4s
+	WORD $0x4EAC6D4A // smin v10.4s, v10.4s, v12.4s
+	WORD $0x4EAD6D6B // smin v11.4s, v11.4s, v13.4s
+	WORD $0x6EA48D2C // cmeq v12.4s, v9.4s, v4.4s
+	WORD $0x6EA48D0D // cmeq v13.4s, v8.4s, v4.4s
+	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
+	WORD $0x6E6B1C0D // bsl v13.16b, v0.16b, v11.16b
+	WORD $0x4E221D29 // and v9.16b, v9.16b, v2.16b
+	WORD $0x4E221D08 // and v8.16b, v8.16b, v2.16b
+	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
+	WORD $0x4EA81DA8 // orr v8.16b, v13.16b, v8.16b
+	WORD $0x6E27DD29 // fmul v9.4s, v9.4s, v7.4s
+	WORD $0x6E27DD08 // fmul v8.4s, v8.4s, v7.4s
+	WORD $0x6E26DD29 // fmul v9.4s, v9.4s, v6.4s
+	WORD $0x6E26DD08 // fmul v8.4s, v8.4s, v6.4s
+	FMOVQ 0(R4), F10
+	FMOVQ 16(R4), F11
+	WORD $0x4E2AD529 // fadd v9.4s, v9.4s, v10.4s
+	WORD $0x4E2BD508 // fadd v8.4s, v8.4s, v11.4s
+	WORD $0x4E29E52A // fcmeq v10.4s, v9.4s, v9.4s
+	WORD $0x4E28E50B // fcmeq v11.4s, v8.4s, v8.4s
+	WORD $0x6E601D2A // bsl v10.16b, v9.16b, v0.16b
+	WORD $0x6E601D0B // bsl v11.16b, v8.16b, v0.16b
+	FMOVQ F10, 0(R4)
+	FMOVQ F11, 16(R4)
 	ADD $8, R9
 	ADD $32, R4
 	SUBS $8, R10
@@ -5199,11 +6456,13 @@ loop3:
 TEXT ·dequantizeInt8NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
-	FMOVQ 48(R1), F0
+	FMOVQ 0(R1), F0
 	MOVD args_src(R0), R3
 	MOVD args_dst(R0), R4
 	MOVD args_srcAhead(R0), R5
 	MOVD args_dstAhead(R0), R6
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V1.S4]
 	MOVD args_rows(R0), R7
 loop1:
 	MOVD args_count(R0), R8
@@ -5212,27 +6471,29 @@ loop2:
 	MOVD args_groupBytes(R0), R2
 	ADD R2, R3
 	ADD $-4, R3, R2
-	VLD1R (R2), [V1.S4]
+	VLD1R (R2), [V2.S4]
 	MOVD args_width(R0), R10
 loop3:
 	ADD R5, R9, R2
 	PRFM 0(R2), PLDL1KEEP
 	ADD R6, R4, R2
 	PRFM 0(R2), PLDL1KEEP
-	FMOVD 0(R9), F2
-	WORD $0x0F08A442 // sxtl v2.8h, v2.8b
-	WORD $0x0F10A443 // sxtl v3.4s, v2.4h
-	WORD $0x4F10A442 // sxtl2 v2.4s, v2.8h
+	FMOVD 0(R9), F3
+	WORD $0x0F08A463 // sxtl v3.8h, v3.8b
+	WORD $0x0F10A464 // sxtl v4.4s, v3.4h
+	WORD $0x4F10A463 // sxtl2 v3.4s, v3.8h
+	WORD $0x4E21D884 // scvtf v4.4s, v4.4s
 	WORD $0x4E21D863 // scvtf v3.4s, v3.4s
-	WORD $0x4E21D842 // scvtf v2.4s, v2.4s
+	WORD $0x6E22DC84 // fmul v4.4s, v4.4s, v2.4s
+	WORD $0x6E22DC63 // fmul v3.4s, v3.4s, v2.4s
+	WORD $0x6E21DC84 // fmul v4.4s, v4.4s, v1.4s
 	WORD $0x6E21DC63 // fmul v3.4s, v3.4s, v1.4s
-	WORD $0x6E21DC42 // fmul v2.4s, v2.4s, v1.4s
-	WORD $0x4E23E464 // fcmeq v4.4s, v3.4s, v3.4s
-	WORD $0x4E22E445 // fcmeq v5.4s, v2.4s, v2.4s
-	WORD $0x6E601C64 // bsl v4.16b, v3.16b, v0.16b
-	WORD $0x6E601C45 // bsl v5.16b, v2.16b, v0.16b
-	FMOVQ F4, 0(R4)
-	FMOVQ F5, 16(R4)
+	WORD $0x4E24E485 // fcmeq v5.4s, v4.4s, v4.4s
+	WORD $0x4E23E466 // fcmeq v6.4s, v3.4s, v3.4s
+	WORD $0x6E601C85 // bsl v5.16b, v4.16b, v0.16b
+	WORD $0x6E601C66 // bsl v6.16b, v3.16b, v0.16b
+	FMOVQ F5, 0(R4)
+	FMOVQ F6, 16(R4)
 	ADD $8, R9
 	ADD $32, R4
 	SUBS $8, R10
@@ -5245,12 +6506,69 @@ loop3:
 	BGT loop1
 	RET
 
-DATA pool<>+0(SB)/16, $"\xff\xff\xff\x7f\xff\xff\xff\x7f\xff\xff\xff\x7f\xff\xff\xff\x7f"
-DATA pool<>+16(SB)/16, $"\xff\xff\x7f\x7f\xff\xff\x7f\x7f\xff\xff\x7f\x7f\xff\xff\x7f\x7f"
-DATA pool<>+32(SB)/16, $"\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00"
-DATA pool<>+48(SB)/16, $"\x00\x00\xc0\x7f\x00\x00\xc0\x7f\x00\x00\xc0\x7f\x00\x00\xc0\x7f"
-DATA pool<>+64(SB)/16, $"\x01\x00\x00\x00\x01\x00\x00\x00\x01\x00\x00\x00\x01\x00\x00\x00"
-DATA pool<>+80(SB)/16, $"\xff\x7f\x00\x00\xff\x7f\x00\x00\xff\x7f\x00\x00\xff\x7f\x00\x00"
+TEXT ·dequantizeInt8AddedNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 0(R1), F0
+	MOVD args_src(R0), R3
+	MOVD args_dst(R0), R4
+	MOVD args_srcAhead(R0), R5
+	MOVD args_dstAhead(R0), R6
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V1.S4]
+	MOVD args_rows(R0), R7
+loop1:
+	MOVD args_count(R0), R8
+loop2:
+	MOVD R3, R9
+	MOVD args_groupBytes(R0), R2
+	ADD R2, R3
+	ADD $-4, R3, R2
+	VLD1R (R2), [V2.S4]
+	MOVD args_width(R0), R10
+loop3:
+	ADD R5, R9, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R6, R4, R2
+	PRFM 0(R2), PLDL1KEEP
+	FMOVD 0(R9), F3
+	WORD $0x0F08A463 // sxtl v3.8h, v3.8b
+	WORD $0x0F10A464 // sxtl v4.4s, v3.4h
+	WORD $0x4F10A463 // sxtl2 v3.4s, v3.8h
+	WORD $0x4E21D884 // scvtf v4.4s, v4.4s
+	WORD $0x4E21D863 // scvtf v3.4s, v3.4s
+	WORD $0x6E22DC84 // fmul v4.4s, v4.4s, v2.4s
+	WORD $0x6E22DC63 // fmul v3.4s, v3.4s, v2.4s
+	WORD $0x6E21DC84 // fmul v4.4s, v4.4s, v1.4s
+	WORD $0x6E21DC63 // fmul v3.4s, v3.4s, v1.4s
+	FMOVQ 0(R4), F5
+	FMOVQ 16(R4), F6
+	WORD $0x4E25D484 // fadd v4.4s, v4.4s, v5.4s
+	WORD $0x4E26D463 // fadd v3.4s, v3.4s, v6.4s
+	WORD $0x4E24E485 // fcmeq v5.4s, v4.4s, v4.4s
+	WORD $0x4E23E466 // fcmeq v6.4s, v3.4s, v3.4s
+	WORD $0x6E601C85 // bsl v5.16b, v4.16b, v0.16b
+	WORD $0x6E601C66 // bsl v6.16b, v3.16b, v0.16b
+	FMOVQ F5, 0(R4)
+	FMOVQ F6, 16(R4)
+	ADD $8, R9
+	ADD $32, R4
+	SUBS $8, R10
+	BGT loop3
+	SUBS $1, R8
+	BGT loop2
+	MOVD args_gap(R0), R2
+	ADD R2, R4
+	SUBS $1, R7
+	BGT loop1
+	RET
+
+DATA pool<>+0(SB)/16, $"\x00\x00\xc0\x7f\x00\x00\xc0\x7f\x00\x00\xc0\x7f\x00\x00\xc0\x7f"
+DATA pool<>+16(SB)/16, $"\x01\x00\x00\x00\x01\x00\x00\x00\x01\x00\x00\x00\x01\x00\x00\x00"
+DATA pool<>+32(SB)/16, $"\xff\x7f\x00\x00\xff\x7f\x00\x00\xff\x7f\x00\x00\xff\x7f\x00\x00"
+DATA pool<>+48(SB)/16, $"\xff\xff\xff\x7f\xff\xff\xff\x7f\xff\xff\xff\x7f\xff\xff\xff\x7f"
+DATA pool<>+64(SB)/16, $"\xff\xff\x7f\x7f\xff\xff\x7f\x7f\xff\xff\x7f\x7f\xff\xff\x7f\x7f"
+DATA pool<>+80(SB)/16, $"\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00"
 DATA pool<>+96(SB)/16, $"\x02\x00\x02\x00\x02\x00\x02\x00\x02\x00\x02\x00\x02\x00\x02\x00"
 DATA pool<>+112(SB)/16, $"\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe\xfe"
 DATA pool<>+128(SB)/16, $"\x00\x05\x00\x05\x00\x05\x00\x05\x00\x05\x00\x05\x00\x05\x00\x05"

@@ -16,6 +16,7 @@ type args struct {
 	// For moves, in bytes: from row to row, and from a row to its last vector.
 	dstStride, srcStride int
 	dstLast, srcLast     int
+	second               int // From the source to a second one.
 
 	// For codecs.
 	count       int // Blocks or groups in a row.
@@ -33,10 +34,14 @@ type args struct {
 // routine is a function in assembly. The file of gen that writes it says what it does.
 type routine func(*args)
 
-// How a routine stores its output.
+// mode is how a routine stores its results.
+type mode uint8
+
 const (
-	cached   = iota
-	streamed // Past the cache, to whole aligned cache lines.
+	cached   mode = iota
+	streamed      // Past the cache, to whole aligned cache lines.
+	added         // To what is there.
+	modes
 )
 
 const (
@@ -54,17 +59,17 @@ type simd struct {
 	narrow  *simd // For rows and groups shorter than a vector, if lanes > minLanes.
 
 	// Moves, by the types of destination and source, of which one is float32.
-	copy, keepFinite [2]routine
-	multiply         [dtypes][dtypes][2]routine
-	add              [dtypes][dtypes]routine
+	multiply          [dtypes][dtypes][modes]routine
+	copy              [added]routine
+	feedBack, residue routine
 
 	// By group/16.
 	encodeMX4, ditherMX4 [3]routine
-	decodeMX4            [3][2]routine
+	decodeMX4            [3][modes]routine
 
 	peaks, scales routine
 	quantize      [kinds]routine
-	dequantize    [kinds][2]routine
+	dequantize    [kinds][modes]routine
 }
 
 func address[T any](s []T) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(s))) }

@@ -12,6 +12,10 @@ const (
 	tileValues    = 2048
 	maxTileValues = 4096
 
+	// longTile is how many tiles a routine takes at once, if it needs no buffer.
+	// Assembly cannot be preempted, so there is a bound.
+	longTile = 16
+
 	// dataAhead is how far ahead, in bytes, decoders prefetch their input.
 	dataAhead = 1024
 )
@@ -25,7 +29,7 @@ var streamBytes = 16 << 20
 type tile struct {
 	format.Piece
 	at      int // Where its bytes start in Data.
-	ahead   int // Values from its start to that of the next tile.
+	ahead   int // Values from each of its own to the one to prefetch.
 	scaleAt int // Where the scale is in Data for part of a long row, and else 0.
 }
 
@@ -69,7 +73,7 @@ func (w *worker) tuned(p format.Piece, at int) {
 	if p.Stride == p.Cols && p.Cols%g == 0 && w.width == g {
 		p.Rows, p.Cols = 1, p.Rows*p.Cols
 	}
-	if p.Rows == 1 && w.copiesBits() && !w.stream {
+	if p.Rows == 1 && w.copiesBits() && w.mode == cached {
 		w.reference(p, at) // Go's copy is as quick.
 		return
 	}
@@ -78,22 +82,39 @@ func (w *worker) tuned(p format.Piece, at int) {
 	if w.groups <= groups {
 		rows, rowBytes := groups/w.groups, w.groups*w.groupBytes
 		t := tile{Piece: p, at: at, ahead: rows * p.Stride}
-		for left := p.Rows; left > 0; left -= rows {
-			t.Rows = min(rows, left)
+		for left := p.Rows; left > 0; left -= t.Rows {
+			if t.Rows = min(longTile*rows, left); !w.needsNoBuffer(&t) {
+				t.Rows = min(rows, left)
+			}
 			w.tile(&t)
-			t.Offset += t.ahead
-			t.at += rows * rowBytes
+			t.Offset += t.Rows * p.Stride
+			t.at += t.Rows * rowBytes
 		}
 		return
 	}
+	n := groups * g
 	for row := range p.Rows {
-		for col := 0; col < p.Cols; col += groups * g {
-			t := rowPart(p, row, col, groups*g, at)
+		for col := 0; col < p.Cols; {
+			t := rowPart(p, row, col, n, at)
 			w.setCols(t.Cols)
+			// The last part of a row stays short, to prefetch the next row.
+			if more := min((p.Cols-col-1)/n, longTile); more > 1 && w.needsNoBuffer(&t) {
+				t.Cols *= more
+				w.setCols(t.Cols)
+			}
 			w.tile(&t)
+			col += t.Cols
 			at += w.groups * w.groupBytes
 		}
 	}
+}
+
+// needsNoBuffer reports whether the tile takes one routine, whose length no buffer bounds.
+func (w *worker) needsNoBuffer(t *tile) bool {
+	if w.Decode {
+		return w.decodesInPlace(t)
+	}
+	return w.encodesInPlace() && !w.Spec.Kind().Scaled() && !w.Spec.Stochastic()
 }
 
 // rowPart is the tile of at most n values from a column of a row on.
@@ -155,7 +176,7 @@ func (w *worker) inStage(buffer *stage) view {
 // inData views the bytes of a cast's tile.
 func (w *worker) inData(t *tile, at int) view {
 	stride := t.Cols * w.groupBytes
-	return view{b: w.Data[at:], dtype: castType(w.Spec.Kind()), stride: stride, ahead: t.Rows * stride}
+	return view{b: w.Data[at:], dtype: castType(w.Spec.Kind()), stride: stride, ahead: tileValues * w.groupBytes}
 }
 
 // isCast reports whether the codec is none, bf16 or fp16.

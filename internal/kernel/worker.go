@@ -21,9 +21,9 @@ type worker struct {
 	scratch          [2 * maxTileValues]byte // Encoded bytes that a routine would overrun in Data.
 
 	Call
-	simd   *simd
-	stream bool // Whether the destination should bypass the cache.
-	end    int  // Of the current piece in Data.
+	simd *simd
+	mode mode // For the call's destination.
+	end  int  // Of the current piece in Data.
 	layout
 	zeroFilled bool   // Whether stage is zero past the columns of each row.
 	seedsFor   [2]int // The staged width and the stride that seeds is made for.
@@ -49,7 +49,15 @@ func (k kernel) work(c *Call, next func() (p format.Piece, at int, ok bool)) {
 	if c.Decode {
 		written = len(c.Tensor)
 	}
-	w.stream = k.simd != nil && k.simd.streams && written >= streamBytes && !c.Add && c.Residual == nil
+	switch {
+	case c.Add:
+		w.mode = added
+	case k.simd != nil && k.simd.streams && written >= streamBytes && c.Residual == nil:
+		w.mode = streamed
+		defer fence()
+	default:
+		w.mode = cached
+	}
 	for p, at, ok := next(); ok; p, at, ok = next() {
 		if k.simd == nil {
 			w.reference(p, at)
@@ -57,9 +65,6 @@ func (k kernel) work(c *Call, next func() (p format.Piece, at int, ok bool)) {
 			c.tellRaceDetector(p, at)
 			w.tuned(p, at)
 		}
-	}
-	if w.stream {
-		fence()
 	}
 	w.Call = Call{}
 	workers.put(w)

@@ -130,12 +130,14 @@ type scalarMachine interface {
 	raise(field string)
 	addArg(r reg, field string)
 	clone(r reg) reg
+	set(to, from reg)
 	advance(r reg, bytes int)
 	// entry is the address of the 32-bit entry of a table that a byte selects.
 	entry(table reg, index mem) mem
 	copy32(to, from mem)
-	// prefetch fetches the line that is ahead bytes past an address.
-	prefetch(at mem, ahead reg)
+	// displace is an address plus a register, good until the next scalar operation.
+	displace(at mem, by reg) mem
+	prefetch(at mem)
 	// countDown subtracts from a register, and jumps while it stays positive.
 	countDown(r reg, by int, label string)
 	jumpIfBelow(a, b reg, label string)

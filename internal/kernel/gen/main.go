@@ -36,11 +36,25 @@ type kernel struct {
 	body        func(*program)
 }
 
-// storing lists a kernel that stores a tensor through the cache, and its twin that does not.
-func (t target) storing(name, field string, body func(p *program, stream bool)) []kernel {
-	list := []kernel{{name, field + "[cached]", func(p *program) { body(p, false) }}}
-	if t.streams {
-		list = append(list, kernel{name + "Stream", field + "[streamed]", func(p *program) { body(p, true) }})
+// mode is how a kernel stores its results. The parent has the same names.
+type mode string
+
+const (
+	cached   mode = "cached"
+	streamed mode = "streamed" // Past the cache.
+	added    mode = "added"    // To what is there.
+)
+
+// inModes lists a kernel once for each mode, by default all that the target has.
+func (t target) inModes(name, field string, body func(*program, mode), modes ...mode) (list []kernel) {
+	if modes == nil {
+		modes = []mode{cached, streamed, added}
+	}
+	for _, m := range modes {
+		if m != streamed || t.streams {
+			suffix := map[mode]string{streamed: "Streamed", added: "Added"}[m]
+			list = append(list, kernel{name + suffix, fmt.Sprintf("%s[%s]", field, m), func(p *program) { body(p, m) }})
+		}
 	}
 	return list
 }

@@ -9,58 +9,56 @@ var dtypes = []struct {
 }{{f32, "F32", "Float32"}, {bf16, "BF16", "BFloat16"}, {f16, "F16", "Float16"}}
 
 func moveKernels(t target) []kernel {
-	list := t.storing("copy", "copy", func(p *program, stream bool) {
-		move(p, f32, f32, stream, func(_, src mem) vec { return p.load(f32, src) })
-	})
-	list = append(list, t.storing("keepFinite", "keepFinite", func(p *program, stream bool) {
-		move(p, f32, f32, stream, func(_, src mem) vec {
-			x := p.load(f32, src)
-			return p.pick(p.compare(greater, p.abs(x), p.splat(maxFinite)), p.splat(0), x)
-		})
-	})[0])
+	list := t.inModes("copy", "copy", func(p *program, m mode) {
+		move(p, f32, f32, m, func(_, src mem) vec { return p.load(f32, src) })
+	}, cached, streamed)
 	for _, to := range dtypes {
 		for _, from := range dtypes {
-			if to.cell != f32 && from.cell != f32 {
-				continue
+			if to.cell == f32 || from.cell == f32 {
+				name, field := "multiply"+from.short+"To"+to.short, "multiply[format."+to.name+"][format."+from.name+"]"
+				list = append(list, t.inModes(name, field, func(p *program, m mode) { multiply(p, to.cell, from.cell, m) })...)
 			}
-			name, index := from.short+"To"+to.short, "[format."+to.name+"][format."+from.name+"]"
-			list = append(list, t.storing("multiply"+name, "multiply"+index, func(p *program, stream bool) {
-				multiply(p, to.cell, from.cell, false, stream)
-			})...)
-			list = append(list, kernel{"add" + name, "add" + index, func(p *program) {
-				multiply(p, to.cell, from.cell, true, false)
-			}})
 		}
 	}
-	return list
+	return append(list, kernel{"feedBack", "feedBack", feedBack}, kernel{"residue", "residue", residue})
 }
 
-// multiply stores or adds args.factor times the source.
-func multiply(p *program, to, from cell, adding, stream bool) {
+// multiply stores args.factor times the source.
+func multiply(p *program, to, from cell, m mode) {
 	factor := p.argLanes("factor")
-	move(p, to, from, stream, func(dst, src mem) vec {
-		x := p.do(fmul, p.load(from, src), factor)
-		if adding {
-			x = p.do(fadd, x, p.load(to, dst))
-		}
-		x = p.canonical(x)
-		if to == bf16 {
-			odd := p.do(and, p.shift(right, x, 16), p.splat(1))
-			x = p.do(add, p.do(add, x, p.splat(0x7FFF)), odd)
-		}
-		return x
+	move(p, to, from, m, func(dst, src mem) vec { return p.final(p.do(fmul, p.load(from, src), factor), to, dst, m) })
+}
+
+// feedBack stores the source plus args.factor times the residual, which lies args.second bytes past it.
+func feedBack(p *program) {
+	factor, second := p.argLanes("factor"), p.arg("second")
+	secondAhead := p.clone(second)
+	p.addArg(secondAhead, "srcAhead")
+	move(p, f32, f32, cached, func(_, src mem) vec {
+		p.prefetch(p.displace(src, secondAhead))
+		return p.do(fadd, p.load(f32, src), p.do(fmul, p.load(f32, p.displace(src, second)), factor))
+	})
+}
+
+// residue stores the source less what lies args.second bytes past it, or 0 where that is not finite.
+func residue(p *program) {
+	second := p.arg("second")
+	move(p, f32, f32, cached, func(_, src mem) vec {
+		x := p.do(fsub, p.load(f32, src), p.load(f32, p.displace(src, second)))
+		return p.pick(p.compare(greater, p.abs(x), p.splat(maxFinite)), p.splat(0), x)
 	})
 }
 
 // move stores value(dst, src) over rows of at least one vector. A row's last
 // vector may overlap the one before, so it is computed first and stored last.
-func move(p *program, to, from cell, stream bool, value func(dst, src mem) vec) {
+func move(p *program, to, from cell, m mode, value func(dst, src mem) vec) {
+	stream := m == streamed
 	srcRow, dstRow := p.arg("src"), p.arg("dst")
 	srcAhead, dstAhead := p.arg("srcAhead"), p.arg("dstAhead")
 	compute := func(dst, src reg) vec {
-		p.prefetch(mem{base: src}, srcAhead)
+		p.prefetch(p.displace(mem{base: src}, srcAhead))
 		if !stream {
-			p.prefetch(mem{base: dst}, dstAhead)
+			p.prefetch(p.displace(mem{base: dst}, dstAhead))
 		}
 		return value(mem{base: dst}, mem{base: src})
 	}

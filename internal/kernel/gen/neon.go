@@ -276,6 +276,8 @@ func (n neon) clone(r reg) reg {
 	return c
 }
 
+func (n neon) set(to, from reg) { n.p.line("MOVD %s, %s", from, to) }
+
 func (n neon) advance(r reg, bytes int) { n.p.line("ADD $%d, %s", bytes, r) }
 
 func (n neon) entry(table reg, index mem) mem {
@@ -289,10 +291,12 @@ func (n neon) copy32(to, from mem) {
 	n.p.line("MOVW R2, %v", to)
 }
 
-func (n neon) prefetch(at mem, ahead reg) {
-	n.p.line("ADD %s, %s, R2", ahead, at.base)
-	n.p.line("PRFM %d(R2), PLDL1KEEP", at.offset)
+func (n neon) displace(at mem, by reg) mem {
+	n.p.line("ADD %s, %s, R2", by, at.base)
+	return mem{"R2", at.offset}
 }
+
+func (n neon) prefetch(at mem) { n.p.line("PRFM %v, PLDL1KEEP", at) }
 
 func (n neon) countDown(r reg, by int, label string) {
 	n.p.line("SUBS $%d, %s", by, r)

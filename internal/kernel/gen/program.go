@@ -148,8 +148,19 @@ func (p *program) inRegister(constant string) int {
 
 func (p *program) abs(x vec) vec { return p.do(and, x, p.splat(absMask)) }
 
-// canonical replaces every NaN with the one that decoders write.
-func (p *program) canonical(x vec) vec { return p.pick(p.compare(fequal, x, x), x, p.splat(nanBits)) }
+// final is what to store for x: the sum if the mode adds, with any NaN
+// replaced by the canonical one, and rounded if the store will not do that.
+func (p *program) final(x vec, c cell, to mem, m mode) vec {
+	if m == added {
+		x = p.do(fadd, x, p.load(c, to))
+	}
+	x = p.pick(p.compare(fequal, x, x), x, p.splat(nanBits))
+	if c == bf16 {
+		odd := p.do(and, p.shift(right, x, 16), p.splat(1))
+		x = p.do(add, p.do(add, x, p.splat(0x7FFF)), odd)
+	}
+	return x
+}
 
 // pairMax is the larger of each two neighbouring lanes of a, then of b, by maximum or max16.
 func (p *program) pairMax(o op, a, b vec) vec { return p.do(o, p.do(evens, a, b), p.do(odds, a, b)) }

@@ -10,8 +10,8 @@ func scaledKernels(t target) []kernel {
 	for _, e := range elements {
 		index := "[format." + e.name + "]"
 		list = append(list, kernel{"quantize" + e.name, "quantize" + index, func(p *program) { quantize(p, e) }})
-		list = append(list, t.storing("dequantize"+e.name, "dequantize"+index, func(p *program, stream bool) {
-			dequantize(p, e, stream)
+		list = append(list, t.inModes("dequantize"+e.name, "dequantize"+index, func(p *program, m mode) {
+			dequantize(p, e, m)
 		})...)
 	}
 	return list
@@ -70,7 +70,7 @@ func quantize(p *program, e element) {
 	p.eachRow(src, func() {
 		dst, inverse := p.clone(group), p.spread(mem{base: inverses})
 		p.repeat("width", p.lanes, func() {
-			p.prefetch(mem{base: src}, ahead)
+			p.prefetch(p.displace(mem{base: src}, ahead))
 			p.store(i8, e.encode(p, p.do(fmul, p.load(f32, mem{base: src}), inverse)), mem{base: dst}, false)
 			p.advance(src, 4*p.lanes)
 			p.advance(dst, p.lanes)
@@ -82,20 +82,20 @@ func quantize(p *program, e element) {
 	})
 }
 
-func dequantize(p *program, e element, stream bool) {
+func dequantize(p *program, e element, m mode) {
 	group, dst := p.arg("src"), p.arg("dst")
-	srcAhead, dstAhead := p.arg("srcAhead"), p.arg("dstAhead")
+	srcAhead, dstAhead, factor := p.arg("srcAhead"), p.arg("dstAhead"), p.argLanes("factor")
 	p.eachRow(dst, func() {
 		src := p.clone(group)
 		p.addArg(group, "groupBytes")
 		scale := p.spread(mem{group, -4})
 		p.repeat("width", p.lanes, func() {
-			p.prefetch(mem{base: src}, srcAhead)
-			if !stream {
-				p.prefetch(mem{base: dst}, dstAhead)
+			p.prefetch(p.displace(mem{base: src}, srcAhead))
+			if m != streamed {
+				p.prefetch(p.displace(mem{base: dst}, dstAhead))
 			}
-			value := e.decode(p, p.load(i8, mem{base: src}))
-			p.store(f32, p.canonical(p.do(fmul, value, scale)), mem{base: dst}, stream)
+			x := p.do(fmul, p.do(fmul, e.decode(p, p.load(i8, mem{base: src})), scale), factor)
+			p.store(f32, p.final(x, f32, mem{base: dst}, m), mem{base: dst}, m == streamed)
 			p.advance(src, p.lanes)
 			p.advance(dst, 4*p.lanes)
 		})

@@ -321,6 +321,8 @@ func (x *x86) clone(r reg) reg {
 	return c
 }
 
+func (x *x86) set(to, from reg) { x.p.line("MOVQ %s, %s", from, to) }
+
 func (x *x86) advance(r reg, bytes int) { x.p.line("ADDQ $%d, %s", bytes, r) }
 
 func (x *x86) entry(table reg, index mem) mem {
@@ -337,7 +339,9 @@ func (x *x86) copy32(to, from mem) {
 	x.p.line("MOVL DX, %v", to)
 }
 
-func (x *x86) prefetch(at mem, ahead reg) { x.p.line("PREFETCHT0 %v(%s*1)", at, ahead) }
+func (x *x86) displace(at mem, by reg) mem { return mem{at.base + ")(" + by + "*1", at.offset} }
+
+func (x *x86) prefetch(at mem) { x.p.line("PREFETCHT0 %v", at) }
 
 func (x *x86) countDown(r reg, by int, label string) {
 	x.p.line("SUBQ $%d, %s", by, r)
