@@ -74,6 +74,17 @@ func (t *Transport) awaits() []int {
 	return peers[:min(len(peers), maxAwaits)]
 }
 
+// silentPeer finds a suspect for a wait that was on no link, such as one on a
+// GPU's transfer. It returns this rank if there is none.
+func (t *Transport) silentPeer() int {
+	for l := range t.each {
+		if l.down() && !closed(l.left) && !t.question(t.Rank(), l.peer).direct {
+			return l.peer
+		}
+	}
+	return t.Rank()
+}
+
 // investigate follows who waits for whom, from the peer that cause names, to the
 // rank or link where the waiting starts.
 func (t *Transport) investigate(cause transport.Error) transport.Error {

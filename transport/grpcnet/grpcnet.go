@@ -213,6 +213,9 @@ func (t *Transport) outcome() error {
 
 func (t *Transport) decide(cause transport.Error) {
 	t.deciding.Do(func() {
+		if cause.Kind == transport.Timeout && cause.Rank == t.Rank() {
+			cause.Rank = t.silentPeer()
+		}
 		if t.isPeer(cause.Rank) && (cause.Kind == transport.Timeout || cause.Kind == transport.Lost) {
 			cause = t.investigate(cause)
 		}

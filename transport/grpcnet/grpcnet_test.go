@@ -183,6 +183,21 @@ func TestBlameFollowsTheChainOfWaits(t *testing.T) {
 	}
 }
 
+func TestOwnTimeoutGoesToASilentPeer(t *testing.T) {
+	own := transport.Error{Kind: transport.Timeout, Detail: "the device is late"}
+	wantFailure(t, group(t, 3, "")[0].Fail(own), transport.Timeout, 0, own.Detail)
+
+	ranks := group(t, 3, "")
+	for l := range ranks[2].each {
+		l.socket.mu.Lock() // nothing more leaves rank 2
+		defer l.socket.mu.Unlock()
+	}
+	for !ranks[0].links[2].down() {
+		time.Sleep(tick)
+	}
+	wantFailure(t, ranks[0].Fail(own), transport.Timeout, 2, "answers no rank")
+}
+
 func TestSenderThatIgnoresCredit(t *testing.T) {
 	ranks := group(t, 2, "")
 	for range 5 {
