@@ -22,7 +22,7 @@ import mxcomm
 BASELINE = "bf16_compress_hook"
 
 
-def bf16(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def bf16(state: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """Is PyTorch's hook under another name: DDP refuses its own in builds without NCCL."""
     return bf16_compress_hook(state, bucket)
 
@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--codec", default="mx4:16")
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--width", type=int, default=2048)
-    parser.add_argument("--batch", type=int, default=8, help="samples a rank")
+    parser.add_argument("--batch", type=int, default=1, help="samples a rank")
     parser.add_argument("--steps", type=int, default=9, help="timed steps of each hook")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
@@ -70,13 +70,14 @@ def main() -> None:
 
     names = ["float32", BASELINE, args.codec, f"{args.codec} with feedback"]
     models = [build(args, device) for _ in names]
-    models[1].register_comm_hook(None, bf16)
+    models[1].register_comm_hook(dist.group.WORLD, bf16)
     mxcomm.ddp.register(models[2], codec=args.codec)
     mxcomm.ddp.register(models[3], codec=args.codec, feedback=mxcomm.ErrorFeedback())
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for model in models]
 
     torch.manual_seed(1 + dist.get_rank())
-    rounds, errors = [], []
+    rounds: list[list[float]] = []
+    errors: list[float] = []
     for _ in range(2 + args.steps):  # DDP sets up its buckets in the first two.
         batch, targets = torch.randn(2, args.batch, args.width, device=device)
         rounds.append([step(*pair, batch, targets) for pair in zip(models, optimizers, strict=True)])

@@ -1,6 +1,7 @@
 """All-reduce, reduce-scatter and all-gather with PyTorch's arguments."""
 
 import functools
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -124,9 +125,9 @@ def factor(op: Op, world: int) -> float:
         return 1.0
     if op == dist.ReduceOp.AVG:
         return 1 / world
-    if isinstance(op, dist.ReduceOp) and op == dist.ReduceOp.PREMUL_SUM:
-        # FSDP's set_gradient_divide_factor asks for this. The pickled state alone shows the factor in 2.11.
-        _, premultiplier = op.__getstate__()
+    if type(op) is dist.ReduceOp:  # isinstance is true of the plain constants too.
+        # FSDP's set_gradient_divide_factor asks for PREMUL_SUM, whose factor PyTorch 2.11 shows only here.
+        _, premultiplier = cast(tuple[object, object], op.__getstate__())
         if isinstance(premultiplier, float) and premultiplier:
             return premultiplier
     raise ValueError(f"mxcomm reduces with SUM or AVG, not {getattr(op, 'op', op)}: use torch.distributed")

@@ -1,26 +1,51 @@
 """Starts one reduction: picks its codec, has the ranks agree, counts its bytes and launches it."""
 
 import functools
+import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _agreement, _channel, _exchange, _native, _plan, _reduce_layout, _settings, _stats
+from . import _agreement, _channel, _exchange, _native, _reduce_layout, _settings, _stats
 from ._channel import Channel
 from ._reduce_layout import Segment, Shards, count
-from ._reduce_transfer import Residual, Transfer
+from ._reduce_transfer import Residual, Rest, Transfer
+from ._worker import Worker
 
-# Values of one shard in a chunk. A GPU needs long chunks to hide its launches.
+# Values of one shard in a chunk: enough to hide its messages and launches, and few enough that the link
+# is idle only briefly while the first is encoded and the last decoded.
+_HOST_CHUNK_VALUES = 1 << 20
 _DEVICE_CHUNK_VALUES = 1 << 23
+
+_trailers: weakref.WeakKeyDictionary[Channel, Worker] = weakref.WeakKeyDictionary()
 
 Recall = Callable[[], Residual]
 """Fetches the residual, if the call turns out to be compressed."""
 
 Stock = Callable[[Tensor, Tensor], object]
 """Fills a flat destination from a flat source with PyTorch's own collective, for a call that is raw."""
+
+
+class Pact:
+    """One check that the ranks agree, whose outcome holds for all calls that share it."""
+
+    def __init__(self) -> None:
+        self._checked = False
+        self._mismatch: _agreement.MismatchError | None = None
+
+    def ensure(self, channel: Channel, claim: _agreement.Claim, device: torch.device) -> None:
+        if not self._checked:
+            self._checked = True
+            try:
+                channel.check(claim, device)()
+            except _agreement.MismatchError as error:
+                self._mismatch = error
+        if self._mismatch is not None:
+            raise self._mismatch
 
 
 class Call:
@@ -36,10 +61,12 @@ class Call:
         *,
         async_op: bool,
         steps: int | None = None,
+        pact: Pact | None = None,
     ) -> None:
         """`steps` counts towards the warm-up in place of calls, where a step makes many calls."""
         _native.check_values(src)
         self._channel, self._name, self._async_op = channel, name, async_op
+        self._pact = pact or Pact()
         settings = _settings.current()
         self._facts = {"collective": name, "codec": _channel.spelling(codec), "dtype": src.dtype}
         self._facts |= _channel.shared_settings(settings)
@@ -60,19 +87,20 @@ class Call:
         recall: Recall | None,
         stock: Stock,
         *,
-        pinned: bool = False,
+        bucket: bool = False,
     ) -> dist.Work | None:
-        if pinned:
+        """A `bucket` shares no memory or residual with other calls in flight, so they may overlap."""
+        if bucket and recall:
             shards = _reduce_layout.pinned_shards(segments, self._channel.size)
         else:
             shards = _reduce_layout.balanced_shards(segments, self._channel.size, self._codec)
         own = _reduce_layout.span(shards[self._channel.rank])
         residual = self._recall(recall)
 
-        def move(transfer: Transfer, dst: Tensor, src: Tensor) -> None:
-            transfer.all_reduce(dst, own, factor, residual)
+        def move(transfer: Transfer, dst: Tensor, src: Tensor) -> Rest:
+            return transfer.all_reduce(dst, own, factor, residual)
 
-        return self._launch(tensor, tensor, shards, (False, True), factor, move, stock)
+        return self._launch(tensor, tensor, shards, (False, True), factor, move, stock, bucket)
 
     def reduce_scatter(
         self,
@@ -103,8 +131,9 @@ class Call:
         shards: Shards,
         halves: tuple[bool, ...],
         factor: float,
-        move: Callable[[Transfer, Tensor, Tensor], None],
+        move: Callable[[Transfer, Tensor, Tensor], Rest],
         stock: Stock | None,
+        overlaps: bool = False,
     ) -> dist.Work | None:
         """`halves` says of each half of the call whether it spreads shards, or else sums them."""
         channel, device = self._channel, src.device
@@ -118,29 +147,37 @@ class Call:
         ):
             raise ValueError("mxcomm cannot write to an expanded tensor, whose values share memory")
         tagged = channel.is_tagged(device)
-        limit = _plan.CHUNK_VALUES if tagged else _DEVICE_CHUNK_VALUES
+        limit = _HOST_CHUNK_VALUES if tagged else _DEVICE_CHUNK_VALUES
         chunks = _reduce_layout.chunks(shards, channel.rank, self._codec, limit)
-        transfer = Transfer(channel, chunks, self._codec, self._calls)
+        transfer = Transfer(channel, chunks, self._codec, self._calls, trails=overlaps and tagged)
         claim = _claim(channel.rank, shards, self._codec, tuple((self._facts | {"factor": factor}).items()))
         # A GPU library's own reduction beats ours on raw values. gloo's cannot run on the worker's thread.
         if self._compresses or tagged:
             stock = None
 
-        def job() -> None:
+        def job() -> Iterator[None]:
             # gloo aborts the process on a message that is too long, and is silent about a short one.
-            channel.check(claim, device)()
+            self._pact.ensure(channel, claim, device)
             source = _native.packed(src.detach())
-            self._record(transfer, source, shards, halves, stock is not None)
             target = source if dst is src else _native.packed(dst.detach())
+            self._record(transfer, source, shards, halves, stock is not None)
             if stock is None:
-                move(transfer, target.view(-1), source.view(-1))
+                rest = move(transfer, target.view(-1), source.view(-1))
+                yield
+                rest()
             else:
                 stock(target.view(-1), source.view(-1))
             if target.data_ptr() != dst.data_ptr():
                 with torch.inference_mode():  # The caller's mode does not reach the worker's thread.
                     dst.copy_(target)
 
-        return _exchange.launch(channel, dst, src, job, self._async_op)
+        stages = job()
+        if not transfer.trails:
+            return _exchange.launch(channel, dst, src, lambda: _exhaust(stages), self._async_op)
+        # With one thread the link would idle between calls, while ranks agree and the ends are coded.
+        started = channel.worker.submit(lambda: next(stages))
+        trailer = _trailers.get(channel) or _trailers.setdefault(channel, Worker())
+        return _exchange._Work(dst, trailer.submit(lambda: _exhaust(stages, after=started)))
 
     def _record(
         self, transfer: Transfer, src: Tensor, shards: Shards, halves: tuple[bool, ...], raw: bool
@@ -153,6 +190,13 @@ class Call:
         sent = raw_bytes if raw else sum(transfer.sent_bytes(spreads, src.device) for spreads in halves)
         pieces = [piece for chunk in transfer.chunks for piece in (chunk.own if halves[0] else chunk.pieces)]
         _stats.record(self._name, self._codec, src, pieces, raw_bytes, sent)
+
+
+def _exhaust(stages: Iterator[None], after: Future[None] | None = None) -> None:
+    if after is not None:
+        after.result()
+    for _ in stages:
+        pass
 
 
 @functools.lru_cache(maxsize=1024)

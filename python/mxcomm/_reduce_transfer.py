@@ -6,7 +6,7 @@ all-gather spreads the encoded shards. An all-reduce spreads each chunk as soon 
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,9 @@ from ._reduce_layout import Chunk
 stock_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 stock_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
+Rest = Callable[[], None]
+"""What remains of a call once its source is on the way."""
+
 
 class Residual(NamedTuple):
     """What rounding has left out of a source so far, and the change of loss scale since."""
@@ -32,9 +35,9 @@ class Residual(NamedTuple):
 class _Hop:
     """One chunk's way to its owners or from them: fill `outgoing`, `start`, then `arrive`."""
 
-    def __init__(self, channel: Channel, chunk: Chunk, spreads: bool, device: torch.device) -> None:
+    def __init__(self, channel: Channel, chunk: Chunk, spreads: bool, tag: int, device: torch.device) -> None:
         self.chunk = chunk
-        self._channel, self._spreads = channel, spreads
+        self._channel, self._spreads, self._tag = channel, spreads, tag
         own = [chunk.sizes[channel.rank]] * channel.size
         self._sent, self._received = (own, list(chunk.sizes)) if spreads else (list(chunk.sizes), own)
         self._works: list[dist.Work] = []
@@ -78,7 +81,6 @@ class _TaggedHop(_Hop):
 
     def _prepare(self, device: torch.device) -> None:
         channel = self._channel
-        self._tag = DATA_TAG + self._spreads
         self._incoming = _bytes(sum(self._received), device)
         self._slots = self._incoming.split_with_sizes(self._received)
         self.outgoing = self._slots[channel.rank] if self._spreads else _bytes(sum(self._sent), device)
@@ -126,36 +128,46 @@ class Transfer:
     codec: str
     calls: int
     """Earlier calls, which vary the draws of a seeded stochastic codec."""
+    trails: bool
+    """Whether the rest runs on the second thread, while the channel's worker starts later calls."""
 
-    def reduce_scatter(self, dst: Tensor, src: Tensor, factor: float, residual: Residual) -> None:
+    def reduce_scatter(self, dst: Tensor, src: Tensor, factor: float, residual: Residual) -> Rest:
         scatters = self._hops(False, src.device)
         self._scatter(scatters, src, residual)
-        for _ in self._sums(scatters, dst, factor):
-            pass
-        _finish(scatters)
 
-    def all_gather(self, dst: Tensor, src: Tensor, factor: float) -> None:
+        def rest() -> None:
+            for hop in scatters:
+                self._sum(hop, dst, factor)
+            _finish(scatters)
+
+        return rest
+
+    def all_gather(self, dst: Tensor, src: Tensor, factor: float) -> Rest:
         gathers = self._hops(True, src.device)
         for hop in gathers:
             self._spread(hop, src, None)
-        self._collect(gathers, dst, factor)
-        _finish(gathers)
+        return lambda: self._collect(gathers, dst, factor)
 
-    def all_reduce(self, tensor: Tensor, own: slice, factor: float, residual: Residual) -> None:
+    def all_reduce(self, tensor: Tensor, own: slice, factor: float, residual: Residual) -> Rest:
         """Reduces a flat tensor in place; `own` is the range that holds this rank's shard."""
         scatters, gathers = self._hops(False, tensor.device), self._hops(True, tensor.device)
         self._scatter(scatters, tensor, residual)
-        total = tensor[own]
-        if total.dtype is not torch.float32:  # The sum would be rounded a third time.
-            total = _memory.empty(total.shape, torch.float32, total.device)
         # The owner puts its residual through the second rounding too, so that one residual serves both.
         # The sum must then be in the source's units, and the factor waits for the last decode.
         early, late = (factor, 1.0) if residual.values is None else (1.0, factor)
         kept = None if residual.values is None else residual.values[own]
-        for _, hop in zip(self._sums(scatters, total, early), gathers, strict=True):
-            self._spread(hop, total, kept)
-        self._collect(gathers, tensor, late)
-        _finish(scatters + gathers)
+
+        def rest() -> None:
+            total = tensor[own]
+            if total.dtype is not torch.float32:  # The sum would be rounded a third time.
+                total = _memory.empty(total.shape, torch.float32, total.device)
+            for scatter, gather in zip(scatters, gathers, strict=True):
+                self._sum(scatter, total, early)
+                self._spread(gather, total, kept)
+            self._collect(gathers, tensor, late)
+            _finish(scatters)
+
+        return rest
 
     def sent_bytes(self, spreads: bool, device: torch.device) -> int:
         """Returns what this rank sends to the others in one half of a reduction."""
@@ -167,7 +179,9 @@ class Transfer:
 
     def _hops(self, spreads: bool, device: torch.device) -> list[_Hop]:
         kind = _TaggedHop if self.channel.is_tagged(device) else _Hop
-        return [kind(self.channel, chunk, spreads, device) for chunk in self.chunks]
+        # Messages of one tag match in order, so each thread that sends needs its own.
+        tag = DATA_TAG + (spreads and self.trails)
+        return [kind(self.channel, chunk, spreads, tag, device) for chunk in self.chunks]
 
     def _step(self, spreads: bool) -> int:
         return (self.calls * self.channel.size + self.channel.rank) * 2 + spreads
@@ -185,15 +199,10 @@ class Transfer:
             )
             hop.start()
 
-    def _sums(self, hops: Iterable[_Hop], dst: Tensor, factor: float) -> Iterator[None]:
-        """Yields after each chunk's sum."""
-        for hop in hops:
-            data = hop.arrive()
-            if hop.chunk.own:
-                _native.decode_pieces(
-                    self.codec, dst, data, hop.chunk.own, factor=factor, terms=self.channel.size
-                )
-            yield
+    def _sum(self, hop: _Hop, dst: Tensor, factor: float) -> None:
+        data = hop.arrive()
+        if own := hop.chunk.own:
+            _native.decode_pieces(self.codec, dst, data, own, factor=factor, terms=self.channel.size)
 
     def _spread(self, hop: _Hop, src: Tensor, residual: Tensor | None) -> None:
         if own := hop.chunk.own:
@@ -202,9 +211,10 @@ class Transfer:
             )
         hop.start()
 
-    def _collect(self, hops: Iterable[_Hop], dst: Tensor, factor: float) -> None:
+    def _collect(self, hops: Sequence[_Hop], dst: Tensor, factor: float) -> None:
         for hop in hops:
             _native.decode_pieces(self.codec, dst, hop.arrive(), hop.chunk.pieces, factor=factor)
+        _finish(hops)
 
 
 def _finish(hops: Iterable[_Hop]) -> None:

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from . import _channel, _reduce
 from ._feedback import ErrorFeedback
-from ._reduce_call import Call, Recall
+from ._reduce_call import Call, Pact, Recall
 from ._reduce_layout import Segment
 
 __all__ = ["State", "hook", "register"]
@@ -56,11 +56,15 @@ class State:
         self._steps = -1
         self._next_bucket: int | None = None
         self._loss_scale = 1.0
+        self._pact: Pact | None = None
 
     def _begin(self, bucket: dist.GradBucket) -> None:
         """Notices the first bucket of each backward pass. DDP may skip buckets, but keeps their order."""
         if self._next_bucket is None or bucket.index() < self._next_bucket:
             self._steps += 1
+            # A check would queue behind the last bucket's data and stall the link. After the first step
+            # DDP gives all ranks rank 0's buckets, so one check a step is enough.
+            self._pact = Pact() if self._steps else None
             if self._feedback is not None:  # Once a step, since reading it waits for the GPU.
                 self._loss_scale = self._feedback._loss_scale()
         self._next_bucket = None if bucket.is_last() else bucket.index() + 1
@@ -94,10 +98,17 @@ def hook(state: State, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         segments = state._segments(bucket)
         recall = state._recall(segments, gradients.device)
         shard = -(-gradients.numel() // channel.size)
-        call = Call(channel, "ddp", state._codec, gradients, shard, async_op=True, steps=state._steps)
-        work = call.all_reduce(
-            gradients, segments, 1 / channel.size, recall, stock, pinned=recall is not None
+        call = Call(
+            channel,
+            "ddp",
+            state._codec,
+            gradients,
+            shard,
+            async_op=True,
+            steps=state._steps,
+            pact=state._pact,
         )
+        work = call.all_reduce(gradients, segments, 1 / channel.size, recall, stock, bucket=True)
     assert work is not None
     # An error reaches DDP's C++ only if a callback raises it.
     return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]

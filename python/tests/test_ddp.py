@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import mxcomm
-from mxcomm import _channel, _reduce_transfer
+from mxcomm import _reduce_transfer
 from support import assert_same, gaussian, needs_gpu, round_trip
 
 
@@ -100,8 +100,8 @@ def check_overlap():
 
     def held_back(*args):
         assert backward_went_on.wait(60), "the hook blocks backward"
-        all_reduce(*args)
-        reduced.set()
+        rest = all_reduce(*args)
+        return lambda: (rest(), reduced.set())
 
     def at_first_layer(grad):
         backward_went_on.set()
@@ -275,7 +275,22 @@ def check_errors():
         mxcomm.ddp.register(DistributedDataParallel(network()), feedback=feedback)
     with pytest.raises(RuntimeError, match="codec is mx4:8 on rank 0 and mx4:16 on rank 1"):
         loss(model, 0).backward()
-    _channel.of(None).worker.run(lambda: None)
+
+
+def check_late_disagreement():
+    model = DistributedDataParallel(network(), bucket_cap_mb=0.001)
+    mxcomm.ddp.register(model)
+    for step in range(3):
+        loss(model, step).backward()
+    mxcomm.configure(enabled=dist.get_rank() == 0)
+    with pytest.raises(RuntimeError, match="enabled is True on rank 0 and False on rank 1"):
+        loss(model, 3).backward()
+    mxcomm.configure(enabled=True)
+    check_gradients()
+
+
+def test_ranks_that_come_to_disagree_send_no_bucket(ranks):
+    ranks(2).run(check_late_disagreement)
 
 
 def test_mistakes_are_named(ranks):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import mxcomm
-from mxcomm import _channel, _plan, _reduce_call
+from mxcomm import _channel, _reduce_call
 from support import Ranks, assert_same, gaussian, needs_gpu, round_trip
 
 CODECS = ["none", "bf16", "fp16", "mx4:8", "mx4:16", "mx4:32:floor", "int8:64", "e4m3fn", "e5m2fnuz:4096"]
@@ -61,7 +61,7 @@ def check_halves(values, codec="mx4:16", op=ReduceOp.SUM, dtype=torch.float32, d
 def route(collectives, chunk=8192):
     """Makes chunks short, and with `collectives` sends CPU tensors the way that GPU tensors go."""
     with (
-        mock.patch.object(_plan, "CHUNK_VALUES", chunk),
+        mock.patch.object(_reduce_call, "_HOST_CHUNK_VALUES", chunk),
         mock.patch.object(_reduce_call, "_DEVICE_CHUNK_VALUES", chunk),
         mock.patch.object(_channel.Channel, "is_tagged", lambda self, d: d.type == "cpu" and not collectives),
     ):

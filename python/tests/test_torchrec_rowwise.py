@@ -2,7 +2,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import mxcomm
 from mxcomm import _channel, _torchrec_rowwise
 from mxcomm._autograd import Direction
 from support import assert_same, gaussian, need_module, needs_gpu, round_trip
