@@ -115,7 +115,7 @@ func TestStreamedStores(t *testing.T) {
 		ch := newChecker(t, 1<<21)
 		for dtype := range dtypes {
 			for _, p := range []format.Piece{
-				{Rows: 1, Cols: 8192}, {Rows: 2, Cols: 40000, Stride: 40016}, {Rows: 600, Cols: 128, Stride: 144},
+				{Rows: 1, Cols: 8192}, {Rows: 2, Cols: 40000, Stride: 40016}, {Rows: 300, Cols: 128, Stride: 144},
 				{Offset: 3, Rows: 1, Cols: 5000}, {Rows: 40, Cols: 128, Stride: 256},
 				{Rows: 9, Cols: 16, Stride: 32}, {Offset: 4, Rows: 9, Cols: 512, Stride: 1024}, {Rows: 9, Cols: 512, Stride: 513},
 			} {

@@ -146,7 +146,8 @@ func (a arena) hold(b []byte, atEnd bool) []byte {
 	if atEnd {
 		a = a[len(a)-len(b):]
 	}
-	return a[:copy(a, b)]
+	copy(a, b)
+	return a[:len(b):len(a)]
 }
 
 // hostileControl flushes subnormals to zero and rounds toward zero.
