@@ -6,6 +6,7 @@ package installed from this clone, TorchRec, and what the lab needs.
 
   gloo        all_to_all_single and the layout passes around it
   gloo-tuned  the same from sends and receives, ordered so that both directions of a link are busy
+  go-clear    without TLS, as gloo is; the other Go paths encrypt
   vs          the time of those paths, in float32 and bf16, over this one's
   interfaces  what both hosts sent in a step
   reported    our own count of bytes over that
@@ -33,6 +34,7 @@ GLOO_PATHS = ["gloo-float32", "gloo-bf16", "gloo-tuned-float32", "gloo-tuned-bf1
 TORCH_PATHS = [*GLOO_PATHS, "mxcomm-pytorch", "torchrec-mx4"]
 GO_PATHS = {
     "mxcomm-go": ("mx4:8", "mx4:16"),
+    "mxcomm-go-clear": ("mx4:8", "mx4:16"),
     "mxcomm-go-bf16": ("bf16",) * 2,
     "mxcomm-go-float32": ("none",) * 2,
 }
@@ -96,7 +98,9 @@ class Bench:
 
     def go(self, path: str) -> Timing:
         (forward, backward), steps = GO_PATHS[path], LINKS[self.link] + 1  # `run` has no warm-up
+        clear = ["MXCOMM_SECRET=", "MXCOMM_INSECURE=1"] if path.endswith("clear") else []
         ranks, sent = self.in_lab(
+            *("env", *clear),
             *(self.mxcomm, "run", "--json", "--steps", steps, "--forward", forward, "--backward", backward),
             *("--batch", [self.rows] * RANKS, "--dims", [COLS] * RANKS),
         )

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -43,8 +44,10 @@ func gather(addr string) error {
 	if err != nil {
 		return err
 	}
-	var world int
-	fmt.Sscan(os.Getenv("WORLD_SIZE"), &world)
+	world, err := strconv.Atoi(os.Getenv("WORLD_SIZE"))
+	if err != nil {
+		return err
+	}
 	for range world - 1 {
 		conn, err := listener.Accept()
 		if err != nil {

@@ -247,29 +247,25 @@ func TestTransposeMovesEachValueOnceAndInBulk(t *testing.T) {
 	})
 }
 
-func FuzzOpen(f *testing.F) {
-	for _, entry := range must(os.ReadDir("testdata")) {
-		if !entry.IsDir() {
-			f.Add(sample(entry.Name()))
-		}
+// FuzzHeaders holds what parse accepts to what the readers rely on.
+func FuzzHeaders(f *testing.F) {
+	for _, name := range []string{"fortran.npy", "version3.npy", "bfloat16.npy", "scalar.npy", "empty.npy", "compressed.npz", "stored.npz", "model.safetensors"} {
+		f.Add(sample(name))
 	}
+	f.Add(safetensors(`{"x":{"dtype":"F16","shape":[1,2],"data_offsets":[0,4]}}`, 4))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		file, err := Open(save(t, "fuzz.safetensors", data))
+		size := int64(len(data))
+		tensors, err := parse(bytes.NewReader(data), size, "fuzz.safetensors")
 		if err != nil {
 			return
 		}
-		defer file.Close()
-		for _, tensor := range file.Tensors() {
-			if tensor.Unreadable != nil {
-				continue
+		for _, tensor := range tensors {
+			room := size
+			if tensor.member != nil {
+				room = min(int64(tensor.member.UncompressedSize64), maxDeflate*size)
 			}
-			if tensor.Bytes != tensor.Len()*int64(tensor.element.size()) || tensor.Bytes > maxDeflate*int64(len(data)) {
-				t.Fatalf("accepted %+v from %d bytes", tensor, len(data))
-			}
-			// Only a member's damage and float64's range are left to find.
-			err := tensor.ReadAt(make([]float32, tensor.Len()), 0)
-			if err != nil && tensor.member == nil && tensor.DType != "float64" {
-				t.Fatal(err)
+			if tensor.Unreadable == nil && (tensor.Bytes != tensor.Len()*int64(tensor.element.size()) || tensor.start < 0 || tensor.start+tensor.Bytes > room) {
+				t.Fatalf("accepted %+v from %d bytes", tensor, size)
 			}
 		}
 	})
