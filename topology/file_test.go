@@ -49,7 +49,7 @@ func TestBadFilesNameTheCause(t *testing.T) {
 		{strings.Repeat(" ", 64<<20) + saved, "at most 64 MiB"},
 		{edit(`"version": 1,`, ""), "not a topology file"},
 		{edit(`"version": 1,`, `"version": 2, "new": 1,`), "has version 2"},
-		{edit(`"bandwidth": 1e9`, `"bandwith": 1e9`), `unknown field "bandwith"`},
+		{edit(`"bandwidth": 1e9`, `"speed": 1e9`), `unknown field "speed"`},
 		{edit(`1e9`, `"1Gbit"`), "bandwidth"},
 		{edit(`1e9`, `-1`), "links[0] has a bandwidth of -1"},
 		{edit(`5e9`, `-5`), "devices[0]"},

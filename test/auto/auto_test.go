@@ -78,12 +78,16 @@ func TestCompressesBetweenHostsAndRepeatsItself(t *testing.T) {
 }
 
 // BenchmarkAuto reports the time of auto over that of the fastest fixed codec.
-// The codecs take turns, and each counts with its best turn.
+// The codecs take turns, and each counts with its median turn.
 func BenchmarkAuto(b *testing.B) {
-	const turns = 5
+	const turns = 9
 	sweep := func(size string) []string {
-		// The slowest run once: they are never near the lead.
-		codecs := "none,bf16,e4m3fn,int8:128" + strings.Repeat(",mx4:8,mx4:16,mx4:32,auto", turns)
+		const wide, narrow = "none,bf16,e4m3fn,int8:128,", "mx4:8,mx4:16,mx4:32,auto,"
+		codecs := strings.Repeat(wide+narrow, turns)
+		if strings.HasSuffix(size, "MiB") { // the wide ones are far behind here, and slow to run
+			codecs = wide + strings.Repeat(narrow, turns)
+		}
+		codecs = strings.TrimSuffix(codecs, ",")
 		return []string{"bench", "exchange", "--json", "--min", size, "--max", size, "--codec", codecs}
 	}
 	for _, size := range []string{"4KiB", "256KiB", "4MiB", "32MiB"} {
@@ -93,20 +97,23 @@ func BenchmarkAuto(b *testing.B) {
 }
 
 func compare(b *testing.B, lines []report) {
-	best := map[string]float64{}
+	turns := map[string][]float64{}
 	for _, line := range lines {
 		name := line.Codec
 		if strings.HasPrefix(name, "auto") {
 			name = "auto"
 		}
-		if known, seen := best[name]; !seen || line.Seconds < known {
-			best[name] = line.Seconds
-		}
+		turns[name] = append(turns[name], line.Seconds)
 	}
-	auto := best["auto"]
+	medians := map[string]float64{}
+	for name, times := range turns {
+		slices.Sort(times)
+		medians[name] = times[len(times)/2]
+	}
+	auto := medians["auto"]
 	b.ReportMetric(auto*1e9, "ns/op")
-	b.ReportMetric(auto/best["none"], "auto/float32")
-	b.ReportMetric(auto/best["bf16"], "auto/bf16")
-	delete(best, "auto")
-	b.ReportMetric(auto/slices.Min(slices.Collect(maps.Values(best))), "auto/fastest")
+	b.ReportMetric(auto/medians["none"], "auto/float32")
+	b.ReportMetric(auto/medians["bf16"], "auto/bf16")
+	delete(medians, "auto")
+	b.ReportMetric(auto/slices.Min(slices.Collect(maps.Values(medians))), "auto/fastest")
 }
