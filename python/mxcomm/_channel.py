@@ -19,7 +19,7 @@ from ._worker import Worker
 DATA_TAG = 0x6D780002  # Reductions also use the next one.
 
 
-class CodecChoice(Protocol):
+class CodecChoice(Hashable, Protocol):
     def __call__(self, src: int, dst: int | None, values: int, cols: int | None = None, /) -> str:
         """Gives the codec for a message between two ranks; with no `dst`, one for all receivers."""
 

@@ -41,7 +41,7 @@ class _Work(dist.Work):
 
         def settle(done: futures.Future[None]) -> None:
             if isinstance(error := done.exception(), Exception):
-                result.set_exception(error)
+                result.set_exception(error)  # type: ignore[arg-type]
             else:
                 result.set_result([dst])
 

@@ -8,7 +8,7 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,13 +76,15 @@ def _load(path: Path) -> ctypes.CDLL:
     if (version := lib.mxcomm_abi_version()) != _ABI_VERSION:
         raise RuntimeError(f"{path} has ABI version {version}, not {_ABI_VERSION}: {rebuild}")
     text, pointer, i32, i64 = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int64
-    for function, arguments in (
-        (lib.mxcomm_describe, [text, pointer, pointer]),
-        (lib.mxcomm_size, [text, i64, i64, pointer]),
-        (lib.mxcomm_kernel, [i32, i32, pointer]),
-        (lib.mxcomm_encode, [text, text, text, i64]),
-        (lib.mxcomm_decode, [text, text, text, i64]),
-    ):
+    signatures: dict[str, list[Any]] = {
+        "mxcomm_describe": [text, pointer, pointer],
+        "mxcomm_size": [text, i64, i64, pointer],
+        "mxcomm_kernel": [i32, i32, pointer],
+        "mxcomm_encode": [text, text, text, i64],
+        "mxcomm_decode": [text, text, text, i64],
+    }
+    for name, arguments in signatures.items():
+        function = getattr(lib, name)
         function.argtypes, function.restype = arguments, pointer
     lib.mxcomm_free.argtypes, lib.mxcomm_free.restype = [pointer], None
     return lib
