@@ -165,7 +165,7 @@ func bytesPerSecond(rate float64) string {
 	if rate == 0 {
 		return "unknown"
 	}
-	return humanize.SIWithDigits(rate, 1, "B/s")
+	return humanize.SIWithDigits(rate, 2, "B/s")
 }
 
 func linkSpeed(l topology.Link) string {

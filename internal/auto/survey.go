@@ -103,7 +103,7 @@ func measure(ctx context.Context, g *exchange.Group, e exchange.Engine, job *top
 		}
 		return best, nil
 	}
-	latency, err := fastest(8, 1)
+	latency, err := fastest(16, 1)
 	if err != nil {
 		return err
 	}

@@ -172,7 +172,7 @@ def _time_link(channel: Channel, device: torch.device, ours: set[int], most_peer
             best = min(best, float(slowest))
         return best
 
-    latency = fastest(8, 4)
+    latency = fastest(16, 4)
     size, most = _FEWEST_BYTES // most_peers, _MOST_BYTES // most_peers
     while (took := fastest(2, size)) < latency + _LONG_ENOUGH and size < most:
         size = min(most, int(size * min(16, max(2, 1.25 * _LONG_ENOUGH / took))))
