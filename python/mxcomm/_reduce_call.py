@@ -141,10 +141,7 @@ class Call:
             _native.check_values(tensor)
             if tensor.is_contiguous():
                 _native.address(tensor)
-        if (
-            any(size > 1 and not stride for size, stride in zip(dst.shape, dst.stride(), strict=True))
-            and dst.numel()
-        ):
+        if dst.numel() and any(n > 1 and not step for n, step in zip(dst.shape, dst.stride(), strict=True)):
             raise ValueError("mxcomm cannot write to an expanded tensor, whose values share memory")
         tagged = channel.is_tagged(device)
         limit = _HOST_CHUNK_VALUES if tagged else _DEVICE_CHUNK_VALUES
