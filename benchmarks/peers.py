@@ -32,9 +32,10 @@ LINKS = {"100mbit": 2, "1gbit": 7, "4gbit": 15, "unshaped": 21, "loopback": 21}
 UNSHAPED = ("unshaped", "loopback")
 GLOO_PATHS = ["gloo-float32", "gloo-bf16", "gloo-tuned-float32", "gloo-tuned-bf16"]
 TORCH_PATHS = [*GLOO_PATHS, "mxcomm-pytorch", "torchrec-mx4"]
+MX4 = ("mx4:8", "mx4:16")
 GO_PATHS = {
-    "mxcomm-go": ("mx4:8", "mx4:16"),
-    "mxcomm-go-clear": ("mx4:8", "mx4:16"),
+    "mxcomm-go": MX4,
+    "mxcomm-go-clear": MX4,
     "mxcomm-go-bf16": ("bf16",) * 2,
     "mxcomm-go-float32": ("none",) * 2,
 }
@@ -113,11 +114,12 @@ class Bench:
         (lines,), _ = self.in_lab(self.mxcomm, "bench", "exchange", "--json", *sweep)
         return Timing("mxcomm-go", lines[0]["step_seconds"] / 2, go_error(lines))
 
-    def predict(self, codecs: tuple[str, ...]) -> float:
+    def predict(self) -> dict[str, float]:
+        """Returns the seconds of one exchange with each codec."""
+        codecs = [codec for pair in GO_PATHS.values() for codec in pair]
         link = ["--link", self.link, "--ranks", RANKS]
         rows = self.call("savings", "--json", "--codec", ",".join(codecs), *link, self.sample)
-        seconds: dict[str, float] = {row["codec"]: row["seconds"] for row in rows}
-        return sum(seconds[codec] for codec in codecs)
+        return {row["codec"]: row["seconds"] for row in rows}
 
     def run(self, paths: list[str]) -> list[Timing]:
         steps, small = self.torch([path for path in paths if path in TORCH_PATHS])
@@ -125,9 +127,10 @@ class Bench:
         if self.link in UNSHAPED:
             small.append(self.go_small())
         else:
+            predicted = self.predict()
             for timing in steps:
-                if timing.path.startswith("mxcomm"):
-                    timing.predicted_seconds = self.predict(GO_PATHS.get(timing.path, GO_PATHS["mxcomm-go"]))
+                codecs = MX4 if timing.path == "mxcomm-pytorch" else GO_PATHS.get(timing.path, ())
+                timing.predicted_seconds = sum(predicted[codec] for codec in codecs)
         show(f"{self.link}: a step with {RANKS * self.rows * COLS * 4 >> 20} MiB a rank", steps)
         show(f"{self.link}: one exchange of 4 KiB a rank", small)
         return steps + small

@@ -123,7 +123,7 @@ def time_step(step: Step, matrix: Tensor, steps: int) -> dict[str, float]:
     """Forward sends the rank's columns of the matrix and must return its rows; backward is the reverse."""
     rank, world = dist.get_rank(), dist.get_world_size()
     embeddings, rows = matrix.chunk(world, 1)[rank].contiguous(), matrix.chunk(world)[rank]
-    results = []
+    results: list[Tensor] = []
 
     def run() -> None:
         results.clear()

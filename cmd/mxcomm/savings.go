@@ -51,7 +51,7 @@ zero. As in an exchange, each row (the last dimension) is filled to whole groups
 With --link or --topology it also predicts the time of an all-to-all in which
 every rank sends the tensor, and the link speed above which a codec stops paying.`,
 		Example: `  mxcomm savings embeddings.npy
-  mxcomm savings --link 100Gbit --ranks 16 --chart savings.svg traffic/*.safetensors
+  mxcomm savings --link 100Gbit --ranks 16 --chart savings.svg traffic/*.rank0.*
   mxcomm savings --json --codec mx4:8,mx4:16 --tensor '*.weight' model.safetensors`,
 		Args: cobra.MinimumNArgs(1),
 		RunE: f.run,

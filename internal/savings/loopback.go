@@ -17,7 +17,7 @@ import (
 )
 
 // Each of the two ranks has two tensors of 32 MiB, which together outgrow a cache.
-const loopbackRows, loopbackCols, loopbackCalls = 2048, 4096, 7
+const loopbackRows, loopbackCols, loopbackCalls = 2048, 4096, 11
 
 // LoopbackWork times real exchanges between two ranks of this process, each
 // sending the other this share of its tensor. On a CPU, checksums, encryption
