@@ -16,7 +16,12 @@ import (
 type staged struct {
 	*Group
 	stages [exchange.Workers]stage
+	own    block
 }
+
+// ownBytes is how much of a rank's own piece is encoded at a time. It exceeds
+// the longest row that the pipeline takes.
+const ownBytes = 8 << 20
 
 // stage holds one worker's chunk on both sides of the bus.
 type stage struct {
@@ -33,7 +38,7 @@ func (s *staged) move(c *exchange.Call, w work) error {
 }
 
 func (s *staged) free() error {
-	var errs []error
+	errs := []error{s.own.free(s.context)}
 	for i := range s.stages {
 		st := &s.stages[i]
 		errs = append(errs, st.device.free(s.context), s.context.FreeHost(st.pinned))
@@ -69,6 +74,25 @@ func (s *stagedCoder) take(worker, bytes int) (st *stage, err error) {
 	}
 	st.pinned, err = s.context.AllocHost(size)
 	return st, err
+}
+
+// Keep leaves a rank's own piece on the GPU, and waits for nothing.
+func (s *stagedCoder) Keep(out, in exchange.Leg) (bool, error) {
+	if err := s.own.grow(s.context, ownBytes); err != nil {
+		return false, err
+	}
+	cuts, count := exchange.Cut([]exchange.Leg{out, in}, ownBytes)
+	for k := range count {
+		from, to := cuts[0].At(k), cuts[1].At(k)
+		encoded := gpu.Buffer{Ptr: s.own.addr, Len: from.Bytes()}
+		if err := s.w.encode(from.Codec, encoded, []compress.Piece{from.Piece}); err != nil {
+			return false, err
+		}
+		if err := s.w.decode(to.Codec, encoded, []compress.Piece{to.Piece}, compress.DecodeOptions{Factor: s.w.Factor}); err != nil {
+			return false, err
+		}
+	}
+	return true, nil
 }
 
 func (s *stagedCoder) Encode(worker int, dst []byte, chunk exchange.Leg) error {

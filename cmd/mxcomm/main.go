@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"runtime/debug"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -21,11 +23,14 @@ var rootCmd = &cobra.Command{
 }
 
 func main() {
+	if build, ok := debug.ReadBuildInfo(); ok {
+		rootCmd.Version = build.Main.Version
+	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	// The first signal lets a command clean up; a second one ends it.
 	context.AfterFunc(ctx, stop)
 	if err := rootCmd.ExecuteContext(ctx); err != nil {
-		fmt.Fprintln(os.Stderr, "mxcomm:", err)
+		fmt.Fprintln(os.Stderr, "mxcomm:", strings.TrimPrefix(err.Error(), "mxcomm: "))
 		os.Exit(1)
 	}
 }

@@ -76,6 +76,9 @@ func (f *runFlags) run(cmd *cobra.Command) error {
 	case f.tensor != "" && f.input == "":
 		return errors.New("--tensor needs --input")
 	}
+	if exchange.ByJob(f.spec.Forward) || exchange.ByJob(f.spec.Backward) {
+		f.spec.Warmup = 1 // measuring the job is no part of a step
+	}
 	f.matrix, f.rows, f.cols = trial.Gaussian{}, f.batch.sumOr(defaultRows), f.dims.sumOr(defaultCols)
 	if f.input != "" {
 		file, err := tensorfile.Open(f.input)

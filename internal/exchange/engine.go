@@ -3,8 +3,6 @@ package exchange
 import (
 	"context"
 	"time"
-
-	"github.com/mxcomm/mxcomm/compress"
 )
 
 // Engine is what differs between host and device buffers.
@@ -67,49 +65,4 @@ func (g *Group) count(op *Op, kernel string, took time.Duration) {
 			g.counts.EncodedBytes += int64(leg.Bytes())
 		}
 	}
-}
-
-// Host is the Engine of buffers in host memory.
-type Host struct{}
-
-// Move implements Engine.
-func (Host) Move(c *Call, t Transfer) error {
-	return c.Pipeline(&hostCoder{
-		dst: compress.Float32s(t.Dst.Host), src: compress.Float32s(t.Src.Host),
-		options: compress.EncodeOptions{Step: c.Step(), Residual: t.Residual.Host, ResidualFactor: t.ResidualFactor},
-	})
-}
-
-// Route implements Engine.
-func (Host) Route() string { return "" }
-
-// Kernel implements Engine.
-func (Host) Kernel() string {
-	name, _ := compress.Kernel() // a kernel that cannot run fails the first encode
-	return name
-}
-
-// Wait implements Engine.
-func (Host) Wait(context.Context) error { return nil }
-
-// Scratch implements Engine.
-func (Host) Scratch(values int) (Buffer, error) { return HostBuffer(make([]float32, values)), nil }
-
-// Place implements Engine.
-func (Host) Place(r *Residual) (Buffer, error) {
-	err := r.Recall()
-	return HostBuffer(r.Values), err
-}
-
-type hostCoder struct {
-	dst, src compress.Tensor
-	options  compress.EncodeOptions
-}
-
-func (h *hostCoder) Encode(_ int, dst []byte, chunk Leg) error {
-	return chunk.Codec.EncodePieces(dst, h.src, []compress.Piece{chunk.Piece}, h.options)
-}
-
-func (h *hostCoder) Decode(_ int, src []byte, chunk Leg, o compress.DecodeOptions) error {
-	return chunk.Codec.DecodePieces(h.dst, src, []compress.Piece{chunk.Piece}, o)
 }

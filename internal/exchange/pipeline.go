@@ -35,6 +35,9 @@ const (
 type Coder interface {
 	Encode(worker int, dst []byte, chunk Leg) error
 	Decode(worker int, src []byte, chunk Leg, o compress.DecodeOptions) error
+	// Keep passes a rank's own piece through the codec, if it has a quicker way
+	// than Encode and Decode.
+	Keep(out, in Leg) (kept bool, err error)
 }
 
 // pipeline moves one Op through the transport. Every goroutine takes its
@@ -169,6 +172,9 @@ func (p *pipeline) receiveLane(worker, lane, lanes int) error {
 
 // keepOwn passes this rank's own piece through the codec.
 func (p *pipeline) keepOwn(worker int) error {
+	if kept, err := p.coder.Keep(p.op.Send[p.g.rank], p.op.Recv[p.g.rank]); kept || err != nil {
+		return err
+	}
 	return p.ownChunks(worker, p.out[p.g.rank].Count, func(int, []byte) error { return nil })
 }
 

@@ -37,11 +37,19 @@ func (f Fixed) String() string { return compress.Codec(f).String() }
 
 // CheckName reports a codec name that no job could resolve.
 func CheckName(name string) error {
-	if strings.HasPrefix(normalize(name), "auto") {
+	if isAuto(name) {
 		return nil
 	}
 	_, err := compress.Parse(name)
 	return err
+}
+
+// ByJob reports whether a name goes to the Resolver, which takes time at first use.
+func ByJob(name string) bool { return isAuto(name) || strings.HasPrefix(normalize(name), "fp8") }
+
+func isAuto(name string) bool {
+	format, _, _ := strings.Cut(name, ":")
+	return normalize(format) == "auto"
 }
 
 func normalize(name string) string { return strings.ToLower(strings.TrimSpace(name)) }
@@ -81,11 +89,10 @@ func (g *Group) Resolved(name, kernel string) Policy {
 }
 
 func (g *Group) resolve(ctx context.Context, e Engine, name string, resolver Resolver) (Policy, error) {
-	auto := strings.HasPrefix(name, "auto")
 	switch {
-	case resolver != nil && (auto || strings.HasPrefix(name, "fp8")):
+	case resolver != nil && ByJob(name):
 		return g.ask(ctx, e, name, resolver)
-	case auto:
+	case isAuto(name):
 		return nil, errors.New("the codec auto needs the job's topology: make the group with mxcomm.Join")
 	}
 	codec, err := compress.Parse(name)
