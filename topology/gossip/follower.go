@@ -17,6 +17,10 @@ import (
 // group is just ending, and a new one will follow at the same address.
 const handover = 2 * time.Second
 
+// maxVacant is how many polls in a row may show this rank as free. The seed sends
+// its view before it reads a rank's entry, or its denial of having died.
+const maxVacant = 3
+
 var errForeign = errors.New("what listens there does not answer as mxcomm does; the port may be taken by another program")
 
 // follower is the part of every rank but 0.
@@ -60,12 +64,8 @@ func (f *follower) noSeed(cause error) {
 
 // attempt returns a node, an error that no retry would cure, or neither.
 func (f *follower) attempt(ctx context.Context) (*Node, error) {
-	a, local, remote, err := f.greet(ctx)
+	a, local, remote, err := f.greet(ctx, "")
 	if err != nil {
-		// An attempt that the deadline cut short says less than the one before.
-		if !expired(ctx) || f.stuck == nil {
-			f.noSeed(err)
-		}
 		return nil, nil
 	}
 	if a.Refusal != "" {
@@ -112,8 +112,17 @@ func expired(ctx context.Context) bool {
 	return ctx.Err() != nil || ok && !time.Now().Before(deadline)
 }
 
-func (f *follower) greet(ctx context.Context) (a answer, local netip.Addr, remote netip.AddrPort, err error) {
-	ctx, cancel := context.WithTimeout(ctx, streamTimeout)
+// greet asks the seed for admission. id is that of this rank's node, if it has one.
+func (f *follower) greet(joining context.Context, id string) (a answer, local netip.Addr, remote netip.AddrPort, err error) {
+	defer func() {
+		// An attempt that the deadline cut short says less than the one before.
+		if err != nil && (!expired(joining) || f.stuck == nil) {
+			f.noSeed(err)
+		}
+	}()
+	g := f.cfg.greeting()
+	g.ID = id
+	ctx, cancel := context.WithTimeout(joining, streamTimeout)
 	defer cancel()
 	conn, err := f.dial(ctx)
 	if err != nil {
@@ -121,7 +130,7 @@ func (f *follower) greet(ctx context.Context) (a answer, local netip.Addr, remot
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	if json.NewEncoder(conn).Encode(f.cfg.greeting()) != nil || readJSON(conn, &a) != nil ||
+	if json.NewEncoder(conn).Encode(g) != nil || readJSON(conn, &a) != nil ||
 		a.Refusal == "" && len(a.Session) != len(newID()) {
 		return a, local, remote, errForeign
 	}
@@ -158,33 +167,42 @@ func (f *follower) await(ctx context.Context, node *Node, session string, seed n
 	defer context.AfterFunc(ctx, node.network.end)()
 
 	slow := 400*time.Millisecond + time.Duration(f.cfg.Size)*10*time.Millisecond
-	for first := true; ; first = false {
-		if _, err := node.list.Join([]string{seed.String()}); err == nil {
-			v := in.latest()
-			// The seed sends its view before it reads this rank's entry.
-			if v.IDs == nil || v.IDs[f.cfg.Rank] != f.self.ID && (!first || v.IDs[f.cfg.Rank] != "") {
-				return view{}, nil
+	for vacant := 0; !in.latest().final(); {
+		if _, err := node.list.Join([]string{seed.String()}); err != nil {
+			// A seed that is only overloaded may already count this node in.
+			if a, _, _, err := f.greet(ctx, f.self.ID); err == nil && a.Session != session {
+				break
 			}
-			missing := v.missing()
-			missing.Ranks = slices.DeleteFunc(missing.Ranks, func(r int) bool { return r == f.cfg.Rank })
-			if len(missing.Ranks) > 0 {
-				f.stuck = missing
-			}
-			select {
-			case <-time.After(slow):
-				continue
-			case <-in.final:
-			case <-ctx.Done():
-			}
+		} else if v := in.latest(); v.IDs != nil && v.IDs[f.cfg.Rank] == f.self.ID {
+			vacant = 0
+			f.waitingFor(v)
+		} else if vacant++; v.IDs != nil && v.IDs[f.cfg.Rank] == "" && vacant <= maxVacant {
+			f.waitingFor(v)
+		} else {
+			break
 		}
-		switch v := in.latest(); {
-		case !v.final() || v.IDs[f.cfg.Rank] != f.self.ID:
+		select {
+		case <-time.After(slow):
+		case <-in.final:
+		case <-ctx.Done():
 			return view{}, nil
-		case v.Ended:
-			return view{}, v.missing()
-		default:
-			return v, nil
 		}
+	}
+	switch v := in.latest(); {
+	case !v.final() || v.IDs[f.cfg.Rank] != f.self.ID:
+		return view{}, nil
+	case v.Ended:
+		return view{}, v.missing()
+	default:
+		return v, nil
+	}
+}
+
+func (f *follower) waitingFor(v view) {
+	missing := v.missing()
+	missing.Ranks = slices.DeleteFunc(missing.Ranks, func(r int) bool { return r == f.cfg.Rank })
+	if len(missing.Ranks) > 0 {
+		f.stuck = missing
 	}
 }
 

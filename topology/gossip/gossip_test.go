@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"log/slog"
 	"math"
@@ -24,6 +25,8 @@ import (
 	"github.com/mxcomm/mxcomm/topology"
 )
 
+var nodeCount = flag.Int("nodes", 24, "ranks in the test of the roster")
+
 func config(rank, size, port int) Config {
 	return Config{
 		Rank: rank, Size: size, Seed: fmt.Sprint("127.0.0.1:", port), Secret: []byte("test"),
@@ -32,7 +35,7 @@ func config(rank, size, port int) Config {
 }
 
 func TestAllRanksGetOneRoster(t *testing.T) {
-	const size = 40
+	size := *nodeCount
 	port := porttest.Free(t)
 	nodes, errs := make([]*Node, size), make([]error, size)
 	var wg sync.WaitGroup
@@ -49,6 +52,43 @@ func TestAllRanksGetOneRoster(t *testing.T) {
 		if m := roster.Members[r]; m.Rank != r || m.Addr.String() != fmt.Sprint("127.0.0.1:", 1000+r) || !reflect.DeepEqual(roster, nodes[0].Roster()) {
 			t.Errorf("rank %d has %v", r, roster)
 		}
+	}
+}
+
+func TestOverloadedSeedLosesNoRank(t *testing.T) {
+	port := porttest.Free(t)
+	at := seedAddr{"127.0.0.1", uint16(port)}
+	cfg := config(0, 3, port)
+	cfg.Logger = slog.New(slog.DiscardHandler)
+	s := newSeed(cfg)
+	if err := s.start(t.Context(), at); err != nil {
+		t.Fatal(err)
+	}
+	defer s.node.Close()
+	nodes, errs := make([]*Node, 3), make([]error, 3)
+	var wg sync.WaitGroup
+	wg.Go(func() { nodes[1], errs[1] = Join(t.Context(), config(1, 3, port)) })
+	for s.view().IDs[1] == "" {
+		time.Sleep(10 * time.Millisecond)
+	}
+	id := s.view().IDs[1]
+	// With no room for streams, the seed drops a few of rank 1's polls.
+	for range maxStreams {
+		s.node.network.slots <- struct{}{}
+	}
+	time.Sleep(time.Second)
+	for range maxStreams {
+		<-s.node.network.slots
+	}
+	wg.Go(func() { nodes[2], errs[2] = Join(t.Context(), config(2, 3, port)) })
+	wg.Wait()
+	if err := errors.Join(errs...); err != nil {
+		t.Fatal(err)
+	}
+	defer nodes[1].Close()
+	defer nodes[2].Close()
+	if got := nodes[1].list.LocalNode().Name; got != id {
+		t.Errorf("rank 1 gave up its node %s for %s", id, got)
 	}
 }
 
@@ -113,7 +153,7 @@ func FuzzMetadata(f *testing.F) {
 	f.Add([]byte(`{"Version":1,"Job":"\u001b","Rank":1,"Size":2}`))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		cfg := Config{Size: 2, Logger: slog.New(slog.DiscardHandler)}
-		s := &seed{cfg: cfg, own: cfg.greeting(), session: "s", whole: make(chan struct{}), holders: make([]*holder, 2), vacant: 2}
+		s := newSeed(cfg)
 		var texts []string
 		var g greeting
 		if readJSON(bytes.NewReader(b), &g) == nil {

@@ -33,6 +33,7 @@ type greeting struct {
 	Proof      []byte // derived from the secret; it opens nothing
 	Job        string
 	Rank, Size int
+	ID         string `json:",omitempty"` // of a rank that already gossips
 }
 
 func (c Config) greeting() greeting {

@@ -44,30 +44,42 @@ type holder struct {
 	gossip netip.AddrPort
 }
 
-func lead(ctx context.Context, cfg Config, at seedAddr) (*Node, error) {
-	s := &seed{
+func newSeed(cfg Config) *seed {
+	return &seed{
 		cfg: cfg, own: cfg.greeting(), session: newID(), node: &Node{},
 		whole: make(chan struct{}), holders: make([]*holder, cfg.Size), vacant: cfg.Size,
 	}
-	p, err := s.listen(ctx, at)
-	if err != nil {
+}
+
+func lead(ctx context.Context, cfg Config, at seedAddr) (*Node, error) {
+	s := newSeed(cfg)
+	if err := s.start(ctx, at); err != nil {
 		return nil, err
 	}
-	self, err := cfg.describe(p)
-	if err == nil {
-		self.ID = newID()
-		err = s.node.start(cfg, s.session, self, &delegate{tell: s.encode}, s)
-	}
-	if err == nil {
-		s.node.network.serve(s.greet)
-		cfg.Logger.Info("waiting for ranks", "seed", at.String(), "size", cfg.Size)
-		err = s.wait(ctx)
-	}
-	if err != nil {
+	cfg.Logger.Info("waiting for ranks", "seed", at.String(), "size", cfg.Size)
+	if err := s.wait(ctx); err != nil {
 		s.node.Close()
 		return nil, err
 	}
 	return s.node, nil
+}
+
+func (s *seed) start(ctx context.Context, at seedAddr) error {
+	p, err := s.listen(ctx, at)
+	if err != nil {
+		return err
+	}
+	self, err := s.cfg.describe(p)
+	if err == nil {
+		self.ID = newID()
+		err = s.node.start(s.cfg, s.session, self, &delegate{tell: s.encode}, s)
+	}
+	if err != nil {
+		s.node.Close()
+		return err
+	}
+	s.node.network.serve(s.greet)
+	return nil
 }
 
 func (s *seed) listen(ctx context.Context, at seedAddr) (place, error) {
@@ -203,7 +215,7 @@ func (s *seed) admit(g greeting) answer {
 	s.mu.Lock()
 	h := s.holders[g.Rank]
 	s.mu.Unlock()
-	if h == nil {
+	if h == nil || h.ID == g.ID {
 		return answer{Session: s.session}
 	}
 	if s.alive(h) {

@@ -116,7 +116,7 @@ func CleanEnv() []string {
 // StartCommand is Start for a command that ends up running Self.
 func StartCommand(t testing.TB, cmd *exec.Cmd, program string, env ...string) *Process {
 	t.Helper()
-	cmd.Env = slices.Concat(CleanEnv(), env, []string{programVariable + "=" + program})
+	cmd.Env = slices.Concat(CleanEnv(), env, []string{programVariable + "=" + program, "GORACE=halt_on_error=1 atexit_sleep_ms=0"})
 	cmd.Stderr = os.Stderr
 	stdin, err := cmd.StdinPipe()
 	if err != nil {
