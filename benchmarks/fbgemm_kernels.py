@@ -109,9 +109,9 @@ class Benchmark:
         print(line)
 
     def shapes(self) -> None:
-        for values, group in SHAPES:
+        # Largest first, so that PyTorch can reuse its memory.
+        for values, group in sorted(SHAPES, reverse=True):
             self.measure(f"{values:,}", f"mx4:{group}", gaussian(values), stacked([1], values), group)
-            torch.cuda.empty_cache()
 
     def bfloat16(self) -> None:
         for values, group in SHAPES[0], SHAPES[4]:
@@ -123,6 +123,7 @@ class Benchmark:
         layouts = {
             "8 peers of width 100": side_by_side([100] * 8),
             "8 peers of width 36": side_by_side([36] * 8),
+            "8 widths, 20 to 48": side_by_side(range(20, 52, 4)),
             "72 widths, 4 to 256": side_by_side([4 * draw(1, 64) for _ in range(72)]),
             "72 widths, 1 to 256": side_by_side([draw(1, 256) for _ in range(72)]),
             "72 batches, width 36": stacked([draw(50_000, 100_000) for _ in range(72)], 36),
@@ -140,8 +141,10 @@ class Benchmark:
         ]
         for dtype in DTYPES:
             x = gaussian(4 * VALUES, dtype=dtype)
-            for codec in [*fp8, "int8:32", "mx4:16:stochastic=1", "bf16", "fp16", "none"]:
+            for codec in [*fp8, "int8:32", "bf16", "fp16", "none"]:
                 self.measure("rows of 256", codec, x, stacked([len(x) // 256], 256))
+            for width in 4096, 8192, 65536:
+                self.measure(f"rows of {width}", "e4m3fn:row", x, stacked([len(x) // width], width))
 
     def pooled(self) -> None:
         """One rank's four passes, with its own bytes standing in for those that it would receive."""

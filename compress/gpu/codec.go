@@ -87,5 +87,5 @@ func (d *Device) run(s Stream, call gpukernel.Call, b Buffer, t Tensor, pieces [
 	if err != nil {
 		return err
 	}
-	return call.Run(m, uintptr(s), pieces)
+	return m.run(s, call, pieces)
 }

@@ -136,6 +136,18 @@ func randomTrial(r *rand.Rand) trial {
 		p.Rows = r.IntN(3 + 12000/max(p.Stride, 8, format.Spec(t.codec).Group()))
 		t.pieces, t.values = append(t.pieces, p), p.Offset+p.Rows*p.Stride
 	}
+	if r.IntN(3) == 0 { // Side by side instead, which the decoder weaves.
+		t.pieces = nil
+		rows, stride := 2+r.IntN(max(pick(r, 9, 3000)/max(format.Spec(t.codec).Group(), 8), 1)), 0
+		for range 2 + r.IntN(9) {
+			t.pieces = append(t.pieces, compress.Piece{Offset: stride, Rows: rows, Cols: unit * r.IntN(pick(r, 20, 300)/unit)})
+			stride += t.pieces[len(t.pieces)-1].Cols + unit*r.IntN(2)
+		}
+		for i := range t.pieces {
+			t.pieces[i].Stride = stride
+		}
+		t.values = rows*stride + 1
+	}
 	t.feedback = pick[float32](r, 0, 0, 0, 1, -0.3)
 	t.decode = compress.DecodeOptions{Factor: pick[float32](r, 0, 0, 0.3, -1e-40), Add: r.IntN(4) == 0, Terms: pick(r, 0, 1, 1, 3)}
 	return t
@@ -143,7 +155,7 @@ func randomTrial(r *rand.Rand) trial {
 
 // trier returns a function that fails the test unless the device agrees with the CPU.
 func trier(t *testing.T, d *Device) func(trial) {
-	scratch, random := alloc(t, d, 32<<20), rand.New(rand.NewPCG(2, 2))
+	scratch, random := alloc(t, d, (16+2*d.context.Multiprocessors)<<20), rand.New(rand.NewPCG(2, 2))
 	return func(tr trial) {
 		t.Helper()
 		if err := tr.run(d, must(d.module(tr.codec)), scratch, random); err != nil {
@@ -176,6 +188,44 @@ func TestEveryTail(t *testing.T) {
 	})
 }
 
+// Each buffer is an allocation of its own, so the stand-in and compute-sanitizer see stray loads too.
+func TestBuffersWithNoSlack(t *testing.T) {
+	everywhere(t, func(t *testing.T, d *Device) {
+		r := rand.New(rand.NewPCG(6, 6))
+		for i := range 12 * len(eachLayout) {
+			codec, dtype := compress.MustParse(eachLayout[i/12]), compress.DType(i%3)
+			rows, cols := 3, []int{1, 36, 101, 4104}[i%4]
+			pieces := []compress.Piece{{Rows: rows, Cols: cols, Stride: 2 * cols}, {Offset: cols, Rows: rows, Cols: cols, Stride: 2 * cols}}
+			values := make([]float32, 2*rows*cols)
+			fillAwkward(values, r)
+			host := bytesOf(values)[:len(values)*dtype.Size()]
+			want := make([]byte, 2*codec.Size(rows, cols))
+			memory, encoded := upload(t, d, host), alloc(t, d, len(want))
+			tensor, view := Tensor{memory.Ptr, len(values), dtype}, hostTensor(host, len(values), dtype)
+			var cpu compress.EncodeOptions
+			var gpu EncodeOptions
+			decode := compress.DecodeOptions{Add: r.IntN(2) == 0}
+			if decode.Add {
+				cpu.Residual = make([]float32, len(values))
+				gpu.Residual = upload(t, d, bytesOf(cpu.Residual)).Ptr
+			}
+			check(errors.Join(
+				codec.EncodePieces(want, view, pieces, cpu), codec.DecodePieces(view, want, pieces, decode),
+				d.Encode(0, codec, encoded, tensor, pieces, gpu), d.Decode(0, codec, tensor, encoded, pieces, decode)))
+			if !bytes.Equal(download(d, encoded), want) || !bytes.Equal(download(d, memory), host) {
+				t.Errorf("%v, %v, width %d: other bytes or values", codec, dtype, cols)
+			}
+		}
+	})
+}
+
+func TestTheStandInSeesStrayLoads(t *testing.T) {
+	d := standIn(t)
+	short := Buffer{alloc(t, d, 4).Ptr, 5}
+	err := d.Decode(0, compress.MustParse("mx4:8"), Tensor{Ptr: alloc(t, d, 32).Ptr, Len: 8}, short, row(8), compress.DecodeOptions{})
+	wantError(t, err, "stray")
+}
+
 func TestLongRowWithRaggedEnd(t *testing.T) {
 	everywhere(t, func(t *testing.T, d *Device) {
 		try := trier(t, d)
@@ -186,15 +236,19 @@ func TestLongRowWithRaggedEnd(t *testing.T) {
 	})
 }
 
-// More tiles than one band takes, from pieces with unequal shares.
-func TestBands(t *testing.T) {
+// Enough tiles for several bands and rounds, from pieces with unequal shares.
+func TestLargeLaunches(t *testing.T) {
 	everywhere(t, func(t *testing.T, d *Device) {
-		const rows, stride = 4700, 512
-		tr := trial{codec: compress.MustParse("mx4:16"), dtype: compress.BFloat16, values: rows * stride}
-		for _, span := range [][2]int{{0, 1}, {1, 36}, {37, 100}, {144, 368}} {
-			tr.pieces = append(tr.pieces, compress.Piece{Offset: span[0], Rows: rows, Cols: span[1], Stride: stride})
+		try := trier(t, d)
+		rows, stride := 401*d.context.Multiprocessors, 512
+		// The decoder weaves the pieces unless their rows differ.
+		for fewer, dtype := range []compress.DType{compress.BFloat16, compress.Float32} {
+			tr := trial{codec: compress.MustParse("mx4:16"), dtype: dtype, values: rows * stride}
+			for i, span := range [][2]int{{0, 1}, {1, 36}, {37, 100}, {144, 368}} {
+				tr.pieces = append(tr.pieces, compress.Piece{Offset: span[0], Rows: rows - i*fewer, Cols: span[1], Stride: stride})
+			}
+			try(tr)
 		}
-		trier(t, d)(tr)
 	})
 }
 

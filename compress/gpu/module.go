@@ -22,6 +22,11 @@ func (m *module) Launch(stream uintptr, k gpukernel.Kernel, blocks, bands int, p
 	return m.context.Launch(driver.Stream(stream), m.functions[k], blocks, bands, gpukernel.Threads, parameter)
 }
 
+func (m *module) run(s Stream, call gpukernel.Call, pieces []compress.Piece) error {
+	call.Multiprocessors = max(m.context.Multiprocessors, 1)
+	return call.Run(m, uintptr(s), pieces)
+}
+
 // Prepare loads and self-tests the codec's kernels, which its first use does
 // otherwise. The driver may wait for running kernels while it loads code, so
 // prepare a codec before starting work that itself waits for this process.

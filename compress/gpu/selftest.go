@@ -25,13 +25,17 @@ func (d *Device) selfTest(id gpukernel.Module, m *module) error {
 		{Offset: 604, Rows: 3, Cols: 36, Stride: 704},
 		{Offset: 641, Rows: 3, Cols: 13, Stride: 704},
 	}
-	// The last is longer than a block holds at once.
-	long := append(slices.Clip(pieces), compress.Piece{Offset: 2112, Rows: 1, Cols: 8200})
+	// Those are decoded as one wide row, and these are not. The last is longer
+	// than a block holds at once.
+	long := append(slices.Clip(pieces), compress.Piece{Offset: 2112, Rows: 1, Cols: 4104})
 	for i, name := range id.Samples() {
 		for j, dtype := range []compress.DType{compress.Float32, compress.BFloat16, compress.Float16} {
 			t := trial{codec: compress.MustParse(name), dtype: dtype, pieces: pieces, values: 2112}
+			if j != i%3 {
+				t.pieces, t.values = long, 2112+4104
+			}
 			if j == (i+1)%3 {
-				t.pieces, t.values, t.feedback, t.skew = long, 2112+8200, 0.5, [3]int{0, 0, 3}
+				t.feedback, t.skew = 0.5, [3]int{0, 0, 3}
 				t.decode = compress.DecodeOptions{Factor: 0.3, Add: true, Terms: 2}
 			}
 			if err := t.run(d, m, Buffer{d.scratch, selfTestBytes}, random); err != nil {
@@ -94,7 +98,7 @@ func (t trial) run(d *Device, m *module, scratch Buffer, random *rand.Rand) erro
 	}
 	got := make([]byte, len(want))
 	compare := func(pass string, onCPU error, call gpukernel.Call) error {
-		if err := errors.Join(onCPU, call.Run(m, uintptr(s), t.pieces), d.Download(s, got, scratch)); err != nil || bytes.Equal(got, want) {
+		if err := errors.Join(onCPU, m.run(s, call, t.pieces), d.Download(s, got, scratch)); err != nil || bytes.Equal(got, want) {
 			return err
 		}
 		i := 0

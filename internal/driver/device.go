@@ -17,6 +17,8 @@ type Info struct {
 	UUID     string // "GPU-" and what the vendor's tools print
 	PCI      string // lower case, such as "0000:3b:00.0"
 	Arch     string // such as "sm_90" or "gfx942"
+	// Multiprocessors is what AMD calls compute units.
+	Multiprocessors int
 }
 
 // Devices lists the platform's visible devices. It creates no context.
@@ -56,7 +58,7 @@ func (l *library) describe(index int) (Info, uintptr, error) {
 	device := uintptr(handle)
 	var name, pci [256]byte
 	var id [16]byte
-	arch, err := l.arch(device)
+	arch, multiprocessors, err := l.properties(device)
 	err = errors.Join(err,
 		l.call(deviceName, uintptr(unsafe.Pointer(&name)), uintptr(len(name)), device),
 		l.call(devicePCI, uintptr(unsafe.Pointer(&pci)), uintptr(len(pci)), device),
@@ -72,26 +74,32 @@ func (l *library) describe(index int) (Info, uintptr, error) {
 		UUID:     "GPU-" + uuid,
 		PCI:      strings.ToLower(unix.ByteSliceToString(pci[:])),
 		Arch:     arch,
+
+		Multiprocessors: int(multiprocessors),
 	}, device, err
 }
 
-func (l *library) arch(device uintptr) (string, error) {
+func (l *library) properties(device uintptr) (arch string, multiprocessors int32, err error) {
 	if l.platform == HIP {
 		// hipDeviceProp_tR0600, whose layout is frozen by its suffix.
 		var properties struct {
-			_           [1160 / 8]uint64
-			gcnArchName [256]byte
-			_           [56]byte
+			_                   [0]uint64
+			_                   [388]byte
+			multiProcessorCount int32
+			_                   [768]byte
+			gcnArchName         [256]byte
+			_                   [56]byte
 		}
 		err := l.call(deviceProperties, uintptr(unsafe.Pointer(&properties)), device)
 		// Features follow the name: "gfx942:sramecc+:xnack-".
 		arch, _, _ := strings.Cut(unix.ByteSliceToString(properties.gcnArchName[:]), ":")
-		return arch, err
+		return arch, properties.multiProcessorCount, err
 	}
-	const capabilityMajor, capabilityMinor = 75, 76
+	const multiprocessorCount, capabilityMajor, capabilityMinor = 16, 75, 76
 	var major, minor int32
-	err := errors.Join(
+	err = errors.Join(
+		l.call(deviceAttribute, uintptr(unsafe.Pointer(&multiprocessors)), multiprocessorCount, device),
 		l.call(deviceAttribute, uintptr(unsafe.Pointer(&major)), capabilityMajor, device),
 		l.call(deviceAttribute, uintptr(unsafe.Pointer(&minor)), capabilityMinor, device))
-	return fmt.Sprintf("sm_%d%d", major, minor), err
+	return fmt.Sprintf("sm_%d%d", major, minor), multiprocessors, err
 }

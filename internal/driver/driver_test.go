@@ -19,7 +19,7 @@ func TestDevices(t *testing.T) {
 		{Platform: "cuda", UUID: "GPU-30313233-3435-3637-3839-616263646532", Arch: "sm_90"},
 		{Platform: "hip", UUID: "GPU-0123456789abcde2", Arch: "gfx942"},
 	} {
-		want.Index, want.Name, want.PCI = 2, "Stand-in GPU", "0000:1c:00.0"
+		want.Index, want.Name, want.PCI, want.Multiprocessors = 2, "Stand-in GPU", "0000:1c:00.0", 1
 		if got, err := driver.Devices(want.Platform); err != nil || len(got) != 8 || got[2] != want {
 			t.Errorf("got %v, %v, want 8 devices with %v", got, err, want)
 		}

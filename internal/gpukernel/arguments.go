@@ -6,7 +6,7 @@ const maxPieces = 80
 
 type piece struct {
 	firstValue, firstByte uint64
-	tiles, slots          uint32
+	blocks, slots         uint32
 	stride, cols          uint32
 	rowBytes, rowSlots    uint32
 	reciprocal            uint32
@@ -21,9 +21,12 @@ type arguments struct {
 	terms, dtype            uint32
 	groupMask, groupShift   uint32
 	factor                  float32
-	add, verbatim           uint16
+	add, verbatim           bool
+	rounds                  uint16
 	bandShift, count        uint32
 	option                  [4]uint32
-	firstBlock              [maxPieces]uint16
+	wovenRows               uint32
+	wovenSlots, wovenStep   uint16
+	starts                  [maxPieces]uint16
 	pieces                  [maxPieces]piece
 }

@@ -65,9 +65,10 @@ func TestPTX(t *testing.T) {
 	})
 }
 
-// CUDA 12.9 was the first whose ptxas knows sm_103.
 func TestPTXAssemblesWithoutSpills(t *testing.T) {
-	drivertest.Tool(t, "ptxas")
+	if !strings.Contains(output(t, "ptxas", "--help"), "sm_103") && os.Getenv("MXCOMM_TEST_STRICT") != "1" {
+		t.Skip("this ptxas does not know sm_103: it is older than CUDA 12.9")
+	}
 	eachImage(t, gpukernel.PTX, func(t *testing.T, _ gpukernel.Module, _ []byte, file string) {
 		for _, arch := range []string{"sm_80", "sm_90", "sm_100", "sm_103"} {
 			report := output(t, "ptxas", "-v", "--warn-on-double-precision-use", "--warning-as-error", "-arch="+arch, file, "-o", file+".cubin")

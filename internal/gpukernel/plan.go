@@ -13,7 +13,7 @@ import (
 const (
 	maxCols   = 1 << 29
 	maxExtent = 1 << 31 // of a piece's slots, and of its bytes
-	// A grid has under 2^16 bands, and HIP counts its threads in 32 bits.
+	// HIP counts a grid's threads in 32 bits.
 	maxTiles = 1 << 23
 )
 
@@ -30,6 +30,8 @@ type Call struct {
 	Add       bool
 	Key       uint64  // For format.Draw.
 	Residual  uintptr // 0 without error feedback.
+
+	Multiprocessors int // Of the device.
 }
 
 // A Launcher enqueues a kernel of the call's module. It keeps no parameter.
@@ -68,8 +70,8 @@ func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 	a := &p.arguments
 	a.values, a.bytes, a.residual = uint64(c.Values), uint64(c.Bytes), uint64(c.Residual)
 	a.terms, a.termBytes = uint32(c.Terms), uint64(c.TermBytes)
-	a.dtype, a.factor, a.add = uint32(c.DType), c.Factor, flag(c.Add)
-	a.verbatim = flag(c.DType == format.Float32 && c.Factor == 1 && !c.general())
+	a.dtype, a.factor, a.add = uint32(c.DType), c.Factor, c.Add
+	a.verbatim = c.DType == format.Float32 && c.Factor == 1 && !c.general()
 	a.option = options(c.Spec, c.Key)
 	a.groupShift = 31
 	if group > 1 {
@@ -87,13 +89,6 @@ func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 }
 
 func (c *Call) general() bool { return c.Residual != 0 || c.Add || c.Terms > 1 }
-
-func flag(b bool) uint16 {
-	if b {
-		return 1
-	}
-	return 0
-}
 
 // cut adds a piece, in parts if it is too large or would be slower whole.
 func (p *plan) cut(piece format.Piece) {
@@ -154,27 +149,27 @@ func (p *plan) alignedBytes(rowBytes int) bool {
 // slots lays out a row: how many slots it has, and how many a block takes.
 func (p *plan) slots(cols int) (row, tile int) {
 	if p.Decode {
-		return roundUp(cols, 4) / 4, decodeTile
+		return ceilDiv(cols, 4), tileSlots
 	}
 	if group := p.Spec.Group(); group > 0 {
-		return roundUp(cols, max(group, 8)) / 8, encodeTile
+		return roundUp(cols, max(group, 8)) / 8, tileSlots
 	}
 	// Lanes find a row's maximum among a power of two of them, or in runs of 32.
-	if row = roundUp(cols, 8) / 8; row < 32 {
+	if row = ceilDiv(cols, 8); row < 32 {
 		row = 1 << bits.Len(uint(row-1))
 	} else {
 		row = roundUp(row, 32)
 	}
-	return row, encodeTile / row * row
+	return row, tileSlots / row * row
 }
 
-func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
+func roundUp(n, unit int) int { return ceilDiv(n, unit) * unit }
 
 func (p *plan) add(offset, rows, cols, stride int) {
-	rowSlots, tileSlots := p.slots(cols)
+	rowSlots, tile := p.slots(cols)
 	tiles := rows
-	if tileSlots > 0 {
-		tiles = (rows*rowSlots + tileSlots - 1) / tileSlots
+	if tile > 0 {
+		tiles = ceilDiv(rows*rowSlots, tile)
 	}
 	a := &p.arguments
 	if a.count == maxPieces || p.tiles+tiles > maxTiles {
@@ -183,17 +178,17 @@ func (p *plan) add(offset, rows, cols, stride int) {
 	rowBytes := p.Spec.Size(1, cols)
 	a.pieces[a.count] = piece{
 		firstValue: uint64(offset), firstByte: uint64(p.nextByte),
-		tiles: uint32(tiles), slots: uint32(rows * rowSlots),
+		blocks: uint32(tiles), slots: uint32(rows * rowSlots),
 		stride: uint32(stride), cols: uint32(cols),
 		rowBytes: uint32(rowBytes), rowSlots: uint32(rowSlots),
 		reciprocal: (1<<32 - 1) / uint32(rowSlots),
-		tileSlots:  uint16(tileSlots),
+		tileSlots:  uint16(tile),
 		vector:     uint8(p.vector(offset, cols, stride)), alignedBytes: p.alignedBytes(rowBytes),
 	}
 	a.count++
 	p.tiles += tiles
 	p.nextByte += rows * rowBytes
-	p.longRows = p.longRows || tileSlots == 0
+	p.longRows = p.longRows || tile == 0
 }
 
 func (p *plan) flush() {
@@ -205,14 +200,8 @@ func (p *plan) flush() {
 		if p.general() || p.longRows {
 			k++
 		}
-		a := &p.arguments
-		a.bandShift = uint32(bits.Len(uint((p.tiles - 1) / bandTiles)))
-		blocks := uint32(0)
-		for i, piece := range a.pieces[:a.count] {
-			a.firstBlock[i] = uint16(blocks)
-			blocks += (piece.tiles-1)>>a.bandShift + 1
-		}
-		p.err = p.launcher.Launch(p.stream, k, int(blocks), 1<<a.bandShift, unsafe.Pointer(a))
+		blocks, bands := p.grid()
+		p.err = p.launcher.Launch(p.stream, k, blocks, bands, unsafe.Pointer(&p.arguments))
 	}
 	p.arguments.count, p.tiles, p.longRows = 0, 0, false
 }

@@ -30,10 +30,10 @@ func (a *audit) Launch(_ uintptr, _ Kernel, blocks, bands int, parameter unsafe.
 		a.bytes += size
 		a.values += rows * uint64(p.cols)
 		a.nextValue = p.firstValue + (rows-1)*uint64(p.stride) + uint64(p.cols)
-		if span := cmp.Or(uint32(p.tileSlots), p.rowSlots); p.tiles != (p.slots-1)/span+1 {
+		if span := cmp.Or(uint32(p.tileSlots)*uint32(arguments.rounds), p.rowSlots); p.blocks != (p.slots-1)/span+1 {
 			a.Fatalf("%+v has the wrong number of tiles", p)
 		}
-		tiles += int(p.tiles)
+		tiles += int(p.blocks)
 	}
 	if blocks*bands < tiles || blocks*bands*Threads >= 1<<32 || max(blocks, bands) >= 1<<16 {
 		a.Fatalf("%d bands of %d blocks for %d tiles", bands, blocks, tiles)
@@ -57,7 +57,7 @@ func TestHugePiecesAreCut(t *testing.T) {
 		} {
 			for _, decode := range []bool{false, true} {
 				a := &audit{T: t}
-				err := Call{Spec: spec, Decode: decode, Terms: 1}.Run(a, 0, []format.Piece{p})
+				err := Call{Spec: spec, Decode: decode, Terms: 1, Multiprocessors: 132}.Run(a, 0, []format.Piece{p})
 				if spec.Group() == 0 && p.Cols > maxCols {
 					if err == nil || a.launches > 0 {
 						t.Errorf("%s, %+v: %d launches and error %v", name, p, a.launches, err)

@@ -6,9 +6,11 @@
 // tile are consecutive too, whatever the width and stride.
 //
 // The grid's second dimension is bands, each with an even share of every
-// piece's tiles. Pieces that lie side by side then pass through the same rows
-// together, and the lines that they share meet in the cache. One piece after
-// another, memory would read and rewrite each of those lines.
+// piece's blocks. Pieces that lie side by side then pass through the same rows
+// together, and memory moves the lines that they share only once.
+//
+// Stores need more than that, so the decoder weaves such pieces into one wide
+// row. A lane keeps one slot's place in it, and goes down a band of rows.
 #pragma once
 #include "base.h"
 
@@ -16,7 +18,7 @@
 struct Piece {
   u64 first_value;  // index in the tensor
   u64 first_byte;   // offset in the encoded buffer
-  u32 tiles;
+  u32 blocks;       // that it needs, in all bands together
   u32 slots;        // slots and encoded bytes are at most 2^31
   u32 stride, cols; // at most 2^29
   u32 row_bytes, row_slots;
@@ -37,12 +39,16 @@ struct Arguments {
   u32 group_mask;   // group - 1, or 2^31 - 1 where rows are not cut into groups
   u32 group_shift;  // the number of bits in group_mask
   float factor;     // of the residual in encoding, of the sum in decoding
-  u16 add;
-  u16 verbatim;     // float32 bits are copied, NaN payloads included
+  u8 add;
+  u8 verbatim;      // float32 bits are copied, NaN payloads included
+  u16 rounds;       // tiles that a block decodes, one after another
   u32 band_shift;   // there are 2^band_shift bands
   u32 count;
   u32 option[4];    // the format's own
-  u16 first_block[max_pieces];  // of each piece, in every band
+  u32 woven_rows;   // of every piece, or 0 if they are not woven
+  u16 woven_slots;  // in the wide row
+  u16 woven_step;   // rows from one of a lane's slots to the next
+  u16 starts[max_pieces];  // each piece's first block in a band, or first slot in the wide row
   Piece pieces[max_pieces];
 };
 
@@ -51,26 +57,28 @@ struct Place {
   u32 row, col;
 };
 
-DEVICE u32 block_piece(const Arguments &a) {
+DEVICE u32 piece_at(const Arguments &a, u32 position) {
   u32 low = 0;
   KEEP_LOOP for (u32 count = a.count; count > 1; count -= count / 2) {
-    if (a.first_block[low + count / 2] <= block_index()) low += count / 2;
+    if (a.starts[low + count / 2] <= position) low += count / 2;
   }
   return low;
 }
 
-// Layout is the block's piece and tile, for slots of V values in format F.
+// Layout is the piece at a position among `starts`, for slots of V values in format F.
 template <class F, u32 V> struct Layout : Piece {
   u32 group_mask, group_shift;
-  u32 tile;
-  bool idle;  // in this band, the piece has one tile fewer than blocks
+  u32 within;  // the position, from the piece's start
+  // The piece's blocks before this band, and in it. The grid may hold one more, which is idle.
+  u32 band_start, share;
 
-  DEVICE explicit Layout(const Arguments &a) : Layout(a, block_piece(a)) {}
+  DEVICE Layout(const Arguments &a, u32 position) : Layout(a, position, piece_at(a, position)) {}
 
-  DEVICE Layout(const Arguments &a, u32 piece) : Piece(a.pieces[piece]), group_mask(a.group_mask), group_shift(a.group_shift) {
-    const u64 before = u64(band_index()) * tiles;
-    tile = u32(before >> a.band_shift) + block_index() - a.first_block[piece];
-    idle = tile >= u32((before + tiles) >> a.band_shift);
+  DEVICE Layout(const Arguments &a, u32 position, u32 piece)
+      : Piece(a.pieces[piece]), group_mask(a.group_mask), group_shift(a.group_shift), within(position - a.starts[piece]) {
+    const u64 before = u64(band_index()) * blocks;
+    band_start = u32(before >> a.band_shift);
+    share = u32((before + blocks) >> a.band_shift) - band_start;
   }
 
   DEVICE bool whole_rows() const { return F::scale_bytes == 0 || (F::long_groups && group_shift == 31); }

@@ -18,10 +18,7 @@ typedef unsigned long long u64;
 #define KEEP_LOOP
 #endif
 
-#ifndef THREADS
-#define THREADS 256
-#endif
-constexpr u32 block_threads = THREADS;
+constexpr u32 block_threads = 128;
 constexpr u32 sign_bit = 0x80000000, infinity_bits = 0x7F800000, nan_bits = 0x7FC00000;
 
 DEVICE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
@@ -41,6 +38,7 @@ template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 //   narrow(x)                 x, which the compiler must not widen to 64 bits
 //   multiply_add(a, b, c)     the 64-bit c + a*b
 //   exchange(x, mask)         x of lane ^ mask; mask < 32, and the whole wave calls it
+//   max_of_32(x)              the largest x in each run of 32 lanes, likewise
 //   pick_bytes<S>(a, b)       byte i is byte (S >> 4*i) & 7 of b:a
 //   max_magnitude(m, x)       bits of the larger magnitude; a NaN is the largest
 //   clamped_fma(x, a, b)      min(|x|*a + b, 1) for a power of two a; it may lose what lies
@@ -49,6 +47,7 @@ template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 //                             IEEE casts, two at a time on the way down; any NaN may result
 //   load<Bytes, Use>(wanted, address, words), store<Bytes>(wanted, address, words)
 //                             aligned accesses to device memory; unwanted words are zero
+//   prefetch(address)         a hint that a load will follow
 enum class Use {
   read,    // nothing writes it while this kernel runs
   update,  // this kernel also writes it

@@ -3,10 +3,7 @@
 #pragma once
 #include "arguments.h"
 
-#ifndef DEC_DEPTH
-#define DEC_DEPTH 4
-#endif
-constexpr int decode_depth = DEC_DEPTH;  // slots a lane
+constexpr int decode_depth = 4;  // slots a lane
 constexpr u32 decode_tile = decode_depth * block_threads;
 
 // Loads the first `present` of Bytes bytes that lie at any alignment.
@@ -34,28 +31,60 @@ struct Deal {
 template <class F, bool General> struct Decoder {
   const Arguments &a;
   const F format;
+  const Place woven;  // the lane's first row in a band, and its slot in the wide row
   const Layout<F, 4> piece;
 
   Place places[decode_depth];
   bool wanted[decode_depth];
+  Place ahead;  // in the next tile: neighbouring lanes cover it between them
   float sums[decode_depth][4];
 
-  DEVICE Decoder(const Arguments &a) : a(a), format(a), piece(a) {}
+  DEVICE Decoder(const Arguments &a) : a(a), format(a), woven(weave(a)), piece(a, woven.col) {}
+
+  static DEVICE Place weave(const Arguments &a) {
+    if (!a.woven_rows) return {0, block_index()};
+    const u32 lane = block_index() * block_threads + thread_index();
+    return {lane / a.woven_slots, lane % a.woven_slots};
+  }
 
   DEVICE void run() {
-    if (piece.idle) return;
-    UNROLL for (int k = 0; k < decode_depth; k++) {
-      const u32 slot = piece.tile * decode_tile + k * block_threads + thread_index();
-      // Spare lanes read the last slot again, which costs less than asking.
-      places[k] = piece.place(lesser(slot, piece.slots - 1));
-      wanted[k] = slot < piece.slots;
-      // The one number whose addition changes nothing.
-      UNROLL for (int i = 0; i < 4; i++) sums[k][i] = -0.0f;
+    if (!a.woven_rows && piece.within >= piece.share) return;
+    // Blocks that run together store neighbouring tiles, which memory takes fastest.
+    u32 tile = a.woven_rows ? band_index() * a.rounds : piece.band_start * a.rounds + piece.within;
+    const u32 step = a.woven_rows ? 1 : piece.share;
+    KEEP_LOOP for (u32 left = a.rounds; left; left--, tile += step) {
+      if (a.woven_rows) locate<true>(tile, tile + step);
+      else locate<false>(tile, tile + step);
+      decode(left > 1);
     }
+  }
+
+  // Finds the lane's slot k of a tile. Spare lanes read the last slot or row
+  // again, which costs less than asking.
+  template <bool Woven> DEVICE Place place(u32 tile, u32 k, bool &wanted) const {
+    if constexpr (Woven) {
+      const u32 row = (tile * decode_depth + k) * a.woven_step + woven.row;
+      wanted = row < a.woven_rows && woven.row < a.woven_step;
+      return {narrow(lesser(row, a.woven_rows - 1)), 4 * piece.within};
+    }
+    const u32 slot = tile * decode_tile + k * block_threads + thread_index();
+    wanted = slot < piece.slots;
+    return piece.place(lesser(slot, piece.slots - 1));
+  }
+
+  template <bool Woven> DEVICE void locate(u32 tile, u32 next) {
+    UNROLL for (int k = 0; k < decode_depth; k++) places[k] = place<Woven>(tile, k, wanted[k]);
+    bool unused;
+    ahead = place<Woven>(next, thread_index() % decode_depth, unused);
+  }
+
+  DEVICE void decode(bool more) {
+    // The one number whose addition changes nothing.
+    UNROLL for (int i = 0; i < 4 * decode_depth; i++) sums[i / 4][i % 4] = -0.0f;
     u64 bytes = a.bytes + piece.first_byte;
     u32 terms = General ? a.terms : 1;
     KEEP_LOOP do {
-      add_term(bytes);
+      add_term(bytes, more);
       bytes += a.term_bytes;
     } while (--terms);
     if (a.factor != 1) {
@@ -68,7 +97,7 @@ template <class F, bool General> struct Decoder {
 
   DEVICE u32 values_in(int k) const { return lesser(piece.cols - places[k].col, 4u); }
 
-  DEVICE void add_term(u64 bytes) {
+  DEVICE void add_term(u64 bytes, bool more) {
     constexpr u32 data_size = F::bits / 2;
     u32 data[decode_depth][(data_size + 3) / 4], scales[decode_depth] = {};
     auto data_at = [&](int k) { return bytes + piece.data_offset(places[k]); };
@@ -85,6 +114,7 @@ template <class F, bool General> struct Decoder {
         load_bytes<F::scale_bytes>(scale_at(k), F::scale_bytes, scales + k);
       }
     }
+    if (more) prefetch(bytes + piece.data_offset(ahead));
     UNROLL for (int k = 0; k < decode_depth; k++) {
       float values[4];
       format.template decode<4>(data[k], scales[k], values);

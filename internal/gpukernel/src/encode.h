@@ -5,10 +5,7 @@
 #include "arguments.h"
 #include "stage.h"
 
-#ifndef ENC_DEPTH
-#define ENC_DEPTH 4
-#endif
-constexpr int encode_depth = ENC_DEPTH;  // slots a lane
+constexpr int encode_depth = 4;  // slots a lane
 constexpr u32 encode_tile = encode_depth * block_threads;
 
 // Loads slots of Size-byte values, N an access, as they lie in memory.
@@ -23,6 +20,10 @@ template <int Size, int N, Use use> DEVICE void load_slot(u64 address, int left,
 
 // The largest m among each aligned run of lanes, a power of two up to 32.
 DEVICE void share_maxima(u32 (&m)[encode_depth], u32 lanes) {
+  if (lanes == 32) {
+    UNROLL for (int k = 0; k < encode_depth; k++) m[k] = max_of_32(m[k]);
+    return;
+  }
   KEEP_LOOP for (u32 mask = 1; mask < lanes; mask *= 2) {
     UNROLL for (int k = 0; k < encode_depth; k++) m[k] = greater(m[k], exchange(m[k], mask));
   }
@@ -40,15 +41,15 @@ template <class F, bool General> struct Encoder {
   int left[encode_depth];
   float x[encode_depth][8];
 
-  DEVICE Encoder(const Arguments &a) : a(a), format(a), piece(a), feedback(General && a.residual) {}
+  DEVICE Encoder(const Arguments &a) : a(a), format(a), piece(a, block_index()), feedback(General && a.residual) {}
 
   static DEVICE u32 lane_slot(int k) { return k * block_threads + thread_index(); }
 
   DEVICE void run() {
-    if (piece.idle) return;
+    if (piece.within >= piece.share) return;
     const bool long_row = General && F::long_groups && piece.tile_slots == 0;
     const u32 span = long_row ? piece.row_slots : F::long_groups ? piece.tile_slots : encode_tile;
-    u32 first = piece.tile * span;
+    u32 first = (piece.band_start + piece.within) * span;
     const u32 end = lesser(first + span, piece.slots);
     u32 maxima[encode_depth] = {};
     if (long_row) {
@@ -133,13 +134,13 @@ template <class F, bool General> struct Encoder {
       if (group_slots <= 32) return;
       // A tile has no more runs of 32 slots than a run has lanes, so a second
       // round, in which lane i stands for run i, finishes the job.
-      SHARED u32 runs[32];
+      SHARED u32 runs[encode_tile / 32];
       const u32 lane = thread_index() % 32;
       UNROLL for (int k = 0; k < encode_depth; k++) {
         if (lane == 0) runs[lane_slot(k) / 32] = maxima[k];
       }
       barrier();
-      const u32 run = runs[lane];
+      const u32 run = runs[lane % (encode_tile / 32)];
       UNROLL for (int k = 0; k < encode_depth; k++) {
         const bool whole_tile = group_slots == encode_tile;
         const u32 group_start = whole_tile ? 0 : lane_slot(k) - (places[k].col & a.group_mask) / 8;

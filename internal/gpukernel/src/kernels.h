@@ -18,5 +18,5 @@
 #define FORMAT_KERNELS(name, F) \
   KERNEL(name##_encode, 1024) { Encoder<F, false>(a).run(); } \
   KERNEL(name##_encode_general, 512) { Encoder<F, true>(a).run(); } \
-  KERNEL(name##_decode, 1024) { Decoder<F, false>(a).run(); } \
-  KERNEL(name##_decode_general, 768) { Decoder<F, true>(a).run(); }
+  KERNEL(name##_decode, 768) { Decoder<F, false>(a).run(); } \
+  KERNEL(name##_decode_general, 512) { Decoder<F, true>(a).run(); }

@@ -11,6 +11,7 @@ DEVICE u32 band_index() { return __nvvm_read_ptx_sreg_ctaid_y(); }
 DEVICE void barrier() { __syncthreads(); }
 DEVICE void wave_barrier() { __nvvm_bar_warp_sync(~0u); }
 DEVICE u32 exchange(u32 x, u32 mask) { return __nvvm_shfl_sync_bfly_i32(~0u, x, mask, 31); }
+DEVICE u32 max_of_32(u32 x) { return __nvvm_redux_sync_umax(x, ~0u); }
 template <u32 S> DEVICE u32 pick_bytes(u32 a, u32 b) { return __nvvm_prmt(a, b, S); }
 DEVICE u32 max_magnitude(u32 m, float x) { return bits_of(__nvvm_fmax_nan_f(float_of(m), __builtin_fabsf(x))); }
 DEVICE float from_float16(u16 h) { return __builtin_bit_cast(_Float16, h); }
@@ -41,6 +42,8 @@ DEVICE u32 to_bfloat16(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+
+DEVICE void prefetch(u64 address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
 // Loads are predicated by hand: behind branches they would not be in flight together.
 #define LOAD_IF(load, ...) \

@@ -5,6 +5,11 @@ DEVICE u32 narrow(u32 x) { return x; }
 DEVICE u64 multiply_add(u32 a, u32 b, u64 c) { return u64(a) * b + c; }
 DEVICE u32 max_magnitude(u32 m, float x) { return greater(m, bits_of(x) & ~sign_bit); }
 
+DEVICE u32 max_of_32(u32 x) {
+  UNROLL for (u32 mask = 1; mask < 32; mask *= 2) x = greater(x, exchange(x, mask));
+  return x;
+}
+
 // With so few bits left, the sum is exact unless the product is far below b.
 DEVICE float clamped_fma(float x, float a, float b) {
   return __builtin_fminf(__builtin_fmaf(float_of(bits_of(x) & 0x7FF00000), a, b), 1.0f);
@@ -14,6 +19,8 @@ DEVICE u32 to_bfloat16(float low, float high) {
   auto rounded = [](u32 bits) { return bits + 0x7FFF + (bits >> 16 & 1); };
   return pick_bytes<0x7632>(rounded(bits_of(low)), rounded(bits_of(high)));
 }
+
+DEVICE void prefetch(u64 address) { aligned<1>(address); }
 
 // Words<Bytes>::type moves that many bytes in one aligned access.
 template <int Bytes> struct Words { typedef u32 type __attribute__((vector_size(Bytes), may_alias)); };

@@ -176,13 +176,15 @@ BOTH(cuDeviceGetName, hipDeviceGetName, (char *name, int size, int), snprintf(na
 BOTH(cuDeviceGetPCIBusId, hipDeviceGetPCIBusId, (char *id, int size, int device), snprintf(id, size, "0000:%02X:00.0", 0x1A + device))
 BOTH(cuDeviceGetUuid_v2, hipDeviceGetUuid, (char *id, int device), memcpy(id, "0123456789abcdef", 16); id[15] = '0' + device)
 
+// With one multiprocessor, small tensors get the launches that large ones do elsewhere.
 int cuDeviceGetAttribute(int *value, int attribute, int) {
-  *value = attribute == 75 ? capability / 10 : capability % 10;
-  return attribute == 75 || attribute == 76 ? success : invalid_value;
+  *value = attribute == 16 ? 1 : attribute == 75 ? capability / 10 : capability % 10;
+  return attribute == 16 || attribute == 75 || attribute == 76 ? success : invalid_value;
 }
 
 int hipGetDevicePropertiesR0600(char *properties, int) {
   memset(properties, 0, 1472);
+  properties[388] = 1;
   sprintf(properties + 1160, "gfx%ld:sramecc+:xnack-", gfx.load());
   return success;
 }
