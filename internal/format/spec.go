@@ -18,9 +18,10 @@ const (
 	E4M3FNUZ
 	E5M2FNUZ
 	Int8
+	Kinds // How many there are.
 )
 
-var kindNames = [...]string{"none", "bf16", "fp16", "mx4", "e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "int8"}
+var kindNames = [Kinds]string{"none", "bf16", "fp16", "mx4", "e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "int8"}
 
 func (k Kind) String() string { return kindNames[k] }
 

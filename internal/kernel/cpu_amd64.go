@@ -2,16 +2,11 @@ package kernel
 
 import "golang.org/x/sys/cpu"
 
-func tunedKernels() []kernel {
+func builtKernels() []kernel {
+	x := &cpu.X86
 	// Every CPU that has these two has F16C as well.
-	if !cpu.X86.HasAVX2 || !cpu.X86.HasFMA {
-		return nil
-	}
-	avx2 := kernel{"avx2", newAVX2()}
-	if !cpu.X86.HasAVX512F || !cpu.X86.HasAVX512BW || !cpu.X86.HasAVX512DQ || !cpu.X86.HasAVX512VL {
-		return []kernel{avx2}
-	}
-	avx512 := kernel{"avx512", newAVX512()}
+	avx2 := kernel{"avx2", newAVX2(), x.HasAVX2 && x.HasFMA}
+	avx512 := kernel{"avx512", newAVX512(), avx2.runs && x.HasAVX512F && x.HasAVX512BW && x.HasAVX512DQ && x.HasAVX512VL}
 	avx512.simd.narrow = avx2.simd
 	return []kernel{avx512, avx2}
 }

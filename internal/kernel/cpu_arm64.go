@@ -1,7 +1,7 @@
 package kernel
 
 // NEON is part of every arm64 CPU.
-func tunedKernels() []kernel { return []kernel{{"neon", newNEON()}} }
+func builtKernels() []kernel { return []kernel{{"neon", newNEON(), true}} }
 
 // The control register is FPCR.
 const (

@@ -2,7 +2,7 @@
 
 package kernel
 
-func tunedKernels() []kernel { return nil }
+func builtKernels() []kernel { return nil }
 
 const (
 	defaultControl = 0

@@ -7,7 +7,7 @@ import (
 	"github.com/mxcomm/mxcomm/internal/format"
 )
 
-func (w *worker) encodeBlock() int { return 8 * w.simd.lanes }
+func (w *worker) encodeBlock() int { return 8 * w.codec.lanes }
 
 // encodesInPlace reports whether a routine can read the tile from the tensor itself.
 func (w *worker) encodesInPlace() bool {
@@ -96,29 +96,28 @@ func (w *worker) encodeMX4(dst []byte, t *tile) {
 	a.dst, a.scaleAdd, a.limitLow = address(dst), (255-limit>>16<<1)*0x10001, limit&0xFFFF*0x10001
 	if !w.Spec.Stochastic() {
 		a.aux = address(w.spare[:])
-		w.simd.encodeMX4[w.group/16](a)
+		w.codec.encodeMX4[w.group/16](a)
 		return
 	}
 	w.setSeeds(t)
 	a.aux = address(w.seeds[:])
 	a.keyLow, a.keyHigh = uint32(w.Key)+uint32(t.Offset)*format.DrawStep, uint32(w.Key>>32)
-	w.simd.ditherMX4[w.group/16](a)
+	w.codec.ditherMX4[w.group/16](a)
 }
 
 // setSeeds gives each staged value the part of format.Draw's first step that
 // comes from its place in the tile.
 func (w *worker) setSeeds(t *tile) {
-	width, stride := w.staged, t.Stride
-	if t.Rows == 1 && w.seedsFor != [2]int{width, stride} {
-		width, stride = tileValues, 0
-	}
-	if w.seedsFor == [2]int{width, stride} {
+	have, width := &w.seeded, w.staged
+	if t.Rows == 1 && width <= have.Cols || t.Rows <= have.Rows && width == have.Cols && t.Stride == have.Stride {
 		return
 	}
-	w.seedsFor = [2]int{width, stride}
-	for row := range tileValues / width {
-		for col := range width {
-			w.seeds[row*width+col] = uint32(row*stride+col) * format.DrawStep
+	*have = format.Piece{Rows: t.Rows, Cols: width, Stride: t.Stride}
+	for row := range t.Rows {
+		seed, seeds := uint32(row*t.Stride)*format.DrawStep, w.seeds[row*width:][:width]
+		for col := range seeds {
+			seeds[col] = seed
+			seed += format.DrawStep
 		}
 	}
 }

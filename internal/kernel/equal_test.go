@@ -94,6 +94,10 @@ func randomPieces(r *rand.Rand, s format.Spec, values int) []format.Piece {
 			pieces[i].Stride, pieces[i].Rows = offset, min(pieces[i].Rows, 4*values/max(offset, 1)+2)
 		}
 	}
+	if len(pieces) > 1 && sideBySide && r.IntN(2) == 0 { // A band.
+		pieces[0].Rows = min(pieces[0].Rows, pieces[1].Rows)
+		pieces[1].Rows = pieces[0].Rows
+	}
 	return pieces
 }
 

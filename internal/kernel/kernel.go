@@ -10,6 +10,7 @@ package kernel
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 
@@ -37,10 +38,14 @@ func (c *Call) termBytes() int { return len(c.Data) / c.Terms }
 type kernel struct {
 	name string
 	simd *simd // Nil for the reference.
+	runs bool  // On this CPU.
 }
 
 // available lists the kernels that this CPU runs, fastest first.
-func available() []kernel { return append(tunedKernels(), kernel{name: "scalar"}) }
+func available() []kernel {
+	all := append(builtKernels(), kernel{name: "scalar", runs: true})
+	return slices.DeleteFunc(all, func(k kernel) bool { return !k.runs })
+}
 
 const variable = "MXCOMM_KERNEL"
 

@@ -59,18 +59,28 @@ const (
 
 // move converts rows of values. One side is float32, and both are unless it multiplies.
 func (w *worker) move(op moveOp, factor float32, dst, src *view, rows, cols int) {
-	dstSize, srcSize := dst.dtype.Size(), src.dtype.Size()
-	if dst.stride == cols*dstSize && src.stride == cols*srcSize {
+	if dst.stride == cols*dst.dtype.Size() && src.stride == cols*src.dtype.Size() {
 		rows, cols = 1, rows*cols
 	}
+	if !dst.peels(rows, cols) {
+		w.moveRows(op, factor, dst, src, rows, cols)
+		return
+	}
+	size := dst.dtype.Size()
+	head := int(-address(dst.b)%cacheLine) / size
+	tail := cols - (cols-head)%(cacheLine/size)
+	for _, part := range [...][2]int{{0, head}, {head, tail}, {tail, cols}} {
+		d, s := dst.skip(part[0]), src.skip(part[0])
+		w.moveRows(op, factor, &d, &s, rows, part[1]-part[0])
+	}
+}
+
+func (w *worker) moveRows(op moveOp, factor float32, dst, src *view, rows, cols int) {
 	if cols < minLanes {
 		moveValues(op, factor, dst, src, rows, cols)
 		return
 	}
-	if dst.peels(rows, cols) {
-		w.movePeeled(op, factor, dst, src, rows, cols)
-		return
-	}
+	dstSize, srcSize := dst.dtype.Size(), src.dtype.Size()
 	s := w.simd
 	if cols < s.lanes {
 		s = s.narrow
@@ -89,20 +99,6 @@ func (w *worker) move(op moveOp, factor float32, dst, src *view, rows, cols int)
 		s.feedBack(a)
 	case keepResidue:
 		s.residue(a)
-	}
-}
-
-// movePeeled moves the whole cache lines of each row apart from its two ends.
-func (w *worker) movePeeled(op moveOp, factor float32, dst, src *view, rows, cols int) {
-	size := dst.dtype.Size()
-	head := int(-address(dst.b)%cacheLine) / size
-	tail := cols - (cols-head)%(cacheLine/size)
-	for _, part := range [...][2]int{{0, head}, {head, tail}, {tail, cols}} {
-		if n := part[1] - part[0]; n > 0 {
-			d, s := dst.skip(part[0]), src.skip(part[0])
-			d.mode = d.modeFor(rows, n)
-			w.move(op, factor, &d, &s, rows, n)
-		}
 	}
 }
 

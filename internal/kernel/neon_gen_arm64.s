@@ -5605,10 +5605,10 @@ loop3:
 	WORD $0x4EAE6E0E // smin v14.4s, v16.4s, v14.4s
 	WORD $0x4EA5356B // cmgt v11.4s, v11.4s, v5.4s
 	WORD $0x4EA5358C // cmgt v12.4s, v12.4s, v5.4s
-	WORD $0x4EA21DAF // orr v15.16b, v13.16b, v2.16b
-	WORD $0x4EA21DD0 // orr v16.16b, v14.16b, v2.16b
-	WORD $0x6E6D1DEB // bsl v11.16b, v15.16b, v13.16b
-	WORD $0x6E6E1E0C // bsl v12.16b, v16.16b, v14.16b
+	WORD $0x4E221D6B // and v11.16b, v11.16b, v2.16b
+	WORD $0x4E221D8C // and v12.16b, v12.16b, v2.16b
+	WORD $0x4EAB1DAB // orr v11.16b, v13.16b, v11.16b
+	WORD $0x4EAC1DCC // orr v12.16b, v14.16b, v12.16b
 	WORD $0x4E261D4A // and v10.16b, v10.16b, v6.16b
 	WORD $0x4E261D29 // and v9.16b, v9.16b, v6.16b
 	WORD $0x4EAA1D6A // orr v10.16b, v11.16b, v10.16b
@@ -5684,10 +5684,10 @@ loop3:
 	WORD $0x4EAE6E0E // smin v14.4s, v16.4s, v14.4s
 	WORD $0x4EA5356B // cmgt v11.4s, v11.4s, v5.4s
 	WORD $0x4EA5358C // cmgt v12.4s, v12.4s, v5.4s
-	WORD $0x4EA21DAF // orr v15.16b, v13.16b, v2.16b
-	WORD $0x4EA21DD0 // orr v16.16b, v14.16b, v2.16b
-	WORD $0x6E6D1DEB // bsl v11.16b, v15.16b, v13.16b
-	WORD $0x6E6E1E0C // bsl v12.16b, v16.16b, v14.16b
+	WORD $0x4E221D6B // and v11.16b, v11.16b, v2.16b
+	WORD $0x4E221D8C // and v12.16b, v12.16b, v2.16b
+	WORD $0x4EAB1DAB // orr v11.16b, v13.16b, v11.16b
+	WORD $0x4EAC1DCC // orr v12.16b, v14.16b, v12.16b
 	WORD $0x4E261D4A // and v10.16b, v10.16b, v6.16b
 	WORD $0x4E261D29 // and v9.16b, v9.16b, v6.16b
 	WORD $0x4EAA1D6A // orr v10.16b, v11.16b, v10.16b
@@ -5835,10 +5835,10 @@ loop3:
 	WORD $0x4EAE6E0E // smin v14.4s, v16.4s, v14.4s
 	WORD $0x4EA6356B // cmgt v11.4s, v11.4s, v6.4s
 	WORD $0x4EA6358C // cmgt v12.4s, v12.4s, v6.4s
-	WORD $0x4EA21DAF // orr v15.16b, v13.16b, v2.16b
-	WORD $0x4EA21DD0 // orr v16.16b, v14.16b, v2.16b
-	WORD $0x6E6D1DEB // bsl v11.16b, v15.16b, v13.16b
-	WORD $0x6E6E1E0C // bsl v12.16b, v16.16b, v14.16b
+	WORD $0x4E221D6B // and v11.16b, v11.16b, v2.16b
+	WORD $0x4E221D8C // and v12.16b, v12.16b, v2.16b
+	WORD $0x4EAB1DAB // orr v11.16b, v13.16b, v11.16b
+	WORD $0x4EAC1DCC // orr v12.16b, v14.16b, v12.16b
 	WORD $0x4E231D4A // and v10.16b, v10.16b, v3.16b
 	WORD $0x4E231D29 // and v9.16b, v9.16b, v3.16b
 	WORD $0x4EAA1D6A // orr v10.16b, v11.16b, v10.16b
@@ -5914,10 +5914,10 @@ loop3:
 	WORD $0x4EAE6E0E // smin v14.4s, v16.4s, v14.4s
 	WORD $0x4EA6356B // cmgt v11.4s, v11.4s, v6.4s
 	WORD $0x4EA6358C // cmgt v12.4s, v12.4s, v6.4s
-	WORD $0x4EA21DAF // orr v15.16b, v13.16b, v2.16b
-	WORD $0x4EA21DD0 // orr v16.16b, v14.16b, v2.16b
-	WORD $0x6E6D1DEB // bsl v11.16b, v15.16b, v13.16b
-	WORD $0x6E6E1E0C // bsl v12.16b, v16.16b, v14.16b
+	WORD $0x4E221D6B // and v11.16b, v11.16b, v2.16b
+	WORD $0x4E221D8C // and v12.16b, v12.16b, v2.16b
+	WORD $0x4EAB1DAB // orr v11.16b, v13.16b, v11.16b
+	WORD $0x4EAC1DCC // orr v12.16b, v14.16b, v12.16b
 	WORD $0x4E231D4A // and v10.16b, v10.16b, v3.16b
 	WORD $0x4E231D29 // and v9.16b, v9.16b, v3.16b
 	WORD $0x4EAA1D6A // orr v10.16b, v11.16b, v10.16b
@@ -6070,12 +6070,14 @@ loop3:
 	WORD $0x4EAD6D6B // smin v11.4s, v11.4s, v13.4s
 	WORD $0x6EA58D2C // cmeq v12.4s, v9.4s, v5.4s
 	WORD $0x6EA58D0D // cmeq v13.4s, v8.4s, v5.4s
-	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
-	WORD $0x6E6B1C0D // bsl v13.16b, v0.16b, v11.16b
+	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
+	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
+	WORD $0x4EAC1D4A // orr v10.16b, v10.16b, v12.16b
+	WORD $0x4EAD1D6B // orr v11.16b, v11.16b, v13.16b
 	WORD $0x4E231D29 // and v9.16b, v9.16b, v3.16b
 	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
-	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
-	WORD $0x4EA81DA8 // orr v8.16b, v13.16b, v8.16b
+	WORD $0x4EA91D49 // orr v9.16b, v10.16b, v9.16b
+	WORD $0x4EA81D68 // orr v8.16b, v11.16b, v8.16b
 	WORD $0x6E27DD29 // fmul v9.4s, v9.4s, v7.4s
 	WORD $0x6E27DD08 // fmul v8.4s, v8.4s, v7.4s
 	WORD $0x6E26DD29 // fmul v9.4s, v9.4s, v6.4s
@@ -6146,12 +6148,14 @@ loop3:
 	WORD $0x4EAD6D6B // smin v11.4s, v11.4s, v13.4s
 	WORD $0x6EA58D2C // cmeq v12.4s, v9.4s, v5.4s
 	WORD $0x6EA58D0D // cmeq v13.4s, v8.4s, v5.4s
-	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
-	WORD $0x6E6B1C0D // bsl v13.16b, v0.16b, v11.16b
+	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
+	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
+	WORD $0x4EAC1D4A // orr v10.16b, v10.16b, v12.16b
+	WORD $0x4EAD1D6B // orr v11.16b, v11.16b, v13.16b
 	WORD $0x4E231D29 // and v9.16b, v9.16b, v3.16b
 	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
-	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
-	WORD $0x4EA81DA8 // orr v8.16b, v13.16b, v8.16b
+	WORD $0x4EA91D49 // orr v9.16b, v10.16b, v9.16b
+	WORD $0x4EA81D68 // orr v8.16b, v11.16b, v8.16b
 	WORD $0x6E27DD29 // fmul v9.4s, v9.4s, v7.4s
 	WORD $0x6E27DD08 // fmul v8.4s, v8.4s, v7.4s
 	WORD $0x6E26DD29 // fmul v9.4s, v9.4s, v6.4s
@@ -6300,12 +6304,14 @@ loop3:
 	WORD $0x4EAD6D6B // smin v11.4s, v11.4s, v13.4s
 	WORD $0x6EA48D2C // cmeq v12.4s, v9.4s, v4.4s
 	WORD $0x6EA48D0D // cmeq v13.4s, v8.4s, v4.4s
-	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
-	WORD $0x6E6B1C0D // bsl v13.16b, v0.16b, v11.16b
+	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
+	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
+	WORD $0x4EAC1D4A // orr v10.16b, v10.16b, v12.16b
+	WORD $0x4EAD1D6B // orr v11.16b, v11.16b, v13.16b
 	WORD $0x4E221D29 // and v9.16b, v9.16b, v2.16b
 	WORD $0x4E221D08 // and v8.16b, v8.16b, v2.16b
-	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
-	WORD $0x4EA81DA8 // orr v8.16b, v13.16b, v8.16b
+	WORD $0x4EA91D49 // orr v9.16b, v10.16b, v9.16b
+	WORD $0x4EA81D68 // orr v8.16b, v11.16b, v8.16b
 	WORD $0x6E27DD29 // fmul v9.4s, v9.4s, v7.4s
 	WORD $0x6E27DD08 // fmul v8.4s, v8.4s, v7.4s
 	WORD $0x6E26DD29 // fmul v9.4s, v9.4s, v6.4s
@@ -6376,12 +6382,14 @@ loop3:
 	WORD $0x4EAD6D6B // smin v11.4s, v11.4s, v13.4s
 	WORD $0x6EA48D2C // cmeq v12.4s, v9.4s, v4.4s
 	WORD $0x6EA48D0D // cmeq v13.4s, v8.4s, v4.4s
-	WORD $0x6E6A1C0C // bsl v12.16b, v0.16b, v10.16b
-	WORD $0x6E6B1C0D // bsl v13.16b, v0.16b, v11.16b
+	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
+	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
+	WORD $0x4EAC1D4A // orr v10.16b, v10.16b, v12.16b
+	WORD $0x4EAD1D6B // orr v11.16b, v11.16b, v13.16b
 	WORD $0x4E221D29 // and v9.16b, v9.16b, v2.16b
 	WORD $0x4E221D08 // and v8.16b, v8.16b, v2.16b
-	WORD $0x4EA91D89 // orr v9.16b, v12.16b, v9.16b
-	WORD $0x4EA81DA8 // orr v8.16b, v13.16b, v8.16b
+	WORD $0x4EA91D49 // orr v9.16b, v10.16b, v9.16b
+	WORD $0x4EA81D68 // orr v8.16b, v11.16b, v8.16b
 	WORD $0x6E27DD29 // fmul v9.4s, v9.4s, v7.4s
 	WORD $0x6E27DD08 // fmul v8.4s, v8.4s, v7.4s
 	WORD $0x6E26DD29 // fmul v9.4s, v9.4s, v6.4s

@@ -13,40 +13,9 @@ const (
 	// chunks of an exchange, which has goroutines of its own, on one core each.
 	valuesPerCore = 1 << 19
 
-	// spanValues is how much a core takes at a time, and a multiple of every group.
-	spanValues = 1 << 17
-
 	// maxHelpers is more than it takes to reach the memory's limit.
 	maxHelpers = 31
 )
-
-// spans cuts a list of pieces into parts of bounded size.
-type spans struct {
-	spec     format.Spec
-	pieces   []format.Piece
-	row, col int // In pieces[0].
-	at       int
-}
-
-func (s *spans) next() (p format.Piece, at int, ok bool) {
-	for len(s.pieces) > 0 && (s.pieces[0].Empty() || s.row == s.pieces[0].Rows) {
-		s.pieces, s.row = s.pieces[1:], 0
-	}
-	if len(s.pieces) == 0 {
-		return p, 0, false
-	}
-	p, at = s.pieces[0], s.at
-	p.Offset += s.row*p.Stride + s.col
-	if rest := p.Cols - s.col; rest > spanValues && s.spec.Group() != 0 {
-		p.Rows, p.Cols = 1, spanValues
-		s.col += spanValues
-	} else {
-		p.Rows, p.Cols = min(p.Rows-s.row, max(spanValues/p.Cols, 1)), rest
-		s.row, s.col = s.row+p.Rows, 0
-	}
-	s.at += s.spec.Size(p.Rows, p.Cols)
-	return p, at, true
-}
 
 // team is a call that several goroutines share.
 type team struct {
@@ -77,8 +46,7 @@ func (k kernel) run(c *Call, pieces []format.Piece) {
 	}
 	helpers := hire(values/valuesPerCore - 1)
 	if helpers == 0 {
-		s := spans{spec: c.Spec, pieces: pieces}
-		k.work(c, s.next)
+		k.work(c, pieces, nil)
 		return
 	}
 	t := teams.get()
@@ -129,9 +97,11 @@ func (t *team) work() {
 			t.panicked = r
 		}
 	}()
-	t.kernel.work(&t.call, func() (format.Piece, int, bool) {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		return t.spans.next()
-	})
+	t.kernel.work(&t.call, nil, t)
+}
+
+func (t *team) next() (span, bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.spans.next()
 }

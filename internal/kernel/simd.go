@@ -49,7 +49,6 @@ const (
 	minLanes  = 8
 	maxLanes  = 16
 	dtypes    = format.Float16 + 1
-	kinds     = format.Int8 + 1
 )
 
 // simd is the routines of one instruction set.
@@ -68,8 +67,8 @@ type simd struct {
 	decodeMX4            [3][modes]routine
 
 	peaks, scales routine
-	quantize      [kinds]routine
-	dequantize    [kinds][modes]routine
+	quantize      [format.Kinds]routine
+	dequantize    [format.Kinds][modes]routine
 }
 
 func address[T any](s []T) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(s))) }

@@ -78,6 +78,11 @@ func (w *worker) tuned(p format.Piece, at int) {
 		return
 	}
 	w.setCols(p.Cols)
+	// Narrower vectors on the tensor itself beat wider ones on a staged copy.
+	if narrow := w.simd.narrow; narrow != nil && w.Spec.Kind() == format.MX4 && !w.Decode && w.Residual == nil &&
+		p.Rows > 1 && !w.fits(w.encodeBlock()) && w.fits(8*narrow.lanes) {
+		w.codec = narrow
+	}
 	groups := max(tileValues/w.width, 1)
 	if w.groups <= groups {
 		rows, rowBytes := groups/w.groups, w.groups*w.groupBytes

@@ -25,15 +25,15 @@ type worker struct {
 	mode mode // For the call's destination.
 	end  int  // Of the current piece in Data.
 	layout
-	zeroFilled bool   // Whether stage is zero past the columns of each row.
-	seedsFor   [2]int // The staged width and the stride that seeds is made for.
+	zeroFilled bool         // Whether stage is zero past the columns of each row.
+	seeded     format.Piece // The staged rows that seeds is made for.
 	args       args
 }
 
 var workers freeList[worker]
 
-// work runs a worker on the pieces that next gives, each with the start of its bytes.
-func (k kernel) work(c *Call, next func() (p format.Piece, at int, ok bool)) {
+// work runs a worker on the pieces, or on its share of a team's.
+func (k kernel) work(c *Call, pieces []format.Piece, t *team) {
 	// A host program may have left the thread flushing subnormals to zero, or
 	// rounding another way. Go does not switch that state with the goroutine.
 	runtime.LockOSThread()
@@ -58,16 +58,27 @@ func (k kernel) work(c *Call, next func() (p format.Piece, at int, ok bool)) {
 	default:
 		w.mode = cached
 	}
-	for p, at, ok := next(); ok; p, at, ok = next() {
-		if k.simd == nil {
-			w.reference(p, at)
-		} else {
-			c.tellRaceDetector(p, at)
-			w.tuned(p, at)
+	own := spans{spec: c.Spec, pieces: pieces}
+	next := func() (span, bool) {
+		if t != nil {
+			return t.next()
 		}
+		return own.next()
+	}
+	for s, ok := next(); ok; s, ok = next() {
+		s.each(c.Spec, w.piece)
 	}
 	w.Call = Call{}
 	workers.put(w)
+}
+
+func (w *worker) piece(p format.Piece, at int) {
+	if w.simd == nil {
+		w.reference(p, at)
+		return
+	}
+	w.tellRaceDetector(p, at)
+	w.tuned(p, at)
 }
 
 // freeList recycles values. Unlike sync.Pool it never drops one, so that calls

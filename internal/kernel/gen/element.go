@@ -56,9 +56,9 @@ func (f fp8) decode(p *program, code vec) vec {
 	subnormal := p.do(fsub, p.do(add, bits, p.splat(f.minNormal())), p.splat(f.minNormal()))
 	x := p.do(minimum, p.do(add, bits, p.splat(f.minNormal()-1<<23)), subnormal)
 	if f.noNegativeZero {
-		x = p.pick(p.compare(equal, code, p.splat(0xFFFFFF80)), p.splat(nanBits), x)
+		x = p.orWhere(p.compare(equal, code, p.splat(0xFFFFFF80)), x, p.splat(nanBits))
 	} else {
-		x = p.pick(p.compare(greater, bits, p.splat(f.largest<<shift)), p.do(or, x, p.splat(infBits)), x)
+		x = p.orWhere(p.compare(greater, bits, p.splat(f.largest<<shift)), x, p.splat(infBits))
 	}
 	return p.orAnd(x, code, p.splat(signBit))
 }

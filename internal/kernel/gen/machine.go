@@ -98,6 +98,8 @@ type machine interface {
 
 	compare(o op, a, b vec) mask
 	pick(m mask, yes, no vec) vec
+	// orWhere sets bits of a in the lanes of the mask.
+	orWhere(m mask, a, bits vec) vec
 	jumpIfZero(a vec, label string)
 
 	// laneOfQuad gives every lane of a quad that quad's lane i.

@@ -199,6 +199,8 @@ func (n neon) pick(m mask, yes, no vec) vec {
 	})
 }
 
+func (n neon) orWhere(m mask, a, bits vec) vec { return n.orAnd(a, vec(m), bits) }
+
 func (n neon) jumpIfZero(a vec, label string) {
 	either := n.result(neonWords[or], a.regs[0], a.regs[1])
 	n.native(n.result(same(0x6EA0A400, "umaxp", "4s"), either, either), "FMOVD F%d, R2")

@@ -225,7 +225,22 @@ func (x *x86) pick(m mask, yes, no vec) vec {
 	if x.wide {
 		return x.result("VPBLENDMD", orMemory(yes), no, maskRegister(m))
 	}
+	switch x.p.splat(0) { // A blend is three operations on recent Intel cores.
+	case no:
+		return x.do(and, vec(m), yes)
+	case yes:
+		return x.result("VPANDN", orMemory(no), vec(m))
+	}
 	return x.result("VBLENDVPS", vec(m), orMemory(yes), no)
+}
+
+func (x *x86) orWhere(m mask, a, bits vec) vec {
+	if x.wide {
+		a = x.result("VMOVAPS", a)
+		x.ins("VPORD", orMemory(bits), a, maskRegister(m), a)
+		return a
+	}
+	return x.orAnd(a, vec(m), bits)
 }
 
 func (x *x86) jumpIfZero(a vec, label string) {
