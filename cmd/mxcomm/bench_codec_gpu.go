@@ -43,7 +43,7 @@ func benchCodecOnGPU(ctx context.Context, platform string, c compress.Codec, s c
 		if buffers[i], err = device.Alloc(length); err != nil {
 			return r, err
 		}
-		defer device.Free(buffers[i])
+		defer func() { err = errors.Join(err, device.Free(buffers[i])) }()
 	}
 	src := gpu.Tensor{Ptr: buffers[0].Ptr, Len: n, DType: s.DType}
 	dst := gpu.Tensor{Ptr: buffers[1].Ptr, Len: n, DType: s.DType}
@@ -89,16 +89,15 @@ func benchCodecOnGPU(ctx context.Context, platform string, c compress.Codec, s c
 }
 
 // medianOnGPU is the device's time for what enqueue puts on the default stream.
-func medianOnGPU(ctx context.Context, c *driver.Context, enqueue func() error) (time.Duration, error) {
+func medianOnGPU(ctx context.Context, c *driver.Context, enqueue func() error) (_ time.Duration, err error) {
 	// Several in a row keep the device busy while the next one is launched.
 	const turns, inARow = 7, 8
 	var marks [2]driver.Event
 	for i := range marks {
-		var err error
 		if marks[i], err = c.NewTimingEvent(); err != nil {
 			return 0, err
 		}
-		defer c.DestroyEvent(marks[i])
+		defer func() { err = errors.Join(err, c.DestroyEvent(marks[i])) }()
 	}
 	times := make([]time.Duration, turns)
 	for i := range times {
@@ -107,7 +106,6 @@ func medianOnGPU(ctx context.Context, c *driver.Context, enqueue func() error) (
 			errs = append(errs, enqueue())
 		}
 		errs = append(errs, c.Record(0, marks[1]), c.SynchronizeEvent(marks[1]))
-		var err error
 		times[i], err = c.Elapsed(marks[0], marks[1])
 		if err := cmp.Or(append(errs, err)...); err != nil {
 			return 0, err

@@ -27,7 +27,6 @@ func Example() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	defer device.Free(memory)
 	src := gpu.Buffer{Ptr: memory.Ptr, Len: len(matrix)}
 	dst := gpu.Buffer{Ptr: memory.Ptr + uintptr(src.Len), Len: len(encoded)}
 
@@ -35,6 +34,7 @@ func Example() {
 		device.Upload(0, src, matrix),
 		device.Encode(0, codec, dst, gpu.Tensor{Ptr: src.Ptr, Len: 32}, pieces, gpu.EncodeOptions{}),
 		device.Download(0, encoded, dst),
+		device.Free(memory),
 	)
 	fmt.Printf("% x %v\n", encoded, err)
 }

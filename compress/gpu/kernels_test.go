@@ -292,7 +292,7 @@ func TestValuesPastIndex2To32(t *testing.T) {
 		if err != nil {
 			t.Skip(err)
 		}
-		defer d.Free(huge)
+		defer func() { check(d.Free(huge)) }()
 		tensor := Tensor{huge.Ptr, values, compress.BFloat16}
 		codec, r := compress.MustParse("mx4:16"), rand.New(rand.NewPCG(4, 4))
 		for _, p := range []compress.Piece{
