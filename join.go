@@ -30,11 +30,11 @@ import (
 func Join(ctx context.Context, cfg Config) (*all2all.Group, error) {
 	s, err := cfg.resolve()
 	if err != nil {
-		return nil, fmt.Errorf("mxcomm: %w", err)
+		return nil, err
 	}
 	group, err := join(ctx, s)
 	if err != nil {
-		return nil, fmt.Errorf("mxcomm: rank %d of %d could not join: %w", s.Rank, s.WorldSize, err)
+		return nil, fmt.Errorf("rank %d of %d could not join: %w", s.Rank, s.WorldSize, err)
 	}
 	return group, nil
 }

@@ -109,6 +109,17 @@ func TestPausedRankOutlivesItsPeers(t *testing.T) {
 	ranks.Succeeds(job...)
 }
 
+// Its peer's notice is stuck behind unread data, and lost when the peer exits.
+func TestRankThatWakesAloneNamesItself(t *testing.T) {
+	job := directedJob(t, 2, timeout)
+	job[1].Signal(syscall.SIGSTOP)
+	tell(8<<20, job...)
+	job[0].Fails("timeout: rank 1")
+	time.Sleep(time.Second) // for its exit
+	job[1].Signal(syscall.SIGCONT)
+	job[1].Fails("timeout: rank 1")
+}
+
 func TestCloseNeedsNoPeer(t *testing.T) {
 	job := directedJob(t, 2, time.Hour)
 	job[1].Signal(syscall.SIGSTOP)

@@ -121,8 +121,23 @@ func (t *Transport) investigate(cause transport.Error) transport.Error {
 			waiter, suspect = suspect, f.answer.Awaits[next]
 			continue
 		}
+		if waiter == t.Rank() && !f.replied {
+			return t.unlessPaused(e)
+		}
 		return e
 	}
+}
+
+// unlessPaused takes the blame for e if this rank has just woken from a long
+// pause. Its peers will have given up on it, and their notices may have been
+// lost behind data that it was not reading.
+func (t *Transport) unlessPaused(e transport.Error) transport.Error {
+	p := t.pause.Load()
+	if p == nil || time.Since(p.end) > 3*patience {
+		return e
+	}
+	return transport.Error{Kind: transport.Timeout, Rank: t.Rank(), Reporter: t.Rank(),
+		Detail: fmt.Sprintf("it did not run for %v, and then found rank %d gone", p.length.Round(time.Millisecond), e.Rank)}
 }
 
 // finding is what came of questioning a suspect.
@@ -130,7 +145,8 @@ type finding struct {
 	answer probe
 	direct bool // it answered over its link to the waiter
 	around bool // it answered through a witness
-	alone  bool // there were witnesses, and none replied
+	// replied: some other rank did. alone: none did, though there were witnesses.
+	replied, alone bool
 }
 
 func (t *Transport) question(waiter, suspect int) finding {
@@ -144,20 +160,22 @@ func (t *Transport) question(waiter, suspect int) finding {
 	for {
 		select {
 		case p := <-t.replies:
+			f.replied = f.replied || !p.Missing || p.Via != t.Rank()
 			switch {
 			case p.Target != suspect:
 			case p.Missing:
 				missing[p.Via] = true
 			case p.Via == waiter:
-				return finding{answer: p, direct: true}
-			default:
+				return finding{answer: p, direct: true, replied: true}
+			case !f.around:
+				// A suspect that has only now woken up gets time for its direct answer.
 				f.answer, f.around = p, true
+				short, long = time.After(shortPatience), time.After(patience)
 			}
 		case <-short:
 			short = nil
 		case <-long:
-			delete(missing, waiter)
-			f.alone = waiter == t.Rank() && len(paths) > 1 && len(missing) == 0 && !f.around
+			f.alone = waiter == t.Rank() && len(paths) > 1 && !f.replied
 			return f
 		case <-t.settled:
 			return f

@@ -63,6 +63,7 @@ type Transport struct {
 
 	call      atomic.Pointer[transport.Call]
 	wireBytes atomic.Int64
+	pause     atomic.Pointer[pause] // this process's last long one
 
 	// The first cause to arrive is investigated, and later ones wait for the
 	// result. A peer's notice settles the matter without waiting.

@@ -58,13 +58,14 @@ func message(b []byte) *transport.Message {
 	return msg
 }
 
-func wantFailure(t *testing.T, err error, kind transport.Kind, rank int, words string) *transport.Error {
+// wantFailure returns the last call that err names.
+func wantFailure(t *testing.T, err error, kind transport.Kind, rank int, words string) transport.Call {
 	t.Helper()
 	e, ok := errors.AsType[*transport.Error](err)
 	if !ok || e.Kind != kind || e.Rank != rank || e.Host != "here" || !strings.Contains(e.Detail, words) {
 		t.Fatalf("got %v, want %s of rank %d with %q", err, kind, rank, words)
 	}
-	return e
+	return e.LastCall
 }
 
 func TestMessagesOfEverySize(t *testing.T) {
@@ -141,8 +142,8 @@ func TestFailurePassesAFullLink(t *testing.T) {
 	for _, rank := range ranks[1:] {
 		<-rank.Done()
 		_, err := rank.Recv(t.Context(), 0)
-		if e := wantFailure(t, err, transport.Aborted, 0, "..."); e.LastCall != (transport.Call{Seq: 9, Name: "barrier"}) {
-			t.Errorf("the last call is %v", e.LastCall)
+		if call := wantFailure(t, err, transport.Aborted, 0, "..."); call != (transport.Call{Seq: 9, Name: "barrier"}) {
+			t.Errorf("the last call is %v", call)
 		}
 	}
 }
@@ -177,8 +178,8 @@ func TestBlameFollowsTheChainOfWaits(t *testing.T) {
 	_ = ranks[0].Fail(transport.Error{Kind: transport.Timeout, Rank: 1})
 	for _, rank := range ranks {
 		<-rank.Done()
-		if e := wantFailure(t, rank.Err(), transport.Timeout, 3, "waits for no rank"); e.LastCall.Seq != 4 {
-			t.Errorf("the last call is %v", e.LastCall)
+		if call := wantFailure(t, rank.Err(), transport.Timeout, 3, "waits for no rank"); call.Seq != 4 {
+			t.Errorf("the last call is %v", call)
 		}
 	}
 }

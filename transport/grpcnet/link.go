@@ -7,6 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"google.golang.org/grpc/status"
+
 	"github.com/mxcomm/mxcomm/transport"
 )
 
@@ -166,6 +168,10 @@ func (l *link) run(s stream, sock *socket) {
 	default:
 		// Neither side ends a stream and keeps its socket, unless gRPC or TLS
 		// has met bytes that make no sense.
+		err = fmt.Errorf("gRPC ended the stream: %s", status.Convert(err).Message())
+		if damage := sock.damage.Load(); damage != nil {
+			err = *damage
+		}
 		l.t.settle(l.corrupt(err), false)
 	}
 	writer.Wait()

@@ -24,17 +24,27 @@ func newPace(size int, timeout time.Duration) pace {
 	return pace{beat: beat, silent: 2*beat + 2, limit: limit}
 }
 
+// pause is a time in which this process did not run, and that was long enough
+// for a peer's deadline to pass.
+type pause struct {
+	length time.Duration
+	end    time.Time
+}
+
 // monitor sends heartbeats and listens for them, and once there is a verdict
 // makes it known to the caller.
 func (t *Transport) monitor() {
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
 	exited := make([]int, t.Size())
-	for n := int64(0); !closed(t.settled); n++ {
+	for n, last := int64(0), time.Now(); !closed(t.settled); n, last = n+1, time.Now() {
 		select {
 		case <-t.settled:
 			continue
 		case <-ticker.C:
+		}
+		if gap := time.Since(last); gap > t.cfg.Timeout/2 {
+			t.pause.Store(&pause{gap, time.Now()})
 		}
 		for l := range t.each {
 			if !closed(l.up) || closed(l.ended) {
@@ -54,7 +64,7 @@ func (t *Transport) monitor() {
 			if l.process.Load().exited() {
 				if exited[l.peer]++; exited[l.peer] == 3 {
 					gone := l.blame(transport.Lost, "its process ended, but its connection did not: a child may hold its sockets")
-					t.wg.Go(func() { t.deciding.Do(func() { t.settle(gone, false) }) })
+					t.wg.Go(func() { t.deciding.Do(func() { t.settle(t.unlessPaused(gone), false) }) })
 				}
 			}
 		}

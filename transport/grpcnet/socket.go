@@ -38,6 +38,7 @@ type socket struct {
 
 	heard   atomic.Bool // a byte has arrived since the monitor last looked
 	failure atomic.Pointer[error]
+	damage  atomic.Pointer[error] // what TLS found, which gRPC does not always pass on
 
 	mu    sync.Mutex
 	batch *[]byte // collects writes while not nil
@@ -140,9 +141,10 @@ func (c conn) Read(p []byte) (int, error) {
 	if err == nil || n > 0 {
 		return n, nil // TLS and the socket both repeat their error
 	}
-	if errors.Is(err, io.EOF) {
-		failure := err
-		c.socket.failure.CompareAndSwap(nil, &failure)
+	if cause := err; errors.Is(err, io.EOF) {
+		c.socket.failure.CompareAndSwap(nil, &cause)
+	} else if !errors.Is(err, net.ErrClosed) {
+		c.socket.damage.Store(&cause)
 	}
 	for range holdSteps {
 		select {
