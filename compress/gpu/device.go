@@ -24,7 +24,6 @@ import (
 // once, Close apart.
 type Device struct {
 	context *driver.Context
-	target  string
 	closed  atomic.Bool
 	modules [gpukernel.ModuleCount]atomic.Pointer[module]
 
@@ -68,9 +67,6 @@ func Open(platform string, index int) (*Device, error) {
 }
 
 func (d *Device) start() (err error) {
-	if d.target, err = gpukernel.TargetOf(d.context.Arch); err != nil {
-		return err
-	}
 	if d.stream, err = d.context.NewStream(); err != nil {
 		return err
 	}

@@ -45,7 +45,7 @@ func TestOpenChoosesKernelsByArchitecture(t *testing.T) {
 		if d.Kernel() != c.kernel || d.Index() != 3 {
 			t.Errorf("got %s on device %d, want %s on 3", d.Kernel(), d.Index(), c.kernel)
 		}
-		check(d.Close())
+		check(errors.Join(d.Prepare(compress.MustParse("fp8")), d.Close()))
 	}
 }
 

@@ -54,7 +54,11 @@ func (d *Device) module(c compress.Codec) (*module, error) {
 }
 
 func (d *Device) load(id gpukernel.Module) error {
-	image, err := id.Image(d.target)
+	target, err := id.TargetOf(d.context.Arch)
+	if err != nil {
+		return err
+	}
+	image, err := id.Image(target)
 	if err != nil {
 		return err
 	}

@@ -7,7 +7,6 @@ import (
 	"embed"
 	"fmt"
 	"io"
-	"slices"
 	"strconv"
 	"strings"
 )
@@ -22,22 +21,31 @@ var Sources embed.FS
 //go:embed images
 var images embed.FS
 
-// PTX is the target whose text every NVIDIA GPU from that one on can load.
-const PTX = "sm_80"
-
-// Targets lists what the kernels are compiled for.
-var Targets = []string{PTX, "gfx942", "gfx950"}
-
-// TargetOf returns the target whose images run on an architecture.
-func TargetOf(arch string) (string, error) {
-	if number, ok := strings.CutPrefix(arch, "sm_"); ok {
-		if n, _ := strconv.Atoi(number); n >= 80 {
-			return PTX, nil
-		}
-	} else if slices.Contains(Targets, arch) {
-		return arch, nil
+// Targets lists what the module is compiled for. An "sm_" target is PTX text,
+// which every NVIDIA GPU from that one on can load; the newest comes first.
+func (m Module) Targets() []string {
+	targets := []string{"sm_90", "sm_80", "gfx942", "gfx950"}
+	if m == fp8 { // No other uses an instruction that sm_80 lacks.
+		return targets
 	}
-	return "", fmt.Errorf("there are no kernels for %s, only for %s and later, %s", arch, PTX, strings.Join(Targets[1:], " and "))
+	return targets[1:]
+}
+
+// IsPTX reports whether a target or architecture is NVIDIA's.
+func IsPTX(target string) bool { return strings.HasPrefix(target, "sm_") }
+
+// TargetOf returns the best target whose image runs on an architecture.
+func (m Module) TargetOf(arch string) (string, error) {
+	capability := func(name string) int {
+		n, _ := strconv.Atoi(strings.TrimPrefix(name, "sm_"))
+		return n
+	}
+	for _, target := range m.Targets() {
+		if target == arch || IsPTX(target) && capability(arch) >= capability(target) {
+			return target, nil
+		}
+	}
+	return "", fmt.Errorf("there are no kernels for %s, only for sm_80 and later, gfx942 and gfx950", arch)
 }
 
 // ImagePath is where the module's image lies, from this package's folder.

@@ -2,6 +2,7 @@ package gpukernel_test
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -14,21 +15,23 @@ import (
 	"github.com/mxcomm/mxcomm/internal/gpukernel"
 )
 
-// eachImage writes each of the target's images to a file.
-func eachImage(t *testing.T, target string, test func(t *testing.T, m gpukernel.Module, image []byte, file string)) {
+// eachImage writes each PTX text, or each code object, to a file.
+func eachImage(t *testing.T, ptx bool, test func(t *testing.T, m gpukernel.Module, target, file string)) {
 	for m := range gpukernel.ModuleCount {
-		t.Run(m.String()+"/"+target, func(t *testing.T) {
-			t.Parallel()
-			image, err := m.Image(target)
-			if err != nil {
-				t.Fatal(err)
+		for _, target := range m.Targets() {
+			if gpukernel.IsPTX(target) != ptx {
+				continue
 			}
-			file := filepath.Join(t.TempDir(), "image")
-			if err := os.WriteFile(file, image, 0o644); err != nil {
-				t.Fatal(err)
-			}
-			test(t, m, image, file)
-		})
+			t.Run(m.String()+"/"+target, func(t *testing.T) {
+				t.Parallel()
+				file := filepath.Join(t.TempDir(), "image")
+				image, err := m.Image(target)
+				if err := errors.Join(err, os.WriteFile(file, image, 0o644)); err != nil {
+					t.Fatal(err)
+				}
+				test(t, m, target, file)
+			})
+		}
 	}
 }
 
@@ -53,8 +56,9 @@ func wantInEachKernel(t *testing.T, text string, patterns ...string) {
 func TestPTX(t *testing.T) {
 	// Few GPUs are quick at float64, and the others here change bytes.
 	forbidden := regexp.MustCompile(`\S*(\.f64|\.ftz|\.approx|\.local|(mul|add|sub)\.f32)\S*`)
-	eachImage(t, gpukernel.PTX, func(t *testing.T, m gpukernel.Module, image []byte, _ string) {
-		if !bytes.Contains(image, []byte(".version 8.0\n.target sm_80\n")) {
+	eachImage(t, true, func(t *testing.T, m gpukernel.Module, target, _ string) {
+		image, _ := m.Image(target)
+		if !bytes.Contains(image, []byte(".version 8.0\n.target "+target+"\n")) {
 			t.Errorf("CUDA 12.0 cannot load %.40q", image)
 		}
 		if found := forbidden.Find(image); found != nil {
@@ -69,8 +73,11 @@ func TestPTXAssemblesWithoutSpills(t *testing.T) {
 	if !strings.Contains(output(t, "ptxas", "--help"), "sm_103") && os.Getenv("MXCOMM_TEST_STRICT") != "1" {
 		t.Skip("this ptxas does not know sm_103: it is older than CUDA 12.9")
 	}
-	eachImage(t, gpukernel.PTX, func(t *testing.T, _ gpukernel.Module, _ []byte, file string) {
+	eachImage(t, true, func(t *testing.T, m gpukernel.Module, target, file string) {
 		for _, arch := range []string{"sm_80", "sm_90", "sm_100", "sm_103"} {
+			if best, _ := m.TargetOf(arch); best != target {
+				continue
+			}
 			report := output(t, "ptxas", "-v", "--warn-on-double-precision-use", "--warning-as-error", "-arch="+arch, file, "-o", file+".cubin")
 			wantInEachKernel(t, report, `\b0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads`)
 		}
@@ -78,30 +85,28 @@ func TestPTXAssemblesWithoutSpills(t *testing.T) {
 }
 
 func TestCodeObjects(t *testing.T) {
-	for _, target := range gpukernel.Targets[1:] {
-		eachImage(t, target, func(t *testing.T, m gpukernel.Module, _ []byte, file string) {
-			notes := output(t, "llvm-readelf-22", "--file-header", "--notes", file)
-			// ABI version 3 is code object version 5.
-			for _, pattern := range []string{`ABI Version:\s+3\n`, `amdhsa.target:\s+amdgcn-amd-amdhsa--` + target + `\n`} {
-				if !regexp.MustCompile(pattern).MatchString(notes) {
-					t.Errorf("nothing matches %s", pattern)
-				}
+	eachImage(t, false, func(t *testing.T, m gpukernel.Module, target, file string) {
+		notes := output(t, "llvm-readelf-22", "--file-header", "--notes", file)
+		// ABI version 3 is code object version 5.
+		for _, pattern := range []string{`ABI Version:\s+3\n`, `amdhsa.target:\s+amdgcn-amd-amdhsa--` + target + `\n`} {
+			if !regexp.MustCompile(pattern).MatchString(notes) {
+				t.Errorf("nothing matches %s", pattern)
 			}
-			for k := range gpukernel.KernelCount {
-				if !strings.Contains(notes, " "+m.KernelName(k)+".kd\n") {
-					t.Errorf("no kernel %s", m.KernelName(k))
-				}
+		}
+		for k := range gpukernel.KernelCount {
+			if !strings.Contains(notes, " "+m.KernelName(k)+".kd\n") {
+				t.Errorf("no kernel %s", m.KernelName(k))
 			}
-			wantInEachKernel(t, notes,
-				fmt.Sprintf(`\.args:\s+- \.offset:\s+0\s+\.size:\s+%d\s+\.value_kind:\s+by_value\s+\.group_segment`, gpukernel.ParameterBytes),
-				fmt.Sprintf(`\.kernarg_segment_size:\s+%d\n`, gpukernel.ParameterBytes),
-				fmt.Sprintf(`\.max_flat_workgroup_size:\s+%d\n`, gpukernel.Threads),
-				`\.wavefront_size:\s+64\n`, `\.private_segment_fixed_size:\s+0\n`, `\.vgpr_spill_count:\s+0\n`)
-			descriptors := output(t, "llvm-objdump-22", "--disassemble-all", "--section=.rodata", file)
-			wantInEachKernel(t, descriptors, `denorm_mode_32 3\n`, `denorm_mode_16_64 3\n`, `round_mode_32 0\n`)
-			if found := regexp.MustCompile(`v_\w*(_f64|_mix)\w*`).FindString(output(t, "llvm-objdump-22", "--disassemble", file)); found != "" {
-				t.Errorf("the code has %s", found)
-			}
-		})
-	}
+		}
+		wantInEachKernel(t, notes,
+			fmt.Sprintf(`\.args:\s+- \.offset:\s+0\s+\.size:\s+%d\s+\.value_kind:\s+by_value\s+\.group_segment`, gpukernel.ParameterBytes),
+			fmt.Sprintf(`\.kernarg_segment_size:\s+%d\n`, gpukernel.ParameterBytes),
+			fmt.Sprintf(`\.max_flat_workgroup_size:\s+%d\n`, gpukernel.Threads),
+			`\.wavefront_size:\s+64\n`, `\.private_segment_fixed_size:\s+0\n`, `\.vgpr_spill_count:\s+0\n`)
+		descriptors := output(t, "llvm-objdump-22", "--disassemble-all", "--section=.rodata", file)
+		wantInEachKernel(t, descriptors, `denorm_mode_32 3\n`, `denorm_mode_16_64 3\n`, `round_mode_32 0\n`)
+		if found := regexp.MustCompile(`v_\w*(_f64|_mix)\w*`).FindString(output(t, "llvm-objdump-22", "--disassemble", file)); found != "" {
+			t.Errorf("the code has %s", found)
+		}
+	})
 }

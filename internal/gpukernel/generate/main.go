@@ -27,7 +27,7 @@ func main() {
 	var jobs errgroup.Group
 	jobs.SetLimit(runtime.GOMAXPROCS(0))
 	for m := range gpukernel.ModuleCount {
-		for _, target := range gpukernel.Targets {
+		for _, target := range m.Targets() {
 			jobs.Go(func() error { return generate(m, target, scratch) })
 		}
 	}
@@ -48,7 +48,7 @@ func generate(m gpukernel.Module, target, scratch string) error {
 		// These would bring the folder's path and the compiler's build into the image.
 		"-fuse-cuid=none", "-fno-ident",
 	}
-	if target == gpukernel.PTX {
+	if gpukernel.IsPTX(target) {
 		// An installed toolkit would choose a later PTX version than CUDA 12.0's 8.0.
 		args = append(args, "-x", "cuda", "-S", "--cuda-path="+scratch, "--cuda-feature=+ptx80")
 	} else {
@@ -60,7 +60,7 @@ func generate(m gpukernel.Module, target, scratch string) error {
 	if text, err := exec.Command("clang-22", args...).CombinedOutput(); err != nil {
 		return fmt.Errorf("clang-22 for %v on %s: %w\n%s", m, target, err, text)
 	}
-	if target != gpukernel.PTX {
+	if !gpukernel.IsPTX(target) {
 		// The linker signs its work.
 		if text, err := exec.Command("llvm-objcopy-22", "--remove-section=.comment", output).CombinedOutput(); err != nil {
 			return fmt.Errorf("llvm-objcopy-22: %w\n%s", err, text)
@@ -70,7 +70,7 @@ func generate(m gpukernel.Module, target, scratch string) error {
 	if err != nil {
 		return err
 	}
-	if target == gpukernel.PTX {
+	if gpukernel.IsPTX(target) {
 		image = ptxComment.ReplaceAll(image, nil)
 	}
 	// Another Go release may compress the same image into other bytes.

@@ -48,6 +48,8 @@ template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 //   load<Bytes, Use>(wanted, address, words), store<Bytes>(wanted, address, words)
 //                             aligned accesses to device memory; unwanted words are zero
 //   prefetch(address)         a hint that a load will follow
+//
+// It may also define HAS_FP8_CASTS, as nvidia.h does.
 enum class Use {
   read,    // nothing writes it while this kernel runs
   update,  // this kernel also writes it

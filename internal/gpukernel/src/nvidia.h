@@ -43,6 +43,25 @@ DEVICE u32 to_bfloat16(float low, float high) {
   return pair;
 }
 
+#if __CUDA_ARCH__ >= 900
+#define HAS_FP8_CASTS
+
+// Casts to and from e4m3fn or e5m2, two values at a time.
+template <bool E4M3> DEVICE u32 to_fp8(float low, float high) {
+  u16 pair;
+  if constexpr (E4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+template <bool E4M3> DEVICE u32 fp8_to_float16(u16 codes) {
+  u32 pair;
+  if constexpr (E4M3) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  else asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+#endif
+
 DEVICE void prefetch(u64 address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
 // Loads are predicated by hand: behind branches they would not be in flight together.

@@ -103,7 +103,7 @@ int load_module(Module **module, const char *image, bool hip) {
     auto field = [&](int at) { return *(const u16 *)(image + at); };
     if (memcmp(image, "\177ELF", 4) || field(18) != 224 || u8(field(48)) != (gfx == 942 ? 0x4C : 0x4F)) return invalid_image;
     size = *(const u64 *)(image + 40) + field(58) * field(60);
-  } else if (!strstr(image, ".target sm_80")) {
+  } else if (const char *target = strstr(image, ".target sm_"); !target || atoi(target + 11) > capability) {
     return invalid_image;
   }
   *module = new Module{hip, std::string(image, size)};

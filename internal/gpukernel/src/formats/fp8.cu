@@ -1,5 +1,5 @@
-// The four forms of FP8. Conversion instructions exist only on some GPUs, each
-// for its own forms, and ordinary arithmetic keeps up with memory.
+// The four forms of FP8. Ordinary arithmetic serves them all on any GPU, and
+// keeps up with float32 memory. 16-bit tensors gain from NVIDIA's own casts.
 #include "scaled.h"
 
 struct FP8 : Scaled {
@@ -22,8 +22,25 @@ struct FP8 : Scaled {
     return bits_of(__builtin_fabsf(y) + float_of(addend));
   }
 
+#ifdef HAS_FP8_CASTS
+  template <bool E4M3> static DEVICE void cast_down(const float *x, float inverse, u32 *words) {
+    auto pair = [&](int i) { return to_fp8<E4M3>(x[i] * inverse, x[i + 1] * inverse); };
+    UNROLL for (int i = 0; i < 8; i += 4) words[i / 4] = pick_bytes<0x5410>(pair(i), pair(i + 2));
+  }
+
+  template <bool E4M3, int V> static DEVICE void cast_up(const u32 *words, u32 scale, float *values) {
+    UNROLL for (int i = 0; i < V; i++) {
+      const u32 pair = fp8_to_float16<E4M3>(u16(words[i / 4] >> 8 * (i & 2)));
+      values[i] = value_at<float16>(&pair, i % 2) * float_of(scale);
+    }
+  }
+#endif
+
   DEVICE void encode(const float *x, u32 scale, u32, u32 *words) const {
     const float inverse = 1.0f / float_of(scale);
+#ifdef HAS_FP8_CASTS
+    if (!fnuz()) return mantissa == 3 ? cast_down<true>(x, inverse, words) : cast_down<false>(x, inverse, words);
+#endif
     UNROLL for (int i = 0; i < 8; i += 4) {
       auto at = [&](int j) { return code(x[i + j] * inverse); };
       const u32 codes = gather_bytes<0>(at(0), at(1), at(2), at(3));
@@ -39,6 +56,9 @@ struct FP8 : Scaled {
   }
 
   template <int V> DEVICE void decode(const u32 *words, u32 scale, float *values) const {
+#ifdef HAS_FP8_CASTS
+    if (!fnuz()) return mantissa == 3 ? cast_up<true, V>(words, scale, values) : cast_up<false, V>(words, scale, values);
+#endif
     UNROLL for (int i = 0; i < V; i++) {
       const u32 tiny = u32(int(words[i / 4] << (24 - 8 * (i % 4))) >> (mantissa + 1)) & (sign_bit | 0x7F << (23 - mantissa));
       values[i] = float_of(tiny) * float_of((254 - bias) << 23);
