@@ -117,6 +117,8 @@ func settled(goroutines int) usage {
 	return measure()
 }
 
+const warmup, progressEvery = 500, 2000
+
 func long() error {
 	ctx := context.Background()
 	count, err := strconv.Atoi(os.Getenv("EXCHANGES"))
@@ -130,9 +132,12 @@ func long() error {
 	}
 	defer g.Close()
 	var warm usage
-	for step := range 500 + count {
-		if step == 500 {
+	for step := range warmup + count {
+		if step == warmup {
 			warm = measure()
+		}
+		if step%progressEvery == 0 {
+			ranks.Report("progress", nil)
 		}
 		if err := ranks.Exchange(ctx, g, step, 1+step%300); err != nil {
 			return err
@@ -151,6 +156,11 @@ func long() error {
 
 func TestNothingLeaks(t *testing.T) {
 	job := ranks.Job(t, "long", 3, porttest.Free(t), "MXCOMM_SECRET=long", fmt.Sprint("EXCHANGES=", *exchanges))
+	for step := 0; step < warmup+*exchanges; step += progressEvery {
+		for _, p := range job {
+			p.Next("progress")
+		}
+	}
 	for r, p := range job {
 		var u []usage
 		p.Read("usage", &u)

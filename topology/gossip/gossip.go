@@ -15,6 +15,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"os"
+	"time"
 
 	"github.com/hashicorp/memberlist"
 
@@ -101,6 +102,9 @@ func (n *Node) start(cfg Config, session string, self member, d *delegate, event
 	d.meta = meta
 	// The local profile declares busy nodes dead.
 	c := memberlist.DefaultLANConfig()
+	// The roster comes from the seed, so a large group can afford to gossip slowly.
+	slowdown := time.Duration(1 + cfg.Size/8)
+	c.ProbeInterval, c.GossipInterval = c.ProbeInterval*slowdown, c.GossipInterval*slowdown
 	c.Name, c.Label, c.Transport = self.ID, session, n.network
 	c.Delegate, c.Events = d, events
 	c.SecretKey = cfg.key("gossip")

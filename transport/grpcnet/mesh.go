@@ -33,8 +33,8 @@ const (
 	// turns off gRPC's bandwidth probing.
 	http2Window = 32 << 20
 
-	// dialTimeout reports a firewall that drops packets well before a join ends.
-	dialTimeout = 30 * time.Second
+	// never stands in for gRPC's own limits: the join's deadline is the only one.
+	never = 24 * time.Hour
 	// witnessWait lets other streams start before a failed one is investigated.
 	witnessWait = 500 * time.Millisecond
 )
@@ -99,7 +99,7 @@ func (l *link) dial(sec security) {
 		case <-t.settled:
 		}
 	}
-	raw, err := (&net.Dialer{Timeout: dialTimeout}).DialContext(t.life, "tcp", addr)
+	raw, err := new(net.Dialer).DialContext(t.life, "tcp", addr)
 	if err != nil {
 		fail(transport.Lost, err)
 		return
@@ -113,7 +113,7 @@ func (l *link) dial(sec security) {
 			}
 			return sock, nil
 		}),
-		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: time.Hour}, MinConnectTimeout: max(dialTimeout, t.cfg.Timeout)}),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: never}, MinConnectTimeout: never}),
 		grpc.WithTransportCredentials(sec), grpc.WithNoProxy(), grpc.WithDisableRetry(), grpc.WithDisableServiceConfig(),
 		grpc.WithStaticStreamWindowSize(http2Window), grpc.WithStaticConnWindowSize(http2Window),
 		grpc.WithReadBufferSize(0), grpc.WithWriteBufferSize(writeSize), experimental.WithBufferPool(&pieces),

@@ -19,8 +19,8 @@ type pace struct {
 
 func newPace(size int, timeout time.Duration) pace {
 	limit := int64(timeout/tick) + 1
-	// A rank sends about 32 heartbeats a second, whatever the group's size.
-	beat := max(1, min(int64(size/8), limit/4))
+	// A rank sends about 16 heartbeats a second, whatever the group's size.
+	beat := max(1, min(int64(size/4), limit/4))
 	return pace{beat: beat, silent: 2*beat + 2, limit: limit}
 }
 

@@ -38,7 +38,7 @@ type server struct {
 func (t *Transport) serve(listener net.Listener, sec security) *server {
 	s := &server{Listener: listener, t: t, sec: sec, unproven: map[*socket]bool{}}
 	g := grpc.NewServer(
-		grpc.Creds(sec), grpc.ForceServerCodecV2(codec{}), grpc.WaitForHandlers(true),
+		grpc.Creds(sec), grpc.ForceServerCodecV2(codec{}), grpc.WaitForHandlers(true), grpc.ConnectionTimeout(never),
 		grpc.MaxRecvMsgSize(maxFrame), grpc.MaxConcurrentStreams(1), grpc.MaxHeaderListSize(8<<10),
 		grpc.StaticStreamWindowSize(http2Window), grpc.StaticConnWindowSize(http2Window),
 		grpc.ReadBufferSize(0), grpc.WriteBufferSize(writeSize), experimental.BufferPool(&pieces),
