@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 
@@ -36,6 +37,10 @@ type library struct {
 
 // load opens the library, and never closes it: it has static destructors.
 func load() (*library, error) {
+	// The reason that dlopen failed belongs to a thread, and purego fetches it in
+	// a second call.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	if path := os.Getenv("MXCOMM_ROCM_SMI_LIBRARY"); path != "" {
 		handle, err := purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_LOCAL)
 		return &library{handle: handle, path: path}, err

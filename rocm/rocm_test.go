@@ -129,11 +129,12 @@ func TestVisibleDevices(t *testing.T) {
 		"HIP_VISIBLE_DEVICES=":                               {-1, -1, -1, -1},
 	} {
 		var got []int
-		for _, d := range probe(t, sys, strings.Fields(environment)...).Devices {
+		o := probe(t, sys, strings.Fields(environment)...)
+		for _, d := range o.Devices {
 			got = append(got, d.Index)
 		}
 		if !slices.Equal(got, want) {
-			t.Errorf("%s: got %v, want %v", environment, got, want)
+			t.Errorf("%s: got %v, want %v; %s", environment, got, want, o.Error)
 		}
 	}
 }

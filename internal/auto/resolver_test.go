@@ -195,7 +195,7 @@ func TestEveryRankLearnsOfABadSetting(t *testing.T) {
 		{"auto", "cannot write /nowhere/plan.json", 2, planFile("/nowhere/plan.json")},
 		{"auto:lots", `"lots" is not a fraction`, 2, planFile("")},
 		{"auto:", "is not a fraction", 2, planFile("")},
-		{"automatic", "unknown codec", 2, planFile("")},
+		{"automatic", `codec "automatic"`, 2, planFile("")},
 		{"fp8:3", "fp8:3", 2, planFile("")},
 		{"auto", "it must be from 0 to 1", 3, func(_ int, r *auto.Resolver) { r.PlanFile, r.MaxError = pinned, 3 }},
 		{"auto", "auto:0.5", 3, func(rank int, r *auto.Resolver) { r.PlanFile, r.MaxError = pinned, float64(rank%2)/2 }},
