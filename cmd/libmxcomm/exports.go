@@ -41,7 +41,7 @@ func parse(name *C.const_char) (compress.Codec, error) {
 	if name == nil {
 		return compress.Codec{}, errNull
 	}
-	return compress.Parse(C.GoString((*C.char)(name)))
+	return compress.Parse(C.GoString(name))
 }
 
 //export mxcomm_abi_version
@@ -132,5 +132,5 @@ func newCall(codec *C.const_char, job *C.const_job, pieces *C.const_piece, count
 	case job.dtype < C.MXCOMM_FLOAT32, job.dtype > C.MXCOMM_FLOAT16:
 		return call{}, fmt.Errorf("unknown dtype %d", job.dtype)
 	}
-	return call{c, (*C.mxcomm_job)(job), unsafe.Slice((*compress.Piece)(unsafe.Pointer(pieces)), count)}, nil
+	return call{c, job, unsafe.Slice((*compress.Piece)(unsafe.Pointer(pieces)), count)}, nil
 }

@@ -6,6 +6,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"testing"
+
+	"github.com/mxcomm/mxcomm/internal/driver/drivertest"
 )
 
 func run(t *testing.T, program string, args ...string) {
@@ -16,10 +18,10 @@ func run(t *testing.T, program string, args ...string) {
 }
 
 func TestCClient(t *testing.T) {
-	dir := t.TempDir()
+	dir, driver := t.TempDir(), drivertest.Use(t)
 	library, client := filepath.Join(dir, "libmxcomm.so"), filepath.Join(dir, "client")
 	run(t, "go", "build", "-buildvcs=false", "-buildmode=c-shared", "-o", library, ".")
 	// The link also fails if the library has undefined symbols, which would stop Python from loading it.
-	run(t, "cc", "-std=c99", "-Wall", "-Wextra", "-Werror", "-I.", "-o", client, "testdata/client.c", library)
+	run(t, "cc", "-std=c99", "-Wall", "-Wextra", "-Werror", "-I.", "-o", client, "testdata/client.c", library, driver)
 	run(t, client)
 }

@@ -25,6 +25,10 @@ static int fails(char *message, const char *text) {
   return found;
 }
 
+/* The test links a stand-in for the HIP runtime, whose memory is the host's. */
+int hipSetDevice(int device);
+int hipMalloc(void **memory, size_t size);
+
 int main(void) {
   CHECK(mxcomm_abi_version() == MXCOMM_ABI_VERSION);
 
@@ -47,6 +51,17 @@ int main(void) {
   CHECK(memcmp(bytes, want, sizeof want) == 0);
 
   mxcomm_job other = job;
+  other.platform = MXCOMM_HIP, other.device = 1, other.factor = 2;
+  CHECK(succeeds(mxcomm_kernel(MXCOMM_HIP, 1, &name)) && strstr(name, "hip"));
+  mxcomm_free(name);
+  CHECK(!hipSetDevice(1) && !hipMalloc(&other.values, sizeof values) && !hipMalloc(&other.encoded, 10));
+  memcpy(other.values, values, sizeof values);
+  CHECK(succeeds(mxcomm_encode("mx4:8", &other, &piece, 1)));
+  CHECK(memcmp(other.encoded, want, sizeof want) == 0);
+  CHECK(succeeds(mxcomm_decode("mx4:8", &other, &piece, 1)));
+  CHECK(((float *)other.values)[7] == -16);
+
+  other = job;
   other.factor = 2, other.add = 1;
   CHECK(succeeds(mxcomm_decode("mx4:8", &other, &piece, 1)));
   CHECK(values[0] == 9 && values[1] == 1.5f && values[4] == 9 && values[7] == -24);
