@@ -148,6 +148,11 @@ func (p *pipeline) sendLane(worker, lane, lanes int) error {
 			if err := p.send(peer, msg); err != nil {
 				return err
 			}
+			if p.outRounds > 1 {
+				// With few cores the codecs hold them all, and the link would stand
+				// idle while the transport's writer waits for one.
+				runtime.Gosched()
+			}
 		}
 	}
 	return nil
