@@ -27,7 +27,8 @@ func TestDrawsAreIndependent(t *testing.T) {
 		}
 		chiSquare, freedom := 0.0, float64(len(cells)-1)
 		for _, count := range cells {
-			chiSquare += math.Pow(count-n/(side*side), 2) / (n / (side * side))
+			const expected = n / (side * side)
+			chiSquare += (count - expected) * (count - expected) / expected
 		}
 		if math.Abs(chiSquare-freedom) > 4.5*math.Sqrt(2*freedom) {
 			t.Errorf("%+v: chi-square is %.0f with %.0f degrees of freedom", p, chiSquare, freedom)

@@ -36,6 +36,9 @@ func parse(parts []string) (Spec, error) {
 	if parts[0] == "fp8" {
 		kind = int(E4M3FN)
 	}
+	if parts[0] == "auto" {
+		return Spec{}, errors.New("auto picks a codec for each link, so only an exchange takes it")
+	}
 	if kind < 0 {
 		return Spec{}, errors.New("unknown format")
 	}

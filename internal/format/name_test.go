@@ -15,7 +15,7 @@ var canonicalNames = map[string]string{
 }
 
 var badNames = map[string]string{
-	"": "unknown format", "auto": "unknown format", "mx8": "unknown format", "e4m3": "unknown format",
+	"": "unknown format", "auto:0.03": "only an exchange", "mx8": "unknown format", "e4m3": "unknown format",
 	"mx4:64": "from 8 to 32", "mx4:12": "power of two", "int8:8192": "from 8 to 4096", "int8:4": "from 8 to 4096",
 	"int8:-8": "power of two", "fp8:": "power of two", "mx4:row": `option "row"`, "mx4:8:up": `option "up"`,
 	"mx4:floor=1": "option", "mx4:stochastic=": "seed", "mx4:stochastic=-1": "seed",

@@ -21,12 +21,13 @@ type span struct {
 
 // each visits the span's part of each piece, with the start of the part's bytes.
 func (s span) each(spec format.Spec, visit func(p format.Piece, at int)) {
+	at := s.at
 	for _, p := range s.pieces {
 		rowBytes := spec.Size(1, p.Cols)
 		visit(format.Piece{
 			Offset: p.Offset + s.row*p.Stride + s.col, Rows: s.rows, Cols: min(s.cols, p.Cols-s.col), Stride: p.Stride,
-		}, s.at+s.row*rowBytes+spec.Size(1, s.col))
-		s.at += p.Rows * rowBytes
+		}, at+s.row*rowBytes+spec.Size(1, s.col))
+		at += p.Rows * rowBytes
 	}
 }
 
