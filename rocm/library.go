@@ -7,12 +7,11 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"runtime"
 	"slices"
-	"strings"
 
 	"github.com/ebitengine/purego"
 
+	"github.com/mxcomm/mxcomm/internal/dl"
 	"github.com/mxcomm/mxcomm/topology"
 )
 
@@ -35,26 +34,22 @@ type library struct {
 	faults []error
 }
 
-// load opens the library, and never closes it: it has static destructors.
 func load() (*library, error) {
-	// The reason that dlopen failed belongs to a thread, and purego fetches it in
-	// a second call.
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
 	if path := os.Getenv("MXCOMM_ROCM_SMI_LIBRARY"); path != "" {
-		handle, err := purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_LOCAL)
+		handle, _, err := dl.Open(path)
 		return &library{handle: handle, path: path}, err
 	}
+	var files []string
 	for _, folder := range []string{"", filepath.Join(cmp.Or(os.Getenv("ROCM_PATH"), "/opt/rocm"), "lib")} {
 		for _, suffix := range []string{".7", ".1", ""} {
-			path := filepath.Join(folder, "librocm_smi64.so"+suffix)
-			handle, err := purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_LOCAL)
-			if err == nil || !strings.HasPrefix(err.Error(), path+": cannot open shared object file: No such file") {
-				return &library{handle: handle, path: path}, err
-			}
+			files = append(files, filepath.Join(folder, "librocm_smi64.so"+suffix))
 		}
 	}
-	return nil, fmt.Errorf("%w: librocm_smi64.so is not installed", topology.ErrAbsent)
+	handle, path, err := dl.Open(files...)
+	if errors.Is(err, dl.ErrMissing) {
+		return nil, fmt.Errorf("%w: librocm_smi64.so is not installed", topology.ErrAbsent)
+	}
+	return &library{handle: handle, path: path}, err
 }
 
 func (l *library) start() error {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/ebitengine/purego"
 
+	"github.com/mxcomm/mxcomm/internal/dl"
 	"github.com/mxcomm/mxcomm/internal/driver"
 	"github.com/mxcomm/mxcomm/internal/driver/drivertest"
 )
@@ -52,7 +53,7 @@ func TestOpenErrors(t *testing.T) {
 }
 
 func TestDoRestoresTheCallersContext(t *testing.T) {
-	handle, err := driver.OpenLibrary(drivertest.Use(t))
+	handle, _, err := dl.Open(drivertest.Use(t))
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -14,6 +14,8 @@ import (
 
 	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
+
+	"github.com/mxcomm/mxcomm/internal/dl"
 )
 
 // The platforms.
@@ -31,9 +33,6 @@ const (
 	statusNoDevice = 100
 	statusNotReady = 600
 )
-
-// rtldNoLoad makes dlopen succeed only for a library that is already loaded.
-const rtldNoLoad = 4
 
 var platforms = map[string]struct {
 	variable string
@@ -68,11 +67,13 @@ func load(platform string) (*library, error) {
 	var handle uintptr
 	var err error
 	if override != "" {
-		if handle, err = OpenLibrary(override); err != nil {
+		if handle, _, err = dl.Open(override); err != nil {
 			return nil, fmt.Errorf("%s: %w", where.variable, err)
 		}
-	} else if handle, err = OpenLibrary(where.files...); err != nil {
+	} else if handle, _, err = dl.Open(where.files...); errors.Is(err, dl.ErrMissing) {
 		return nil, fmt.Errorf("%w: no %s driver: %w", ErrUnavailable, platform, err)
+	} else if err != nil {
+		return nil, fmt.Errorf("the %s driver is installed, but cannot be loaded: %w", platform, err)
 	}
 	l := &library{platform: platform}
 	for s := range symbolCount {
@@ -89,28 +90,6 @@ func load(platform string) (*library, error) {
 	}
 	libraries.Store(key, l)
 	return l, nil
-}
-
-// OpenLibrary returns a dlopen handle for one of files. A library that the
-// process has already loaded comes first: PyTorch brings its own copies, and
-// its streams and pointers mean nothing to a second one.
-func OpenLibrary(files ...string) (uintptr, error) {
-	for _, file := range files {
-		if handle, err := purego.Dlopen(file, purego.RTLD_NOW|rtldNoLoad); err == nil {
-			return handle, nil
-		}
-	}
-	var first error
-	for _, file := range files {
-		handle, err := purego.Dlopen(file, purego.RTLD_NOW)
-		if err == nil {
-			return handle, nil
-		}
-		if first == nil {
-			first = err
-		}
-	}
-	return 0, first
 }
 
 func (l *library) name(s symbol) string {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/ebitengine/purego"
 
+	"github.com/mxcomm/mxcomm/internal/dl"
 	"github.com/mxcomm/mxcomm/internal/driver"
 )
 
@@ -55,7 +56,7 @@ func Load(platform string) (*Library, error) {
 	if os.Getenv("NCCL_COMM_BLOCKING") == "1" {
 		return nil, errors.New("NCCL_COMM_BLOCKING=1 would let a call outlast its deadline: unset it")
 	}
-	handle, err := driver.OpenLibrary(files...)
+	handle, _, err := dl.Open(files...)
 	if err != nil {
 		return nil, fmt.Errorf("cannot load %s (set MXCOMM_NCCL_LIBRARY to its file): %w", l.Name, err)
 	}

@@ -21,7 +21,7 @@ import (
 	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
 
-	"github.com/mxcomm/mxcomm/internal/driver"
+	"github.com/mxcomm/mxcomm/internal/dl"
 	"github.com/mxcomm/mxcomm/internal/gpukernel"
 )
 
@@ -65,7 +65,7 @@ func Tool(t testing.TB, name string) string {
 // It gets its value back when the test ends.
 func Setting(t testing.TB, name string) *atomic.Int64 {
 	t.Helper()
-	handle, err := driver.OpenLibrary(Use(t))
+	handle, _, err := dl.Open(Use(t))
 	if err != nil {
 		t.Fatal(err)
 	}
