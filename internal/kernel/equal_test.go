@@ -14,9 +14,16 @@ import (
 )
 
 var (
-	seed   = flag.Uint64("seed", 1, "seed of the random tests")
-	rounds = flag.Int("rounds", 150, "random layouts for each codec")
+	seed    = flag.Uint64("seed", 1, "seed of the random tests")
+	layouts = flag.Int("layouts", 150, "random layouts for each codec; -short takes a fifth")
 )
+
+func rounds() int {
+	if testing.Short() {
+		return *layouts / 5
+	}
+	return *layouts
+}
 
 func randomBytes(r *rand.Rand, n int) []byte {
 	b := make([]byte, n)
@@ -104,7 +111,7 @@ func randomPieces(r *rand.Rand, s format.Spec, values int) []format.Piece {
 func TestRandomLayouts(t *testing.T) {
 	eachCodec(t, func(t *testing.T, s format.Spec, r *rand.Rand) {
 		ch := newChecker(t, 1<<21)
-		for i := range *rounds {
+		for i := range rounds() {
 			dtype := format.DType(max(r.IntN(4)-1, 0))
 			ch.roundTrip(r, s, dtype, randomPieces(r, s, 3*tileValues), i%3 > 0)
 		}
@@ -126,7 +133,7 @@ func TestStreamedStores(t *testing.T) {
 				ch.roundTrip(r, s, dtype, []format.Piece{p}, false)
 			}
 		}
-		for range *rounds / 5 {
+		for range rounds() / 5 {
 			ch.roundTrip(r, s, format.DType(r.IntN(3)), randomPieces(r, s, 3*tileValues), true)
 		}
 	})
