@@ -16,7 +16,10 @@ const (
 	// stopped on every path to it, it has only shortPatience.
 	patience      = time.Second
 	shortPatience = 200 * time.Millisecond
-	maxAwaits     = 8
+	// longPatience applies after a lost connection. Witnesses confirm a death at
+	// once, so one that has not yet is slow, and may still reach the suspect.
+	longPatience = 3 * time.Second
+	maxAwaits    = 8
 )
 
 // probe asks Target what it is doing. It travels from Asker through Via, which
@@ -78,7 +81,7 @@ func (t *Transport) awaits() []int {
 // GPU's transfer. It returns this rank if there is none.
 func (t *Transport) silentPeer() int {
 	for l := range t.each {
-		if l.down() && !closed(l.left) && !t.question(t.Rank(), l.peer).direct {
+		if l.down() && !closed(l.left) && !t.question(t.Rank(), l.peer, patience).direct {
 			return l.peer
 		}
 	}
@@ -90,12 +93,16 @@ func (t *Transport) silentPeer() int {
 func (t *Transport) investigate(cause transport.Error) transport.Error {
 	waiter, suspect := t.Rank(), cause.Rank
 	seen := map[int]bool{waiter: true}
+	limit := patience
+	if cause.Kind == transport.Lost {
+		limit = longPatience
+	}
 	for start := time.Now(); ; {
 		seen[suspect] = true
 		if closed(t.links[suspect].left) {
 			return t.links[suspect].leftEarly()
 		}
-		f := t.question(waiter, suspect)
+		f := t.question(waiter, suspect, limit)
 		e := cause
 		e.Rank, e.LastCall = suspect, f.answer.Call
 		if suspect != cause.Rank {
@@ -133,7 +140,7 @@ func (t *Transport) investigate(cause transport.Error) transport.Error {
 // lost behind data that it was not reading.
 func (t *Transport) unlessPaused(e transport.Error) transport.Error {
 	p := t.pause.Load()
-	if p == nil || time.Since(p.end) > 3*patience {
+	if p == nil || time.Since(p.end) > 2*longPatience {
 		return e
 	}
 	return transport.Error{Kind: transport.Timeout, Rank: t.Rank(), Reporter: t.Rank(),
@@ -149,14 +156,14 @@ type finding struct {
 	replied, alone bool
 }
 
-func (t *Transport) question(waiter, suspect int) finding {
+func (t *Transport) question(waiter, suspect int, limit time.Duration) finding {
 	paths := append([]int{waiter}, t.pickWitnesses(waiter, suspect)...)
 	for _, via := range paths {
 		t.handleProbe(probe{Asker: t.Rank(), Via: via, Target: suspect})
 	}
 	var f finding
 	missing := map[int]bool{}
-	short, long := time.After(shortPatience), time.After(patience)
+	short, long := time.After(shortPatience), time.After(limit)
 	for {
 		select {
 		case p := <-t.replies:

@@ -197,7 +197,7 @@ func (t *Transport) each(yield func(*link) bool) {
 }
 
 // Fail ends the group and tells every peer. For a Timeout or a Lost rank it
-// first asks the others, for about a second at most, who is really at fault.
+// first asks the others, usually for under a second, who is really at fault.
 func (t *Transport) Fail(cause transport.Error) error {
 	t.decide(cause)
 	return t.outcome()
