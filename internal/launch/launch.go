@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"os/exec"
 	"slices"
@@ -127,21 +126,4 @@ func (j Job) runRank(ctx context.Context, rank int, env []string, output io.Writ
 		return err
 	}
 	return collected
-}
-
-// FreePort finds a port that gossip can take for both TCP and UDP.
-func FreePort() (port int, err error) {
-	for range 20 {
-		var tcp net.Listener
-		if tcp, err = net.Listen("tcp", "127.0.0.1:0"); err != nil {
-			break
-		}
-		var udp net.PacketConn
-		udp, err = net.ListenPacket("udp", tcp.Addr().String())
-		tcp.Close()
-		if err == nil {
-			return tcp.Addr().(*net.TCPAddr).Port, udp.Close()
-		}
-	}
-	return 0, fmt.Errorf("finding a free port on loopback: %w", err)
 }
