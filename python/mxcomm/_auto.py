@@ -84,6 +84,8 @@ def resolve(name: str, group: dist.ProcessGroup, device: torch.device) -> Policy
     known = _known.setdefault(group, {}).setdefault(device.type, _Known())
     if name not in known.policies:
         channel = _channel.of(group)
+        # Resolving communicates, which would hang if some rank had named a plain codec.
+        channel.agree(device, codec=name)
         if name.startswith("fp8"):
             _native.canonical(name)  # Refuse a bad name in the user's own words.
             native = _survey.describe(channel, device, timed=False)["fp8"]

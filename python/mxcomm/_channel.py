@@ -69,8 +69,6 @@ class Channel:
             return _always(_native.canonical(name))
         from . import _auto
 
-        # Resolving communicates, which would hang if some rank had named a plain codec.
-        self.agree_once(device, codec=spelling(name))
         return _auto.resolve(name, self.group, device).codec
 
     def agree(self, device: torch.device, **facts: Any) -> None:
