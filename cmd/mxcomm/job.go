@@ -98,7 +98,9 @@ func (f *jobFlags) asRank(ctx context.Context, body func(context.Context, *all2a
 		ctx = launch.WatchLauncher(ctx)
 	}
 	group, err := mxcomm.Join(ctx, mxcomm.Config{Timeout: f.timeout, Insecure: f.insecure})
-	if err != nil {
+	if err != nil && strings.Contains(err.Error(), "has no rank") {
+		return fmt.Errorf("%w; or add --local N to start N ranks here", err)
+	} else if err != nil {
 		return err
 	}
 	if f.device == "cpu" {

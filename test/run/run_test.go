@@ -126,6 +126,7 @@ func TestBadCommandLinesLeaveNoOutput(t *testing.T) {
 	} {
 		clitest.Fail(t, words, append([]string{"run", "--local", "2", "--output", filepath.Join(folder, "out.npy")}, args...)...)
 	}
+	clitest.Fail(t, "or add --local N", "run")
 	if left := must(os.ReadDir(folder)); len(left) > 0 {
 		t.Errorf("left behind: %v", left)
 	}
