@@ -8,8 +8,9 @@ import (
 	"github.com/mxcomm/mxcomm/compress"
 )
 
-// Policy chooses the codec of each piece; to is -1 for a piece that every rank
-// gets. It answers alike on every rank, and policies that print alike choose alike.
+// Policy chooses the codec of each piece. With to = -1 it gives the one codec of
+// pieces that are summed or sent to all, whoever sends them. It answers alike on
+// every rank, and policies that print alike choose alike.
 type Policy interface {
 	Codec(from, to, rows, cols int) compress.Codec
 	String() string
@@ -115,16 +116,4 @@ func (g *Group) ask(ctx context.Context, e Engine, name string, resolver Resolve
 	g.counts = before
 	g.counts.WireBytes -= g.link.WireBytes()
 	return policy, err
-}
-
-// sharedCodec is the one codec of a collective whose pieces are summed or sent
-// to all: the smallest that any rank would choose.
-func sharedCodec(policy Policy, size, values int) compress.Codec {
-	best := policy.Codec(0, -1, 1, values)
-	for r := 1; r < size; r++ {
-		if c := policy.Codec(r, -1, 1, values); c.Size(1, values) < best.Size(1, values) {
-			best = c
-		}
-	}
-	return best
 }

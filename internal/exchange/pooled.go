@@ -11,15 +11,23 @@ import (
 
 // Pooled is the pooled all-to-all of one layout.
 type Pooled struct {
-	g        *Group
-	settings Settings
-	shape    string
-	// owned cuts this rank's [sum(batch), dims[rank]] into blocks of rows, and
-	// joined cuts its [batch[rank], sum(dims)] into blocks of columns.
-	owned, joined       []compress.Piece
-	ownedLen, joinedLen int
-	// The ops wait for their first use, because choosing a codec may need a call.
-	forward, backward *Op
+	g                 *Group
+	shape             string
+	forward, backward direction
+}
+
+type direction struct {
+	name, codec string
+	mean        bool
+	src, dst    blocks
+	// op waits for its first use, because choosing a codec may need a call.
+	op *Op
+}
+
+// blocks is a matrix cut into one piece a rank.
+type blocks struct {
+	pieces []compress.Piece
+	values int
 }
 
 // Pooled checks a layout. It makes no call.
@@ -35,46 +43,42 @@ func (g *Group) Pooled(batch, dims []int, s Settings) (*Pooled, error) {
 		return nil, fmt.Errorf("pooled all-to-all: %w", err)
 	}
 	width, height := dims[g.rank], batch[g.rank]
-	p := &Pooled{
-		g: g, settings: s, shape: fmt.Sprintf("batch %v, dims %v", batch, dims),
-		owned: make([]compress.Piece, g.size), joined: make([]compress.Piece, g.size),
-		ownedLen: rows * width, joinedLen: height * cols,
-	}
+	// This rank's [sum(batch), dims[rank]] is cut into blocks of rows, and its
+	// [batch[rank], sum(dims)] into blocks of columns.
+	owned := blocks{make([]compress.Piece, g.size), rows * width}
+	joined := blocks{make([]compress.Piece, g.size), height * cols}
 	row, col := 0, 0
 	for peer := range g.size {
-		p.owned[peer] = compress.Piece{Offset: row * width, Rows: batch[peer], Cols: width, Stride: width}
-		p.joined[peer] = compress.Piece{Offset: col, Rows: height, Cols: dims[peer], Stride: cols}
+		owned.pieces[peer] = compress.Piece{Offset: row * width, Rows: batch[peer], Cols: width, Stride: width}
+		joined.pieces[peer] = compress.Piece{Offset: col, Rows: height, Cols: dims[peer], Stride: cols}
 		row, col = row+batch[peer], col+dims[peer]
 	}
-	return p, nil
+	return &Pooled{
+		g: g, shape: fmt.Sprintf("batch %v, dims %v", batch, dims),
+		forward:  direction{name: "pooled forward", codec: s.Codec, src: owned, dst: joined},
+		backward: direction{name: "pooled backward", codec: s.BackwardCodec, mean: s.Mean, src: joined, dst: owned},
+	}, nil
 }
 
 // Forward turns this rank's columns of every row into its rows of every column.
 func (p *Pooled) Forward(ctx context.Context, e Engine, dst, src Buffer) error {
-	if p.forward == nil {
-		policy, err := p.g.Policy(ctx, e, p.settings.Codec)
-		if err != nil {
-			return err
-		}
-		op := p.g.describe("pooled forward", e, policy, false, p.shape)
-		p.g.connect(op, policy, p.owned, p.joined)
-		op.srcLen, op.dstLen = p.ownedLen, p.joinedLen
-		p.forward = op
-	}
-	return p.g.move(ctx, e, Transfer{Op: p.forward, Dst: dst, Src: src})
+	return p.move(ctx, e, &p.forward, dst, src)
 }
 
 // Backward is the reverse of Forward.
 func (p *Pooled) Backward(ctx context.Context, e Engine, dst, src Buffer) error {
-	if p.backward == nil {
-		policy, err := p.g.Policy(ctx, e, p.settings.BackwardCodec)
+	return p.move(ctx, e, &p.backward, dst, src)
+}
+
+func (p *Pooled) move(ctx context.Context, e Engine, d *direction, dst, src Buffer) error {
+	if d.op == nil {
+		policy, err := p.g.Policy(ctx, e, d.codec)
 		if err != nil {
 			return err
 		}
-		op := p.g.describe("pooled backward", e, policy, p.settings.Mean, p.shape)
-		p.g.connect(op, policy, p.joined, p.owned)
-		op.srcLen, op.dstLen = p.joinedLen, p.ownedLen
-		p.backward = op
+		d.op = p.g.describe(d.name, e, policy, d.mean, p.shape)
+		p.g.connect(d.op, policy, d.src.pieces, d.dst.pieces)
+		d.op.srcLen, d.op.dstLen = d.src.values, d.dst.values
 	}
-	return p.g.move(ctx, e, Transfer{Op: p.backward, Dst: dst, Src: src})
+	return p.g.move(ctx, e, Transfer{Op: d.op, Dst: dst, Src: src})
 }

@@ -31,7 +31,7 @@ func (g *Group) shard(ctx context.Context, e Engine, name string, values int, ev
 		return nil, g.Abort(name, err)
 	}
 	each := ceilDiv(values, g.size)
-	codec := sharedCodec(policy, g.size, each)
+	codec := policy.Codec(0, -1, 1, each)
 	if group := format.Spec(codec).Group(); !even && group > 0 {
 		each = ceilDiv(each, group) * group
 	}
