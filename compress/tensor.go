@@ -1,9 +1,8 @@
 package compress
 
 import (
-	"unsafe"
-
 	"github.com/mxcomm/mxcomm/internal/format"
+	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
 // DType is the type of a tensor's values. Its Size method gives the bytes of one.
@@ -32,7 +31,7 @@ func BFloat16s(bits []uint16) Tensor { return view(bits, BFloat16) }
 func Float16s(bits []uint16) Tensor { return view(bits, Float16) }
 
 func view[T float32 | uint16](s []T, dtype DType) Tensor {
-	return Tensor{unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(s))), len(s)*dtype.Size()), dtype}
+	return Tensor{raw.Bytes(s), dtype}
 }
 
 // Len is the number of values.

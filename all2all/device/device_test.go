@@ -8,7 +8,6 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
-	"unsafe"
 
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/all2all/device"
@@ -18,6 +17,7 @@ import (
 	"github.com/mxcomm/mxcomm/internal/driver/drivertest"
 	"github.com/mxcomm/mxcomm/internal/grouptest"
 	"github.com/mxcomm/mxcomm/internal/nccl/nccltest"
+	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
 func must[T any](v T, err error) T {
@@ -209,7 +209,7 @@ func TestStagedTalksToHostBuffers(t *testing.T) {
 			r := newRank(t, g, d, device.Staged)
 			values, b := r.upload(src)
 			check(r.group.AllReduce(t.Context(), r.stream, values, values))
-			check(d.Download(r.stream, unsafe.Slice((*byte)(unsafe.Pointer(&dst[0])), b.Len), b))
+			check(d.Download(r.stream, raw.Bytes(dst), b))
 			check(errors.Join(d.Free(b), d.DestroyStream(r.stream)))
 		}
 		sum := grouptest.Sum("mx4:16", [][]float32{grouptest.Gaussian(0, 64), grouptest.Gaussian(1, 64)})

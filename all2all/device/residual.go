@@ -4,10 +4,10 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"unsafe"
 
 	"github.com/mxcomm/mxcomm/internal/driver"
 	"github.com/mxcomm/mxcomm/internal/exchange"
+	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
 // residual is error feedback that lives on the GPU, from its first use there
@@ -30,7 +30,7 @@ func (e engine) Place(r *exchange.Residual) (exchange.Buffer, error) {
 				return err
 			}
 			r.Away, g.residuals[r] = here, true
-			return g.copyAlone(func(s driver.Stream) error { return g.context.Upload(s, here.addr, bytesOf(r.Values)) })
+			return g.copyAlone(func(s driver.Stream) error { return g.context.Upload(s, here.addr, raw.Bytes(r.Values)) })
 		})
 		if err != nil {
 			return exchange.Buffer{}, err
@@ -46,7 +46,7 @@ func (r *residual) Fetch(dst []float32) error {
 	if err := poll(ctx, nil, func() (bool, error) { return g.context.QueryEvent(g.last) }); err != nil {
 		return err
 	}
-	return g.copyAlone(func(s driver.Stream) error { return g.context.Download(s, bytesOf(dst), r.addr) })
+	return g.copyAlone(func(s driver.Stream) error { return g.context.Download(s, raw.Bytes(dst), r.addr) })
 }
 
 func (r *residual) Free() error { return r.free(r.g.context) }
@@ -58,8 +58,4 @@ func (g *Group) copyAlone(enqueue func(driver.Stream) error) error {
 		return err
 	}
 	return errors.Join(cmp.Or(enqueue(s), g.context.Synchronize(s)), g.context.DestroyStream(s))
-}
-
-func bytesOf(values []float32) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), 4*len(values))
 }

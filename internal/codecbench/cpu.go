@@ -4,9 +4,9 @@ import (
 	"context"
 	"errors"
 	"runtime"
-	"unsafe"
 
 	"github.com/mxcomm/mxcomm/compress"
+	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
 // CPU times a codec on one thread. It sets GOMAXPROCS while it runs.
@@ -21,7 +21,7 @@ func CPU(ctx context.Context, c compress.Codec, s Shape) (Result, error) {
 	}
 	runtime.GC() // The last codec's buffers.
 	want, got, data := Gaussian(n), make([]float32, n), make([]byte, size)
-	srcBytes, dstBytes := bytesOf(want), bytesOf(got)
+	srcBytes, dstBytes := raw.Bytes(want), raw.Bytes(got)
 	src, dst := compress.Float32s(want), compress.Float32s(got)
 	var cast compress.Codec
 	if s.DType != compress.Float32 {
@@ -30,7 +30,7 @@ func CPU(ctx context.Context, c compress.Codec, s Shape) (Result, error) {
 			view, cast = compress.Float16s, compress.MustParse("fp16")
 		}
 		srcBits, dstBits := make([]uint16, n), make([]uint16, n)
-		src, dst, srcBytes, dstBytes = view(srcBits), view(dstBits), bytesOf(srcBits), bytesOf(dstBits)
+		src, dst, srcBytes, dstBytes = view(srcBits), view(dstBits), raw.Bytes(srcBits), raw.Bytes(dstBits)
 		if err := errors.Join(cast.Encode(srcBytes, want), cast.Decode(want, srcBytes)); err != nil {
 			return Result{}, err
 		}
@@ -57,8 +57,4 @@ func CPU(ctx context.Context, c compress.Codec, s Shape) (Result, error) {
 		Codec: c.String(), Kernel: kernel, Values: n, RelError: RelError(got, want),
 		CopyGBps: gb / seconds[0], EncodeGBps: gb / seconds[1], DecodeGBps: gb / seconds[2],
 	}, err
-}
-
-func bytesOf[T float32 | uint16](s []T) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(&s[0])), len(s)*int(unsafe.Sizeof(s[0])))
 }

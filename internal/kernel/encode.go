@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/mxcomm/mxcomm/internal/format"
+	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
 func (w *worker) encodeBlock() int { return 8 * w.codec.lanes }
@@ -25,7 +26,7 @@ func (w *worker) encodeTile(t *tile) {
 		w.encodeGroups(t, &src)
 	}
 	if w.Residual != nil {
-		decoded, residual := w.inStage(&w.spare), t.in(bytesOf(w.Residual), format.Float32)
+		decoded, residual := w.inStage(&w.spare), t.in(raw.Bytes(w.Residual), format.Float32)
 		w.decodeTo(&decoded, t, 0, 1)
 		src.second = decoded.b
 		w.move(keepResidue, 1, &residual, &src, t.Rows, t.Cols)
@@ -56,12 +57,12 @@ func (w *worker) source(src *view, t *tile) {
 	case w.DType != format.Float32:
 		w.move(multiply, 1, &staged, src, t.Rows, t.Cols)
 		if w.Residual != nil {
-			sum, residual := staged, t.in(bytesOf(w.Residual), format.Float32)
+			sum, residual := staged, t.in(raw.Bytes(w.Residual), format.Float32)
 			sum.mode = added
 			w.move(multiply, w.Factor, &sum, &residual, t.Rows, t.Cols)
 		}
 	case w.Residual != nil:
-		src.second = bytesOf(w.Residual[t.Offset:])
+		src.second = raw.Bytes(w.Residual[t.Offset:])
 		w.move(feedBack, w.Factor, &staged, src, t.Rows, t.Cols)
 	default:
 		w.move(copyBits, 1, &staged, src, t.Rows, t.Cols)

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/mxcomm/mxcomm/internal/format"
+	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
 // codecNames has every routine, and both ends of each range of groups.
@@ -51,14 +52,14 @@ func eachCodec(t *testing.T, test func(t *testing.T, s format.Spec, r *rand.Rand
 }
 
 func (k kernel) encodeRow(s format.Spec, values []float32, key uint64) []byte {
-	c := Call{Spec: s, Data: make([]byte, s.Size(1, len(values))), Tensor: bytesOf(values), Factor: 1, Terms: 1, Key: key}
+	c := Call{Spec: s, Data: make([]byte, s.Size(1, len(values))), Tensor: raw.Bytes(values), Factor: 1, Terms: 1, Key: key}
 	k.run(&c, []format.Piece{{Rows: 1, Cols: len(values)}})
 	return c.Data
 }
 
 func (k kernel) decodeRow(s format.Spec, data []byte, n int) []float32 {
 	values := make([]float32, n)
-	k.run(&Call{Spec: s, Decode: true, Data: data, Tensor: bytesOf(values), Factor: 1, Terms: 1},
+	k.run(&Call{Spec: s, Decode: true, Data: data, Tensor: raw.Bytes(values), Factor: 1, Terms: 1},
 		[]format.Piece{{Rows: 1, Cols: n}})
 	return values
 }
@@ -183,7 +184,7 @@ func (ch *checker) check(c *Call, pieces []format.Piece) {
 	if err := c.Spec.Check(pieces, len(c.Tensor)/c.DType.Size(), len(c.Data), c.Terms); err != nil {
 		ch.t.Fatal(err)
 	}
-	data, tensor, residual := bytes.Clone(c.Data), bytes.Clone(c.Tensor), bytes.Clone(bytesOf(c.Residual))
+	data, tensor, residual := bytes.Clone(c.Data), bytes.Clone(c.Tensor), bytes.Clone(raw.Bytes(c.Residual))
 	at := 0
 	for _, p := range pieces {
 		if !p.Empty() {
@@ -210,7 +211,7 @@ func (ch *checker) check(c *Call, pieces []format.Piece) {
 				ch.t.Fatalf("%s changed the control register", k.name)
 			}
 			for name, pair := range map[string][2][]byte{
-				"data": {got.Data, c.Data}, "tensor": {got.Tensor, c.Tensor}, "residual": {bytesOf(got.Residual), bytesOf(c.Residual)},
+				"data": {got.Data, c.Data}, "tensor": {got.Tensor, c.Tensor}, "residual": {raw.Bytes(got.Residual), raw.Bytes(c.Residual)},
 			} {
 				if d := firstDifference(pair[0], pair[1]); d != "" {
 					ch.t.Fatalf("%s %v decode=%t %v factor=%g terms=%d add=%t residual=%t control=%#x pieces=%v: %s differs %s",

@@ -73,10 +73,6 @@ type simd struct {
 
 func address[T any](s []T) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(s))) }
 
-func bytesOf(s []float32) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(s))), 4*len(s))
-}
-
 func ceilDiv(n, d int) int { return (n + d - 1) / d }
 
 // roundUp rounds to a multiple of a power of two.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 
 	"github.com/mxcomm/mxcomm/internal/format"
+	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
 const (
@@ -175,7 +176,7 @@ func (t *tile) in(b []byte, dtype format.DType) view {
 
 // inStage views a tile in a staging buffer.
 func (w *worker) inStage(buffer *stage) view {
-	return view{b: bytesOf(buffer[:]), stride: 4 * w.staged}
+	return view{b: raw.Bytes(buffer[:]), stride: 4 * w.staged}
 }
 
 // inData views the bytes of a cast's tile.

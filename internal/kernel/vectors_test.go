@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/mxcomm/mxcomm/internal/format"
+	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
 // The vectors are FBGEMM's answers: NAME.gGROUP.ROUNDING.mx4 encodes NAME.f32.
@@ -41,7 +42,7 @@ func TestMX4Vectors(t *testing.T) {
 				if parts[2] != "even" {
 					continue
 				}
-				if d := firstDifference(bytesOf(decoded), read(strings.TrimSuffix(path, "mx4")+"decoded.f32")); d != "" {
+				if d := firstDifference(raw.Bytes(decoded), read(strings.TrimSuffix(path, "mx4")+"decoded.f32")); d != "" {
 					t.Errorf("%s, control %#x: the decoding differs %s", path, control, d)
 				}
 			}
@@ -76,7 +77,7 @@ func canonicalBytes(b []byte, dtype format.DType) []byte {
 }
 
 func TestFP8AgreesWithMLDtypes(t *testing.T) {
-	one := bytesOf([]float32{1})
+	one := raw.Bytes([]float32{1})
 	for _, kind := range []format.Kind{format.E4M3FN, format.E5M2, format.E4M3FNUZ, format.E5M2FNUZ} {
 		t.Run(kind.String(), func(t *testing.T) {
 			s, name := mustParse(kind.String()+":row"), "float8_"+kind.String()
@@ -95,9 +96,9 @@ func TestFP8AgreesWithMLDtypes(t *testing.T) {
 				}
 			}
 			decoded := canonicalBytes(oracle(t, codes, name, "float32"), format.Float32)
-			encoded := append(oracle(t, bytesOf(values), "float32", name), one...)
+			encoded := append(oracle(t, raw.Bytes(values), "float32", name), one...)
 			eachKernel(t, func(t *testing.T, k kernel) {
-				if d := firstDifference(bytesOf(k.decodeRow(s, append(codes, one...), 256)), decoded); d != "" {
+				if d := firstDifference(raw.Bytes(k.decodeRow(s, append(codes, one...), 256)), decoded); d != "" {
 					t.Error("the decoding differs", d)
 				}
 				if d := firstDifference(k.encodeRow(s, values, 0), encoded); d != "" {
@@ -121,9 +122,9 @@ func TestCastsAgreeWithMLDtypes(t *testing.T) {
 	values = append(values, floatsNear(65520)...)
 	for codec, dtype := range map[string]format.DType{"bf16": format.BFloat16, "fp16": format.Float16} {
 		decoded := canonicalBytes(oracle(t, codes, dtype.String(), "float32"), format.Float32)
-		encoded := canonicalBytes(oracle(t, bytesOf(values), "float32", dtype.String()), dtype)
+		encoded := canonicalBytes(oracle(t, raw.Bytes(values), "float32", dtype.String()), dtype)
 		eachKernel(t, func(t *testing.T, k kernel) {
-			if d := firstDifference(bytesOf(k.decodeRow(mustParse(codec), codes, 1<<16)), decoded); d != "" {
+			if d := firstDifference(raw.Bytes(k.decodeRow(mustParse(codec), codes, 1<<16)), decoded); d != "" {
 				t.Error(codec, "decoding differs", d)
 			}
 			if d := firstDifference(k.encodeRow(mustParse(codec), values, 0), encoded); d != "" {

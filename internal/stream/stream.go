@@ -7,11 +7,11 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"unsafe"
 
 	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/internal/format"
 	"github.com/mxcomm/mxcomm/internal/kernel"
+	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
 // Part is the most values held at once. Every group size divides it.
@@ -76,7 +76,7 @@ func EncodePart(c compress.Codec, dst []byte, src []float32, pieces []compress.P
 	// A draw starts from index*DrawStep plus the key's low half.
 	key := spec.Key(0)
 	key = key>>32<<32 | uint64(uint32(key)+uint32(base)*format.DrawStep)
-	tensor := unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(src))), 4*len(src))
+	tensor := raw.Bytes(src)
 	return kernel.Run(kernel.Call{Spec: spec, Data: dst, Tensor: tensor, Factor: 1, Terms: 1, Key: key}, pieces)
 }
 

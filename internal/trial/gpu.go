@@ -3,11 +3,11 @@ package trial
 import (
 	"context"
 	"errors"
-	"unsafe"
 
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/all2all/device"
 	"github.com/mxcomm/mxcomm/compress/gpu"
+	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
 // GPU is the site of a device's memory.
@@ -42,7 +42,7 @@ func (g GPU) prepare(t Tensors, l all2all.Layout, opts []all2all.Option) (steppe
 	s := &gpuSteps{GPU: g, pooled: pooled, host: [4][]float32{t.Columns, t.Rows, t.Out, t.Grads}}
 	for i, values := range s.host {
 		if s.memory[i], err = g.Device.Alloc(4 * len(values)); err == nil {
-			err = g.Device.Upload(stream, s.memory[i], bytesOf(values))
+			err = g.Device.Upload(stream, s.memory[i], raw.Bytes(values))
 		}
 		if err != nil {
 			return nil, errors.Join(err, s.free())
@@ -71,8 +71,8 @@ func (s *gpuSteps) backward(ctx context.Context) error {
 
 func (s *gpuSteps) finish() error {
 	return errors.Join(
-		s.Device.Download(stream, bytesOf(s.host[out]), s.memory[out]),
-		s.Device.Download(stream, bytesOf(s.host[grads]), s.memory[grads]),
+		s.Device.Download(stream, raw.Bytes(s.host[out]), s.memory[out]),
+		s.Device.Download(stream, raw.Bytes(s.host[grads]), s.memory[grads]),
 		s.Device.Synchronize(stream), s.free())
 }
 
@@ -81,8 +81,4 @@ func (s *gpuSteps) free() (err error) {
 		err = errors.Join(err, s.Device.Free(buffer))
 	}
 	return err
-}
-
-func bytesOf(values []float32) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), 4*len(values))
 }
