@@ -4,8 +4,8 @@ import (
 	"log/slog"
 
 	"github.com/mxcomm/mxcomm/all2all"
-	"github.com/mxcomm/mxcomm/internal/auto"
-	"github.com/mxcomm/mxcomm/internal/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/auto"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 )
 
 // AutoConfig holds the settings of the codec "auto", which picks a codec for

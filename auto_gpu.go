@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/mxcomm/mxcomm/compress/gpu"
-	"github.com/mxcomm/mxcomm/internal/driver"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 )
 
 // OpenGPU opens the GPU that belongs to this rank: of the visible ones, that

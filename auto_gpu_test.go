@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/mxcomm/mxcomm/internal/driver/drivertest"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
 )
 
 func TestOpenGPUFollowsTheLocalRank(t *testing.T) {

@@ -3,7 +3,7 @@ package all2all
 import (
 	"context"
 
-	"github.com/mxcomm/mxcomm/internal/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 )
 
 // Splits divides the buffers of an all-to-all among the ranks, in rank order.

@@ -11,7 +11,7 @@ import (
 
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/grouptest"
+	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
 	"github.com/mxcomm/mxcomm/transport"
 )
 

@@ -1,6 +1,6 @@
 package all2all
 
-import "github.com/mxcomm/mxcomm/internal/exchange"
+import "github.com/mxcomm/mxcomm/internal/engine/exchange"
 
 // Feedback is one rank's error feedback: for each key, what rounding has left
 // out so far. With it, errors cancel over steps instead of adding up. It costs a

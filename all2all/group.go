@@ -16,7 +16,7 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/mxcomm/mxcomm/internal/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 	"github.com/mxcomm/mxcomm/transport"
 )
 

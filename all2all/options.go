@@ -1,6 +1,6 @@
 package all2all
 
-import "github.com/mxcomm/mxcomm/internal/exchange"
+import "github.com/mxcomm/mxcomm/internal/engine/exchange"
 
 // Option changes one collective. All ranks pass the same codecs and WithMean.
 type Option func(*exchange.Settings)

@@ -3,7 +3,7 @@ package all2all
 import (
 	"context"
 
-	"github.com/mxcomm/mxcomm/internal/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 )
 
 // ReduceScatter cuts src into Size parts of len(dst) values, and leaves in dst

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/mxcomm/mxcomm/all2all"
-	"github.com/mxcomm/mxcomm/internal/grouptest"
+	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
 )
 
 func inputs(size, n int) [][]float32 {

@@ -7,7 +7,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/mxcomm/mxcomm/internal/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 )
 
 // Stats are this rank's totals since it joined. Bytes count what it sent to

@@ -5,14 +5,14 @@ import (
 	"testing"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/codecbench"
+	"github.com/mxcomm/mxcomm/internal/codec/sample"
 )
 
 // BenchmarkPieces times the options that `mxcomm bench codec` leaves out, in
 // and out of cache. Run it with -cpu 1 for one core; MB/s count float32 values.
 func BenchmarkPieces(b *testing.B) {
 	for _, values := range []int{1 << 15, 1 << 25} {
-		src, dst := codecbench.Gaussian(values), codecbench.Gaussian(values)
+		src, dst := sample.Gaussian(values), sample.Gaussian(values)
 		run := func(name string, bytes int, f func() error) {
 			b.Run(fmt.Sprintf("%d/%s", values, name), func(b *testing.B) {
 				b.SetBytes(int64(bytes))

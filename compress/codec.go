@@ -8,8 +8,8 @@
 package compress
 
 import (
-	"github.com/mxcomm/mxcomm/internal/format"
-	"github.com/mxcomm/mxcomm/internal/kernel"
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+	"github.com/mxcomm/mxcomm/internal/codec/kernel"
 )
 
 // Codec is a number format with its group size and options. Codecs are

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"math"
 
-	"github.com/mxcomm/mxcomm/internal/format"
-	"github.com/mxcomm/mxcomm/internal/kernel"
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+	"github.com/mxcomm/mxcomm/internal/codec/kernel"
 )
 
 // Piece is a block of a tensor, counted in values:

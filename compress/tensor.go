@@ -1,7 +1,7 @@
 package compress
 
 import (
-	"github.com/mxcomm/mxcomm/internal/format"
+	"github.com/mxcomm/mxcomm/internal/codec/format"
 	"github.com/mxcomm/mxcomm/internal/raw"
 )
 

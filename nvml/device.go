@@ -9,7 +9,7 @@ import (
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
-	"github.com/mxcomm/mxcomm/internal/visible"
+	"github.com/mxcomm/mxcomm/internal/gpu/visible"
 	"github.com/mxcomm/mxcomm/topology"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"github.com/ebitengine/purego"
 
-	"github.com/mxcomm/mxcomm/internal/dl"
+	"github.com/mxcomm/mxcomm/internal/gpu/dl"
 	"github.com/mxcomm/mxcomm/topology"
 )
 

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/mxcomm/mxcomm/internal/visible"
+	"github.com/mxcomm/mxcomm/internal/gpu/visible"
 	"github.com/mxcomm/mxcomm/topology"
 )
 

@@ -5,7 +5,7 @@ import (
 
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/compress/gpu"
-	"github.com/mxcomm/mxcomm/internal/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 )
 
 // AllToAll is [all2all.Group.AllToAll] on stream s.

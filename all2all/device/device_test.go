@@ -13,11 +13,11 @@ import (
 	"github.com/mxcomm/mxcomm/all2all/device"
 	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/compress/gpu"
-	"github.com/mxcomm/mxcomm/internal/driver"
-	"github.com/mxcomm/mxcomm/internal/driver/drivertest"
-	"github.com/mxcomm/mxcomm/internal/grouptest"
-	"github.com/mxcomm/mxcomm/internal/nccl/nccltest"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
+	"github.com/mxcomm/mxcomm/internal/gpu/nccl/nccltest"
 	"github.com/mxcomm/mxcomm/internal/raw"
+	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
 )
 
 func must[T any](v T, err error) T {

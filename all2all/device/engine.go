@@ -6,8 +6,8 @@ import (
 
 	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/compress/gpu"
-	"github.com/mxcomm/mxcomm/internal/driver"
-	"github.com/mxcomm/mxcomm/internal/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 )
 
 // engine is the exchange.Engine of one stream.

@@ -5,7 +5,7 @@ import (
 	"runtime"
 	"time"
 
-	"github.com/mxcomm/mxcomm/internal/driver"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 	"github.com/mxcomm/mxcomm/transport"
 )
 

@@ -17,9 +17,9 @@ import (
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/all2all/device"
 	"github.com/mxcomm/mxcomm/compress/gpu"
-	"github.com/mxcomm/mxcomm/internal/launch"
-	"github.com/mxcomm/mxcomm/internal/nccl"
-	"github.com/mxcomm/mxcomm/internal/nccl/nccltest"
+	"github.com/mxcomm/mxcomm/internal/gpu/nccl"
+	"github.com/mxcomm/mxcomm/internal/gpu/nccl/nccltest"
+	"github.com/mxcomm/mxcomm/internal/tool/launch"
 	"github.com/mxcomm/mxcomm/transport"
 )
 

@@ -5,8 +5,8 @@ import (
 	"context"
 	"errors"
 
-	"github.com/mxcomm/mxcomm/internal/driver"
-	"github.com/mxcomm/mxcomm/internal/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 	"github.com/mxcomm/mxcomm/internal/raw"
 )
 

@@ -3,8 +3,8 @@ package device
 import (
 	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/compress/gpu"
-	"github.com/mxcomm/mxcomm/internal/exchange"
-	"github.com/mxcomm/mxcomm/internal/nccl"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/gpu/nccl"
 )
 
 // round is one chunk for each rank, encoded back to back in device memory.

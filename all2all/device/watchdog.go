@@ -8,8 +8,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/mxcomm/mxcomm/internal/driver"
-	"github.com/mxcomm/mxcomm/internal/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 )
 
 const (

@@ -18,7 +18,8 @@ import (
 	"github.com/ebitengine/purego"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/codecbench"
+	"github.com/mxcomm/mxcomm/internal/codec/sample"
+	"github.com/mxcomm/mxcomm/internal/tool/codecbench"
 )
 
 func main() {
@@ -58,7 +59,7 @@ func compare(path string, n int) error {
 	}
 
 	runtime.GOMAXPROCS(1)
-	codec, src := compress.MustParse("mx4:32"), codecbench.Gaussian(n)
+	codec, src := compress.MustParse("mx4:32"), sample.Gaussian(n)
 	ours, theirs := make([]byte, codec.Size(1, n)), make([]byte, codec.Size(1, n))
 	ourValues, theirValues, copied := make([]float32, n), make([]float32, n), make([]float32, n)
 	seconds, err := codecbench.Fastest(context.Background(),
@@ -78,8 +79,8 @@ func compare(path string, n int) error {
 	gb := 4 * float64(n) / 1e9
 	const row = "%-24s encode %6.2f GB/s  decode %6.2f GB/s  error %.4f\n"
 	fmt.Printf("%d values, copy %.2f GB/s\n", n, gb/seconds[4])
-	fmt.Printf(row, "mx4:32, "+kernel, gb/seconds[0], gb/seconds[1], codecbench.RelError(ourValues, src))
-	fmt.Printf(row, "mxfp4, ggml "+version(), gb/seconds[2], gb/seconds[3], codecbench.RelError(theirValues, src))
+	fmt.Printf(row, "mx4:32, "+kernel, gb/seconds[0], gb/seconds[1], sample.RelError(ourValues, src))
+	fmt.Printf(row, "mxfp4, ggml "+version(), gb/seconds[2], gb/seconds[3], sample.RelError(theirValues, src))
 	fmt.Printf("mx4:32 encodes %.1f times as fast, and decodes %.1f times as fast\n", seconds[2]/seconds[0], seconds[3]/seconds[1])
 	return nil
 }

@@ -18,7 +18,7 @@ import (
 	"unsafe"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/format"
+	"github.com/mxcomm/mxcomm/internal/codec/format"
 )
 
 var errNull = errors.New("a required pointer is null")

@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/mxcomm/mxcomm/internal/driver/drivertest"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
 )
 
 func run(t *testing.T, program string, args ...string) {

@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/codecbench"
+	"github.com/mxcomm/mxcomm/internal/tool/codecbench"
 )
 
 // codecBenchDevices holds what times one codec, for each value of --device.

@@ -9,8 +9,9 @@ import (
 
 	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/compress/gpu"
-	"github.com/mxcomm/mxcomm/internal/codecbench"
-	"github.com/mxcomm/mxcomm/internal/driver"
+	"github.com/mxcomm/mxcomm/internal/codec/sample"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver"
+	"github.com/mxcomm/mxcomm/internal/tool/codecbench"
 )
 
 func init() {
@@ -48,15 +49,15 @@ func benchCodecOnGPU(ctx context.Context, platform string, c compress.Codec, s c
 	src := gpu.Tensor{Ptr: buffers[0].Ptr, Len: n, DType: s.DType}
 	dst := gpu.Tensor{Ptr: buffers[1].Ptr, Len: n, DType: s.DType}
 
-	// The tensor is a sample over and over, because the host may have less memory than the device.
+	// The tensor is a gaussian over and over, because the host may have less memory than the device.
 	cast := compress.MustParse([]string{"none", "bf16", "fp16"}[s.DType])
-	want := codecbench.Gaussian(min(n, 1<<22))
-	sample := make([]byte, len(want)*width)
-	if err := errors.Join(cast.Encode(sample, want), cast.Decode(want, sample),
-		device.Upload(0, gpu.Buffer{Ptr: src.Ptr, Len: len(sample)}, sample)); err != nil {
+	want := sample.Gaussian(min(n, 1<<22))
+	gaussian := make([]byte, len(want)*width)
+	if err := errors.Join(cast.Encode(gaussian, want), cast.Decode(want, gaussian),
+		device.Upload(0, gpu.Buffer{Ptr: src.Ptr, Len: len(gaussian)}, gaussian)); err != nil {
 		return r, err
 	}
-	for done := len(sample); done < n*width; done *= 2 {
+	for done := len(gaussian); done < n*width; done *= 2 {
 		if err := raw.Copy(0, src.Ptr+uintptr(done), src.Ptr, min(done, n*width-done)); err != nil {
 			return r, err
 		}
@@ -78,13 +79,13 @@ func benchCodecOnGPU(ctx context.Context, platform string, c compress.Codec, s c
 		*job.speed = float64(n*width) / float64(took.Nanoseconds())
 	}
 
-	// Check the last whole sample, decoded over zeros so that the copy cannot pass for a result.
-	last := gpu.Buffer{Ptr: dst.Ptr + uintptr((n/len(want)-1)*len(sample)), Len: len(sample)}
+	// Check the last whole gaussian, decoded over zeros so that the copy cannot pass for a result.
+	last := gpu.Buffer{Ptr: dst.Ptr + uintptr((n/len(want)-1)*len(gaussian)), Len: len(gaussian)}
 	got := make([]float32, len(want))
-	clear(sample)
-	err = errors.Join(device.Upload(0, last, sample), device.Decode(0, c, dst, buffers[2], pieces, compress.DecodeOptions{}),
-		device.Download(0, sample, last), cast.Decode(got, sample))
-	r.RelError = codecbench.RelError(got, want)
+	clear(gaussian)
+	err = errors.Join(device.Upload(0, last, gaussian), device.Decode(0, c, dst, buffers[2], pieces, compress.DecodeOptions{}),
+		device.Download(0, gaussian, last), cast.Decode(got, gaussian))
+	r.RelError = sample.RelError(got, want)
 	return r, err
 }
 

@@ -14,9 +14,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/mxcomm/mxcomm/all2all"
-	"github.com/mxcomm/mxcomm/internal/exchange"
-	"github.com/mxcomm/mxcomm/internal/launch"
-	"github.com/mxcomm/mxcomm/internal/trial"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/tool/launch"
+	"github.com/mxcomm/mxcomm/internal/tool/trial"
 )
 
 type benchExchangeFlags struct {

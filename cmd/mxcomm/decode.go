@@ -6,8 +6,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/stream"
-	"github.com/mxcomm/mxcomm/internal/tensorfile"
+	"github.com/mxcomm/mxcomm/internal/codec/stream"
+	"github.com/mxcomm/mxcomm/internal/tool/tensorfile"
 )
 
 type decodeFlags struct {

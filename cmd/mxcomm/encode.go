@@ -11,8 +11,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/stream"
-	"github.com/mxcomm/mxcomm/internal/tensorfile"
+	"github.com/mxcomm/mxcomm/internal/atomicfile"
+	"github.com/mxcomm/mxcomm/internal/codec/stream"
+	"github.com/mxcomm/mxcomm/internal/tool/tensorfile"
 )
 
 type encodeFlags struct{ codec, tensor string }
@@ -53,7 +54,7 @@ func (f *encodeFlags) run(cmd *cobra.Command, in, out string) error {
 	if err != nil {
 		return err
 	}
-	output, err := tensorfile.Replace(out, in)
+	output, err := atomicfile.Replace(out, in)
 	if err != nil {
 		return err
 	}

@@ -17,10 +17,10 @@ import (
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/all2all/device"
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/driver"
-	"github.com/mxcomm/mxcomm/internal/exchange"
-	"github.com/mxcomm/mxcomm/internal/launch"
-	"github.com/mxcomm/mxcomm/internal/trial"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver"
+	"github.com/mxcomm/mxcomm/internal/tool/launch"
+	"github.com/mxcomm/mxcomm/internal/tool/trial"
 )
 
 // jobFlags say where the ranks of a command are, and how they talk.

@@ -16,8 +16,8 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
-	"github.com/mxcomm/mxcomm/internal/bitrate"
-	"github.com/mxcomm/mxcomm/internal/lab"
+	"github.com/mxcomm/mxcomm/internal/tool/bitrate"
+	"github.com/mxcomm/mxcomm/internal/tool/lab"
 )
 
 type labOptions struct {

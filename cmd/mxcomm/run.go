@@ -11,9 +11,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/mxcomm/mxcomm/all2all"
-	"github.com/mxcomm/mxcomm/internal/exchange"
-	"github.com/mxcomm/mxcomm/internal/tensorfile"
-	"github.com/mxcomm/mxcomm/internal/trial"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/tool/tensorfile"
+	"github.com/mxcomm/mxcomm/internal/tool/trial"
 )
 
 // The shape of the Gaussian matrix: 128 MiB.

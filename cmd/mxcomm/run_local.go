@@ -9,9 +9,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/mxcomm/mxcomm/internal/launch"
-	"github.com/mxcomm/mxcomm/internal/tensorfile"
-	"github.com/mxcomm/mxcomm/internal/trial"
+	"github.com/mxcomm/mxcomm/internal/tool/launch"
+	"github.com/mxcomm/mxcomm/internal/tool/tensorfile"
+	"github.com/mxcomm/mxcomm/internal/tool/trial"
 )
 
 // outputBlock is how many values of --output pass through a pipe at a time.

@@ -8,7 +8,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/mxcomm/mxcomm/internal/trial"
+	"github.com/mxcomm/mxcomm/internal/tool/trial"
 )
 
 // trialReport is the JSON of a trial. Times are medians over the steps.

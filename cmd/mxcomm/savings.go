@@ -19,8 +19,9 @@ import (
 	"golang.org/x/term"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/savings"
-	"github.com/mxcomm/mxcomm/internal/tensorfile"
+	"github.com/mxcomm/mxcomm/internal/atomicfile"
+	"github.com/mxcomm/mxcomm/internal/tool/savings"
+	"github.com/mxcomm/mxcomm/internal/tool/tensorfile"
 )
 
 const maxSavingsCodecs = 32 // each holds up to 2 MiB of buffers
@@ -91,7 +92,7 @@ func (f *savingsFlags) run(cmd *cobra.Command, paths []string) error {
 		if !strings.EqualFold(filepath.Ext(f.chart), ".svg") {
 			return fmt.Errorf("--chart %s: the name must end in .svg", f.chart)
 		}
-		if chart, err = tensorfile.Replace(f.chart, paths...); err != nil {
+		if chart, err = atomicfile.Replace(f.chart, paths...); err != nil {
 			return err
 		}
 		defer func() { _ = chart.Cleanup() }()

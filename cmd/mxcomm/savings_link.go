@@ -12,9 +12,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/bitrate"
-	"github.com/mxcomm/mxcomm/internal/codecbench"
-	"github.com/mxcomm/mxcomm/internal/savings"
+	"github.com/mxcomm/mxcomm/internal/tool/bitrate"
+	"github.com/mxcomm/mxcomm/internal/tool/codecbench"
+	"github.com/mxcomm/mxcomm/internal/tool/savings"
 	"github.com/mxcomm/mxcomm/topology"
 )
 

@@ -11,9 +11,9 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/mxcomm/mxcomm/internal/bitrate"
-	"github.com/mxcomm/mxcomm/internal/savings"
-	"github.com/mxcomm/mxcomm/internal/tensorfile"
+	"github.com/mxcomm/mxcomm/internal/tool/bitrate"
+	"github.com/mxcomm/mxcomm/internal/tool/savings"
+	"github.com/mxcomm/mxcomm/internal/tool/tensorfile"
 )
 
 type savingsReport struct {

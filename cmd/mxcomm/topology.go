@@ -11,9 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/mxcomm/mxcomm/internal/auto"
-	"github.com/mxcomm/mxcomm/internal/bitrate"
-	"github.com/mxcomm/mxcomm/internal/survey"
+	"github.com/mxcomm/mxcomm/internal/engine/auto"
+	"github.com/mxcomm/mxcomm/internal/engine/survey"
+	"github.com/mxcomm/mxcomm/internal/tool/bitrate"
 	"github.com/mxcomm/mxcomm/topology"
 )
 

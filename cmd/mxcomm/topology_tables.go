@@ -11,7 +11,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/mxcomm/mxcomm/internal/bitrate"
+	"github.com/mxcomm/mxcomm/internal/tool/bitrate"
 	"github.com/mxcomm/mxcomm/topology"
 )
 

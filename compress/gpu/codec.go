@@ -7,8 +7,8 @@ import (
 	"math"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/format"
-	"github.com/mxcomm/mxcomm/internal/gpukernel"
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
 )
 
 // EncodeOptions are compress.EncodeOptions for the device. A captured graph

@@ -16,8 +16,8 @@ import (
 	"sync/atomic"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/driver"
-	"github.com/mxcomm/mxcomm/internal/gpukernel"
+	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 )
 
 // Device is an open GPU. Its methods may be called from several goroutines at

@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/driver/drivertest"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
 )
 
 func wantError(t *testing.T, err error, text string) {

@@ -13,9 +13,9 @@ import (
 	"unsafe"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/driver"
-	"github.com/mxcomm/mxcomm/internal/driver/drivertest"
-	"github.com/mxcomm/mxcomm/internal/format"
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
 )
 
 var trials = flag.Int("trials", 150, "random trials on each device")

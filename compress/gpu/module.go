@@ -6,9 +6,9 @@ import (
 	"unsafe"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/driver"
-	"github.com/mxcomm/mxcomm/internal/format"
-	"github.com/mxcomm/mxcomm/internal/gpukernel"
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 )
 
 // module is one format's kernels on a device.

@@ -10,7 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/gpukernel"
+	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
 )
 
 // selfTestBytes is enough device memory for each trial of selfTest.

@@ -11,10 +11,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/mxcomm/mxcomm/internal/bitrate"
-	"github.com/mxcomm/mxcomm/internal/clitest"
-	"github.com/mxcomm/mxcomm/internal/lab"
-	"github.com/mxcomm/mxcomm/internal/lab/labtest"
+	"github.com/mxcomm/mxcomm/internal/testutil/clitest"
+	"github.com/mxcomm/mxcomm/internal/tool/bitrate"
+	"github.com/mxcomm/mxcomm/internal/tool/lab"
+	"github.com/mxcomm/mxcomm/internal/tool/lab/labtest"
 	"github.com/mxcomm/mxcomm/topology"
 )
 

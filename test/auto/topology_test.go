@@ -12,8 +12,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/mxcomm/mxcomm/internal/clitest"
-	"github.com/mxcomm/mxcomm/internal/driver/drivertest"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
+	"github.com/mxcomm/mxcomm/internal/testutil/clitest"
 	"github.com/mxcomm/mxcomm/topology"
 )
 

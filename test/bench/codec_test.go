@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/mxcomm/mxcomm/internal/clitest"
+	"github.com/mxcomm/mxcomm/internal/testutil/clitest"
 )
 
 func TestMain(m *testing.M) { clitest.Main(m) }

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/mxcomm/mxcomm/internal/porttest"
+	"github.com/mxcomm/mxcomm/internal/testutil/porttest"
 	"github.com/mxcomm/mxcomm/test/internal/ranks"
 	"github.com/mxcomm/mxcomm/transport"
 	"github.com/mxcomm/mxcomm/transport/grpcnet"

@@ -7,11 +7,11 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/mxcomm/mxcomm/internal/clitest"
+	"github.com/mxcomm/mxcomm/internal/testutil/clitest"
 )
 
 const (
-	samples = "../../internal/tensorfile/testdata/"
+	samples = "../../internal/tool/tensorfile/testdata/"
 	vectors = "../../compress/testdata/"
 )
 

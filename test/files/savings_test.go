@@ -11,7 +11,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/mxcomm/mxcomm/internal/clitest"
+	"github.com/mxcomm/mxcomm/internal/testutil/clitest"
 )
 
 type row struct {

@@ -4,9 +4,9 @@ package gpubench_test
 import (
 	"testing"
 
-	"github.com/mxcomm/mxcomm/internal/clitest"
-	"github.com/mxcomm/mxcomm/internal/codecbench"
-	"github.com/mxcomm/mxcomm/internal/driver/drivertest"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
+	"github.com/mxcomm/mxcomm/internal/testutil/clitest"
+	"github.com/mxcomm/mxcomm/internal/tool/codecbench"
 )
 
 func TestMain(m *testing.M) { clitest.Main(m) }

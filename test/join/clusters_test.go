@@ -12,9 +12,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/mxcomm/mxcomm/internal/lab"
-	"github.com/mxcomm/mxcomm/internal/lab/labtest"
-	"github.com/mxcomm/mxcomm/internal/porttest"
+	"github.com/mxcomm/mxcomm/internal/testutil/porttest"
+	"github.com/mxcomm/mxcomm/internal/tool/lab"
+	"github.com/mxcomm/mxcomm/internal/tool/lab/labtest"
 	"github.com/mxcomm/mxcomm/test/internal/ranks"
 )
 

@@ -7,7 +7,7 @@ import (
 	"net"
 	"testing"
 
-	"github.com/mxcomm/mxcomm/internal/porttest"
+	"github.com/mxcomm/mxcomm/internal/testutil/porttest"
 	"github.com/mxcomm/mxcomm/test/internal/ranks"
 	"github.com/mxcomm/mxcomm/transport"
 )

@@ -20,7 +20,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/mxcomm/mxcomm/internal/porttest"
+	"github.com/mxcomm/mxcomm/internal/testutil/porttest"
 	"github.com/mxcomm/mxcomm/test/internal/ranks"
 )
 

@@ -12,9 +12,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/mxcomm/mxcomm/internal/clitest"
-	"github.com/mxcomm/mxcomm/internal/lab"
-	"github.com/mxcomm/mxcomm/internal/lab/labtest"
+	"github.com/mxcomm/mxcomm/internal/testutil/clitest"
+	"github.com/mxcomm/mxcomm/internal/tool/lab"
+	"github.com/mxcomm/mxcomm/internal/tool/lab/labtest"
 )
 
 func TestMain(m *testing.M) { clitest.Main(m) }

@@ -10,9 +10,9 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/mxcomm/mxcomm/internal/clitest"
-	"github.com/mxcomm/mxcomm/internal/grouptest"
-	"github.com/mxcomm/mxcomm/internal/launch"
+	"github.com/mxcomm/mxcomm/internal/testutil/clitest"
+	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
+	"github.com/mxcomm/mxcomm/internal/tool/launch"
 )
 
 // job starts one command a rank, the last rank first, and returns what each

@@ -12,9 +12,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/mxcomm/mxcomm/internal/clitest"
-	"github.com/mxcomm/mxcomm/internal/grouptest"
-	"github.com/mxcomm/mxcomm/internal/nccl/nccltest"
+	"github.com/mxcomm/mxcomm/internal/gpu/nccl/nccltest"
+	"github.com/mxcomm/mxcomm/internal/testutil/clitest"
+	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
 )
 
 func TestMain(m *testing.M) { clitest.Main(m) }

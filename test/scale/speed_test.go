@@ -14,8 +14,8 @@ import (
 
 	"github.com/mxcomm/mxcomm"
 	"github.com/mxcomm/mxcomm/all2all"
-	"github.com/mxcomm/mxcomm/internal/exchange"
-	"github.com/mxcomm/mxcomm/internal/porttest"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/testutil/porttest"
 	"github.com/mxcomm/mxcomm/test/internal/ranks"
 	"github.com/mxcomm/mxcomm/transport"
 )

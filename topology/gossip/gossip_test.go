@@ -21,7 +21,7 @@ import (
 
 	"github.com/hashicorp/memberlist"
 
-	"github.com/mxcomm/mxcomm/internal/porttest"
+	"github.com/mxcomm/mxcomm/internal/testutil/porttest"
 	"github.com/mxcomm/mxcomm/topology"
 )
 

@@ -6,7 +6,7 @@ import (
 	"math"
 
 	"github.com/mxcomm/mxcomm/all2all"
-	"github.com/mxcomm/mxcomm/internal/grouptest"
+	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
 )
 
 // Exchange sends values values to each rank as mx4:8, and checks every bit of

@@ -1,0 +1,103 @@
+package gpukernel
+
+import (
+	"math/bits"
+
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+)
+
+// The shape of a block, as in src/base.h, encode.h and decode.h.
+const (
+	// Threads is the number of threads in a block.
+	Threads   = 128
+	depth     = 4 // slots a lane
+	tileSlots = depth * Threads
+)
+
+// These were tuned on an H200. The first three are for each multiprocessor.
+const (
+	// A block decodes one more tile for every this many in the launch.
+	tilesPerRound = 32
+	// Smaller bands have more idle blocks, and larger ones leave the cache.
+	bandBlocks = 8
+	wovenLanes = 256
+	// Pieces that share no lines go fastest one after another.
+	widestBand = 1 << 15
+	// On average. Wider pieces share too few lines for weaving to pay.
+	maxWovenCols = 1024
+)
+
+const maxBands = 1<<16 - 1
+
+// grid shares the pieces' tiles out among blocks and bands, as src/arguments.h describes.
+func (p *plan) grid() (blocks, bands int) {
+	a := &p.arguments
+	pieces := a.pieces[:a.count]
+	a.rounds, a.wovenRows = 1, 0
+	if p.Decode {
+		a.rounds = uint16(p.rounds())
+		if blocks, bands, ok := a.weave(wovenLanes * p.Multiprocessors); ok {
+			return blocks, bands
+		}
+	}
+	total, band := 0, widestBand
+	for i := range pieces {
+		piece := &pieces[i]
+		piece.blocks = (piece.blocks-1)/uint32(a.rounds) + 1
+		total += int(piece.blocks)
+		if piece.stride > piece.cols {
+			band = min(bandBlocks*p.Multiprocessors, widestBand)
+		}
+	}
+	a.bandShift = uint32(bits.Len(uint((total - 1) / max(band, 2*ceilDiv(total, maxBands)))))
+	for i, piece := range pieces {
+		a.starts[i] = uint16(blocks)
+		blocks += int((piece.blocks-1)>>a.bandShift) + 1
+	}
+	return blocks, 1 << a.bandShift
+}
+
+// rounds is how many tiles a block decodes. More of them save instructions and
+// scatter the stores, which pays where instructions are the limit.
+func (p *plan) rounds() int {
+	most := 2
+	for _, piece := range p.arguments.pieces[:p.arguments.count] {
+		if piece.vector == 1 {
+			most = 4
+		}
+	}
+	if p.DType != format.Float32 {
+		most = 8
+	}
+	return min(max(p.tiles/(tilesPerRound*p.Multiprocessors), 1), most)
+}
+
+// weave joins the pieces into one wide row, if they are narrow and lie side by
+// side. A band then has about that many lanes.
+func (a *arguments) weave(lanes int) (blocks, bands int, ok bool) {
+	pieces := a.pieces[:a.count]
+	first := pieces[0]
+	rows, slots := first.slots/first.rowSlots, 0
+	for i, p := range pieces {
+		apart := max(p.firstValue, first.firstValue) - min(p.firstValue, first.firstValue)
+		if p.slots/p.rowSlots != rows || p.stride != first.stride || apart >= uint64(first.stride) {
+			return 0, 0, false
+		}
+		a.starts[i] = uint16(slots)
+		slots += int(p.rowSlots)
+		first.vector, first.alignedBytes = min(first.vector, p.vector), first.alignedBytes && p.alignedBytes
+	}
+	if len(pieces) == 1 || 4*slots > maxWovenCols*len(pieces) {
+		return 0, 0, false
+	}
+	// The lanes of a wave, which now span pieces, must take the same path.
+	for i := range pieces {
+		pieces[i].vector, pieces[i].alignedBytes = first.vector, first.alignedBytes
+	}
+	turns := ceilDiv(int(rows), depth*int(a.rounds))
+	step := min(max(ceilDiv(lanes, slots), ceilDiv(turns, maxBands)), turns, 1<<16-1)
+	a.wovenRows, a.wovenSlots, a.wovenStep = rows, uint16(slots), uint16(step)
+	return ceilDiv(step*slots, Threads), ceilDiv(turns, step), true
+}
+
+func ceilDiv(n, d int) int { return (n + d - 1) / d }

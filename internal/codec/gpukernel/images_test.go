@@ -1,0 +1,112 @@
+package gpukernel_test
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
+)
+
+// eachImage writes each PTX text, or each code object, to a file.
+func eachImage(t *testing.T, ptx bool, test func(t *testing.T, m gpukernel.Module, target, file string)) {
+	for m := range gpukernel.ModuleCount {
+		for _, target := range m.Targets() {
+			if gpukernel.IsPTX(target) != ptx {
+				continue
+			}
+			t.Run(m.String()+"/"+target, func(t *testing.T) {
+				t.Parallel()
+				file := filepath.Join(t.TempDir(), "image")
+				image, err := m.Image(target)
+				if err := errors.Join(err, os.WriteFile(file, image, 0o644)); err != nil {
+					t.Fatal(err)
+				}
+				test(t, m, target, file)
+			})
+		}
+	}
+}
+
+func output(t *testing.T, tool string, args ...string) string {
+	t.Helper()
+	text, err := exec.Command(drivertest.Tool(t, tool), args...).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s: %v\n%s", tool, err, text)
+	}
+	return string(text)
+}
+
+func wantInEachKernel(t *testing.T, text string, patterns ...string) {
+	t.Helper()
+	for _, pattern := range patterns {
+		if n := len(regexp.MustCompile(pattern).FindAllString(text, -1)); n != int(gpukernel.KernelCount) {
+			t.Errorf("%d kernels match %s, want %d", n, pattern, gpukernel.KernelCount)
+		}
+	}
+}
+
+func TestPTX(t *testing.T) {
+	// Few GPUs are quick at float64, and the others here change bytes.
+	forbidden := regexp.MustCompile(`\S*(\.f64|\.ftz|\.approx|\.local|(mul|add|sub)\.f32)\S*`)
+	eachImage(t, true, func(t *testing.T, m gpukernel.Module, target, _ string) {
+		image, _ := m.Image(target)
+		if !bytes.Contains(image, []byte(".version 8.0\n.target "+target+"\n")) {
+			t.Errorf("CUDA 12.0 cannot load %.40q", image)
+		}
+		if found := forbidden.Find(image); found != nil {
+			t.Errorf("the PTX has %s", found)
+		}
+		wantInEachKernel(t, string(image),
+			fmt.Sprintf(`\.param \.align 8 \.b8 \w+\[%d\]\s+\)\s+\.maxntid %d\b`, gpukernel.ParameterBytes, gpukernel.Threads))
+	})
+}
+
+func TestPTXAssemblesWithoutSpills(t *testing.T) {
+	if !strings.Contains(output(t, "ptxas", "--help"), "sm_103") && os.Getenv("MXCOMM_TEST_STRICT") != "1" {
+		t.Skip("this ptxas does not know sm_103: it is older than CUDA 12.9")
+	}
+	eachImage(t, true, func(t *testing.T, m gpukernel.Module, target, file string) {
+		for _, arch := range []string{"sm_80", "sm_90", "sm_100", "sm_103"} {
+			if best, _ := m.TargetOf(arch); best != target {
+				continue
+			}
+			report := output(t, "ptxas", "-v", "--warn-on-double-precision-use", "--warning-as-error", "-arch="+arch, file, "-o", file+".cubin")
+			wantInEachKernel(t, report, `\b0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads`)
+		}
+	})
+}
+
+func TestCodeObjects(t *testing.T) {
+	eachImage(t, false, func(t *testing.T, m gpukernel.Module, target, file string) {
+		notes := output(t, "llvm-readelf-22", "--file-header", "--notes", file)
+		// ABI version 3 is code object version 5.
+		for _, pattern := range []string{`ABI Version:\s+3\n`, `amdhsa.target:\s+amdgcn-amd-amdhsa--` + target + `\n`} {
+			if !regexp.MustCompile(pattern).MatchString(notes) {
+				t.Errorf("nothing matches %s", pattern)
+			}
+		}
+		for k := range gpukernel.KernelCount {
+			if !strings.Contains(notes, " "+m.KernelName(k)+".kd\n") {
+				t.Errorf("no kernel %s", m.KernelName(k))
+			}
+		}
+		wantInEachKernel(t, notes,
+			fmt.Sprintf(`\.args:\s+- \.offset:\s+0\s+\.size:\s+%d\s+\.value_kind:\s+by_value\s+\.group_segment`, gpukernel.ParameterBytes),
+			fmt.Sprintf(`\.kernarg_segment_size:\s+%d\n`, gpukernel.ParameterBytes),
+			fmt.Sprintf(`\.max_flat_workgroup_size:\s+%d\n`, gpukernel.Threads),
+			`\.wavefront_size:\s+64\n`, `\.private_segment_fixed_size:\s+0\n`, `\.vgpr_spill_count:\s+0\n`)
+		descriptors := output(t, "llvm-objdump-22", "--disassemble-all", "--section=.rodata", file)
+		wantInEachKernel(t, descriptors, `denorm_mode_32 3\n`, `denorm_mode_16_64 3\n`, `round_mode_32 0\n`)
+		if found := regexp.MustCompile(`v_\w*(_f64|_mix)\w*`).FindString(output(t, "llvm-objdump-22", "--disassemble", file)); found != "" {
+			t.Errorf("the code has %s", found)
+		}
+	})
+}

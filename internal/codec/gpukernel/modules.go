@@ -1,0 +1,86 @@
+package gpukernel
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+)
+
+// Module is the code of one file in src/formats. The driver compiles PTX when
+// it loads it, so a job pays only for the modules that it uses.
+type Module int
+
+const (
+	mx4 Module = iota
+	mx4Stochastic
+	fp8
+	signedByte
+	half
+	none
+	// ModuleCount is the number of modules.
+	ModuleCount
+)
+
+var modules = [ModuleCount]struct {
+	name   string
+	codecs []string
+}{
+	mx4:           {"mx4", []string{"mx4:8", "mx4:16:floor", "mx4:32:ceil"}},
+	mx4Stochastic: {"mx4_stochastic", []string{"mx4:16:stochastic=1"}},
+	fp8:           {"fp8", []string{"e4m3fn:32", "e5m2:row", "e4m3fnuz:512", "e5m2fnuz:8"}},
+	signedByte:    {"int8", []string{"int8:32", "int8:row"}},
+	half:          {"half", []string{"bf16", "fp16"}},
+	none:          {"none", []string{"none"}},
+}
+
+func (m Module) String() string { return modules[m].name }
+
+// Samples names codecs that, between them, take each of the module's paths.
+func (m Module) Samples() []string { return modules[m].codecs }
+
+// ModuleOf returns the module that serves a codec.
+func ModuleOf(s format.Spec) Module {
+	if s.Stochastic() {
+		return mx4Stochastic
+	}
+	return [...]Module{
+		format.None: none, format.BF16: half, format.FP16: half, format.MX4: mx4, format.Int8: signedByte,
+		format.E4M3FN: fp8, format.E5M2: fp8, format.E4M3FNUZ: fp8, format.E5M2FNUZ: fp8,
+	}[s.Kind()]
+}
+
+// options is what the constructor of the codec's format reads.
+func options(s format.Spec, key uint64) [4]uint32 {
+	switch kind := s.Kind(); {
+	case kind == format.MX4:
+		return [4]uint32{s.ScaleAdd(), uint32(key), uint32(key >> 32)}
+	case kind.Scaled():
+		layout := [...]struct{ mantissa, bias uint32 }{
+			format.E4M3FN: {3, 7}, format.E5M2: {2, 15}, format.E4M3FNUZ: {3, 8}, format.E5M2FNUZ: {2, 16}, format.Int8: {},
+		}[kind]
+		return [4]uint32{math.Float32bits(kind.Largest()), math.Float32bits(1 / kind.Largest()), layout.mantissa, layout.bias}
+	case kind == format.BF16:
+		return [4]uint32{uint32(format.BFloat16)}
+	default:
+		return [4]uint32{uint32(format.Float16)}
+	}
+}
+
+// Kernel is one of the kernels that every module has.
+type Kernel int
+
+// Each general kernel follows its plain one.
+const (
+	encode Kernel = iota
+	encodeGeneral
+	decode
+	decodeGeneral
+	// KernelCount is the number of kernels in a module.
+	KernelCount
+)
+
+// KernelName is the symbol of a kernel in the module.
+func (m Module) KernelName(k Kernel) string {
+	return fmt.Sprintf("%v_%s", m, [...]string{"encode", "encode_general", "decode", "decode_general"}[k])
+}

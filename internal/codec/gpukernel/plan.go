@@ -1,0 +1,207 @@
+package gpukernel
+
+import (
+	"fmt"
+	"math/bits"
+	"sync"
+	"unsafe"
+
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+)
+
+// The limits of src/arguments.h, which plan meets by cutting pieces.
+const (
+	maxCols   = 1 << 29
+	maxExtent = 1 << 31 // of a piece's slots, and of its bytes
+	// HIP counts a grid's threads in 32 bits.
+	maxTiles = 1 << 23
+)
+
+// Call is one checked request to encode or decode. Its addresses are the device's.
+type Call struct {
+	Spec      format.Spec
+	Decode    bool
+	Bytes     uintptr // The encoded side.
+	Values    uintptr // The tensor, aligned for DType.
+	DType     format.DType
+	Factor    float32 // Multiplies the decoded sum, or the residual.
+	Terms     int     // At least 1.
+	TermBytes int
+	Add       bool
+	Key       uint64  // For format.Draw.
+	Residual  uintptr // 0 without error feedback.
+
+	Multiprocessors int // Of the device.
+}
+
+// A Launcher enqueues a kernel of the call's module. It keeps no parameter.
+type Launcher interface {
+	Launch(stream uintptr, k Kernel, blocks, bands int, parameter unsafe.Pointer) error
+}
+
+// plan gathers pieces into launches.
+type plan struct {
+	Call
+	launcher Launcher
+	stream   uintptr
+	err      error
+
+	arguments arguments
+	tiles     int
+	longRows  bool
+	nextByte  int
+}
+
+var plans = sync.Pool{New: func() any { return new(plan) }}
+
+// Run carries out the call on pieces that have passed format's Check, with one
+// launch for every 80 of them.
+func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
+	group := c.Spec.Group()
+	for i, piece := range pieces {
+		if group == 0 && piece.Cols > maxCols && !piece.Empty() {
+			return fmt.Errorf("piece %d has rows of %d values, and one scale covers at most %d on a GPU", i, piece.Cols, maxCols)
+		}
+	}
+	p := plans.Get().(*plan)
+	defer plans.Put(p)
+	p.Call, p.launcher, p.stream, p.err, p.nextByte = c, l, stream, nil, 0
+
+	a := &p.arguments
+	a.values, a.bytes, a.residual = uint64(c.Values), uint64(c.Bytes), uint64(c.Residual)
+	a.terms, a.termBytes = uint32(c.Terms), uint64(c.TermBytes)
+	a.dtype, a.factor, a.add = uint32(c.DType), c.Factor, c.Add
+	a.verbatim = c.DType == format.Float32 && c.Factor == 1 && !c.general()
+	a.option = options(c.Spec, c.Key)
+	a.groupShift = 31
+	if group > 1 {
+		a.groupShift = uint32(bits.TrailingZeros(uint(group)))
+	}
+	a.groupMask = 1<<a.groupShift - 1
+
+	for _, piece := range pieces {
+		if !piece.Empty() {
+			p.cut(piece)
+		}
+	}
+	p.flush()
+	return p.err
+}
+
+func (c *Call) general() bool { return c.Residual != 0 || c.Add || c.Terms > 1 }
+
+// cut adds a piece, in parts if it is too large or would be slower whole.
+func (p *plan) cut(piece format.Piece) {
+	group := p.Spec.Group()
+	if group == 1 && piece.Stride == piece.Cols {
+		piece = format.Piece{Offset: piece.Offset, Rows: 1, Cols: piece.Rows * piece.Cols}
+	}
+	if piece.Rows > 1 && piece.Stride <= maxCols {
+		// No row has more slots than 2*Cols or than its bytes.
+		most := max(maxExtent/max(2*piece.Cols, p.Spec.Size(1, piece.Cols)), 1)
+		for row := 0; row < piece.Rows; row += most {
+			p.add(piece.Offset+row*piece.Stride, min(most, piece.Rows-row), piece.Cols, piece.Stride)
+		}
+		return
+	}
+	// A few last values would deny a whole row its wide accesses.
+	const longRow, everyGroup = 1 << 18, 4096
+	for row := range piece.Rows {
+		offset := piece.Offset + row*piece.Stride
+		for left := piece.Cols; left > 0; {
+			n := min(left, maxCols)
+			if even := n &^ (everyGroup - 1); group != 0 && n > longRow && p.vector(offset, even, 0) > p.vector(offset, n, 0) {
+				n = even
+			}
+			p.add(offset, 1, n, 0)
+			offset, left = offset+n, left-n
+		}
+	}
+}
+
+// vector is how many values one access to the tensor may move.
+func (p *plan) vector(offset, cols, stride int) int {
+	size := p.DType.Size()
+	// Each access starts at a multiple of the lowest bit in here, in values.
+	starts := (int(p.Values)/size + offset) | cols | stride
+	if p.Residual != 0 {
+		starts |= int(p.Residual)/4 + offset
+	}
+	switch {
+	case starts%8 == 0 && size == 2 && !p.Decode:
+		return 8
+	case starts%4 == 0:
+		return 4
+	}
+	return 1
+}
+
+// alignedBytes reports whether each four values of the next piece, and each
+// scale, can be loaded at once. That is never so in MX4.
+func (p *plan) alignedBytes(rowBytes int) bool {
+	starts := (int(p.Bytes) + p.nextByte) | rowBytes
+	if p.Terms > 1 {
+		starts |= p.TermBytes
+	}
+	return p.Spec.Kind() != format.MX4 && starts%(p.Spec.GroupBytes(4)-p.Spec.GroupBytes(0)) == 0
+}
+
+// slots lays out a row: how many slots it has, and how many a block takes.
+func (p *plan) slots(cols int) (row, tile int) {
+	if p.Decode {
+		return ceilDiv(cols, 4), tileSlots
+	}
+	if group := p.Spec.Group(); group > 0 {
+		return roundUp(cols, max(group, 8)) / 8, tileSlots
+	}
+	// Lanes find a row's maximum among a power of two of them, or in runs of 32.
+	if row = ceilDiv(cols, 8); row < 32 {
+		row = 1 << bits.Len(uint(row-1))
+	} else {
+		row = roundUp(row, 32)
+	}
+	return row, tileSlots / row * row
+}
+
+func roundUp(n, unit int) int { return ceilDiv(n, unit) * unit }
+
+func (p *plan) add(offset, rows, cols, stride int) {
+	rowSlots, tile := p.slots(cols)
+	tiles := rows
+	if tile > 0 {
+		tiles = ceilDiv(rows*rowSlots, tile)
+	}
+	a := &p.arguments
+	if a.count == maxPieces || p.tiles+tiles > maxTiles {
+		p.flush()
+	}
+	rowBytes := p.Spec.Size(1, cols)
+	a.pieces[a.count] = piece{
+		firstValue: uint64(offset), firstByte: uint64(p.nextByte),
+		blocks: uint32(tiles), slots: uint32(rows * rowSlots),
+		stride: uint32(stride), cols: uint32(cols),
+		rowBytes: uint32(rowBytes), rowSlots: uint32(rowSlots),
+		reciprocal: (1<<32 - 1) / uint32(rowSlots),
+		tileSlots:  uint16(tile),
+		vector:     uint8(p.vector(offset, cols, stride)), alignedBytes: p.alignedBytes(rowBytes),
+	}
+	a.count++
+	p.tiles += tiles
+	p.nextByte += rows * rowBytes
+	p.longRows = p.longRows || tile == 0
+}
+
+func (p *plan) flush() {
+	if p.tiles > 0 && p.err == nil {
+		k := encode
+		if p.Decode {
+			k = decode
+		}
+		if p.general() || p.longRows {
+			k++
+		}
+		blocks, bands := p.grid()
+		p.err = p.launcher.Launch(p.stream, k, blocks, bands, unsafe.Pointer(&p.arguments))
+	}
+	p.arguments.count, p.tiles, p.longRows = 0, 0, false
+}

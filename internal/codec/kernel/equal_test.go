@@ -1,0 +1,184 @@
+//go:build unix
+
+package kernel
+
+import (
+	"bytes"
+	"flag"
+	"math"
+	"math/rand/v2"
+	"runtime"
+	"testing"
+
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+)
+
+var (
+	seed    = flag.Uint64("seed", 1, "seed of the random tests")
+	layouts = flag.Int("layouts", 150, "random layouts for each codec; -short takes a fifth")
+)
+
+func rounds() int {
+	if testing.Short() {
+		return *layouts / 5
+	}
+	return *layouts
+}
+
+func randomBytes(r *rand.Rand, n int) []byte {
+	b := make([]byte, n)
+	for i := range b {
+		b[i] = byte(r.Uint32())
+	}
+	return b
+}
+
+// roundTrip checks an encoding and a decoding of pieces, with random options if asked.
+func (ch *checker) roundTrip(r *rand.Rand, s format.Spec, dtype format.DType, pieces []format.Piece, options bool) {
+	ch.t.Helper()
+	values, size := 0, 0
+	for _, p := range pieces {
+		values = max(values, p.Offset+max(p.Rows-1, 0)*p.Stride+p.Cols)
+		size += s.Size(p.Rows, p.Cols)
+	}
+	maybe := func() bool { return options && r.IntN(3) == 0 }
+	factor := func() float32 {
+		return []float32{1, 0.125, 1. / 3, -7, 0x1p-130, 0x1p100, float32(math.Inf(1)), -nan}[r.IntN(8)]
+	}
+	tensor := func(dtype format.DType) []byte {
+		b := make([]byte, values*dtype.Size())
+		randomValues(r, b, dtype)
+		return b
+	}
+	c := Call{Spec: s, Data: randomBytes(r, size), Tensor: tensor(dtype), DType: dtype, Factor: 1, Terms: 1, Key: r.Uint64()}
+	if maybe() {
+		c.Residual, c.Factor = floatsOf(tensor(format.Float32)), factor()
+	}
+	ch.check(&c, pieces)
+
+	c.Decode, c.Residual, c.Factor, c.Add = true, nil, 1, maybe()
+	if maybe() {
+		c.Factor = factor()
+	}
+	if maybe() {
+		c.Terms = 2 + r.IntN(2)
+		c.Data = bytes.Repeat(c.Data, c.Terms)
+	}
+	if r.IntN(3) == 0 {
+		copy(c.Data[size*r.IntN(c.Terms):], randomBytes(r, size)) // Bytes that no encoder writes.
+	}
+	ch.check(&c, pieces)
+}
+
+func TestEveryTailLength(t *testing.T) {
+	eachCodec(t, func(t *testing.T, s format.Spec, r *rand.Rand) {
+		ch := newChecker(t, 1<<16)
+		for n := range 2*8*maxLanes + 2 {
+			ch.roundTrip(r, s, format.Float32, []format.Piece{{Rows: 1, Cols: n}}, false)
+			ch.roundTrip(r, s, format.DType(n%3), []format.Piece{{Rows: 2, Cols: n, Stride: n + 1}}, true)
+		}
+	})
+}
+
+var widths = []int{0, 1, 4, 7, 8, 12, 16, 20, 32, 48, 64, 100, 128, 256, 384, 2048, 2049, 4096, 4097, 4104, 6144}
+
+// randomPieces lays pieces of about that many values side by side, or one below the other.
+func randomPieces(r *rand.Rand, s format.Spec, values int) []format.Piece {
+	pieces, offset, sideBySide := make([]format.Piece, 1+r.IntN(3)), r.IntN(2)*r.IntN(20), r.IntN(2) == 0
+	for i := range pieces {
+		cols := widths[r.IntN(len(widths))]
+		if r.IntN(4) == 0 {
+			cols = r.IntN(300)
+		}
+		p := format.Piece{Offset: offset, Rows: r.IntN(values/max(cols, s.Group(), 16) + 3), Cols: cols, Stride: cols}
+		if offset += cols; !sideBySide {
+			offset += p.Rows * cols
+		}
+		pieces[i] = p
+	}
+	for i := range pieces {
+		if sideBySide {
+			pieces[i].Stride, pieces[i].Rows = offset, min(pieces[i].Rows, 4*values/max(offset, 1)+2)
+		}
+	}
+	if len(pieces) > 1 && sideBySide && r.IntN(2) == 0 { // A band.
+		pieces[0].Rows = min(pieces[0].Rows, pieces[1].Rows)
+		pieces[1].Rows = pieces[0].Rows
+	}
+	return pieces
+}
+
+func TestRandomLayouts(t *testing.T) {
+	eachCodec(t, func(t *testing.T, s format.Spec, r *rand.Rand) {
+		ch := newChecker(t, 1<<21)
+		for i := range rounds() {
+			dtype := format.DType(max(r.IntN(4)-1, 0))
+			ch.roundTrip(r, s, dtype, randomPieces(r, s, 3*tileValues), i%3 > 0)
+		}
+	})
+}
+
+// Pieces of a large tensor take the routines that bypass the cache.
+func TestStreamedStores(t *testing.T) {
+	defer func(n int) { streamBytes = n }(streamBytes)
+	streamBytes = 1
+	eachCodec(t, func(t *testing.T, s format.Spec, r *rand.Rand) {
+		ch := newChecker(t, 1<<21)
+		for dtype := range dtypes {
+			for _, p := range []format.Piece{
+				{Rows: 1, Cols: 8192}, {Rows: 2, Cols: 40000, Stride: 40016}, {Rows: 300, Cols: 128, Stride: 144},
+				{Offset: 3, Rows: 1, Cols: 5000}, {Rows: 40, Cols: 128, Stride: 256},
+				{Rows: 9, Cols: 16, Stride: 32}, {Offset: 4, Rows: 9, Cols: 512, Stride: 1024}, {Rows: 9, Cols: 512, Stride: 513},
+			} {
+				ch.roundTrip(r, s, dtype, []format.Piece{p}, false)
+			}
+		}
+		for range rounds() / 5 {
+			ch.roundTrip(r, s, format.DType(r.IntN(3)), randomPieces(r, s, 3*tileValues), true)
+		}
+	})
+}
+
+func TestSeveralCores(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
+	r := rand.New(rand.NewPCG(*seed, 0))
+	ch := newChecker(t, 1<<25)
+	ch.kernels = ch.kernels[:1]
+	const long = 2*spanValues + 13
+	pieces := []format.Piece{
+		{Rows: 2, Cols: long, Stride: long + 1}, {},
+		{Offset: 2*long + 1, Rows: 30000, Cols: 20, Stride: 32}, {Offset: 2*long + 21, Rows: 30000, Cols: 12, Stride: 32},
+		{Offset: 2*long + 1 + 30000*32, Rows: 1, Cols: spanValues},
+	}
+	for _, name := range []string{"mx4:16:stochastic", "e4m3fn:row", "bf16"} {
+		ch.roundTrip(r, mustParse(name), format.Float32, pieces, true)
+	}
+	if len(teams.free) == 0 || helping.Load() != 0 {
+		t.Errorf("%d teams were formed, and %d helpers are left", len(teams.free), helping.Load())
+	}
+}
+
+// FuzzKernels decodes any bytes, and encodes them as values too.
+func FuzzKernels(f *testing.F) {
+	r := rand.New(rand.NewPCG(1, 1))
+	for i := range codecNames {
+		f.Add(uint8(i), uint16(1+7*i), uint8(i), randomBytes(r, 1200))
+	}
+	ch := newChecker(f, 1<<24)
+	f.Fuzz(func(t *testing.T, codec uint8, width uint16, options uint8, input []byte) {
+		ch.t, input = t, input[:min(len(input), 1<<15)]
+		s, cols := mustParse(codecNames[int(codec)%len(codecNames)]), 1+int(width)%5000
+		dtype, terms := format.DType(options%3), 1+int(options>>2&1)
+		p := format.Piece{Rows: len(input) / terms / s.Size(1, cols), Cols: cols, Stride: cols + int(options>>3&1)}
+		ch.check(&Call{
+			Spec: s, Decode: true, Data: bytes.Clone(input[:terms*s.Size(p.Rows, cols)]), DType: dtype,
+			Tensor: make([]byte, p.Rows*p.Stride*dtype.Size()), Factor: 1, Terms: terms, Add: options&16 != 0,
+		}, []format.Piece{p})
+
+		p.Rows = min(len(input)/dtype.Size()/p.Stride, 1024)
+		ch.check(&Call{
+			Spec: s, Data: make([]byte, s.Size(p.Rows, cols)), DType: dtype,
+			Tensor: bytes.Clone(input[:p.Rows*p.Stride*dtype.Size()]), Factor: 1, Terms: 1, Key: uint64(width),
+		}, []format.Piece{p})
+	})
+}

@@ -1,0 +1,3 @@
+module github.com/mxcomm/mxcomm/internal/codec/kernel/gen
+
+go 1.26.0

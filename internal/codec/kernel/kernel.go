@@ -1,0 +1,79 @@
+// Package kernel encodes and decodes host memory.
+//
+// reference.go is the portable kernel, which defines every result. The tuned
+// kernels share one skeleton: tile.go cuts a piece into tiles that fit the
+// first-level cache, and hands them to the assembly that gen writes.
+package kernel
+
+//go:generate go run -C gen .
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+)
+
+// Call is one checked request to encode or decode.
+type Call struct {
+	Spec   format.Spec
+	Decode bool
+	Data   []byte // The encoded side.
+	Tensor []byte // The other side: little-endian values of DType.
+	DType  format.DType
+	Factor float32 // Multiplies the decoded sum, or the residual.
+	Terms  int     // At least 1.
+	Add    bool
+
+	Key      uint64    // For format.Draw.
+	Residual []float32 // Nil without error feedback.
+}
+
+func (c *Call) termBytes() int { return len(c.Data) / c.Terms }
+
+// kernel is one implementation of all the codecs.
+type kernel struct {
+	name string
+	simd *simd // Nil for the reference.
+	runs bool  // On this CPU.
+}
+
+// available lists the kernels that this CPU runs, fastest first.
+func available() []kernel {
+	all := append(builtKernels(), kernel{name: "scalar", runs: true})
+	return slices.DeleteFunc(all, func(k kernel) bool { return !k.runs })
+}
+
+const variable = "MXCOMM_KERNEL"
+
+var chosen = sync.OnceValues(func() (kernel, error) { return choose(os.Getenv(variable)) })
+
+func choose(setting string) (kernel, error) {
+	var names []string
+	for _, k := range available() {
+		if want := strings.TrimSpace(setting); want == "" || strings.EqualFold(want, k.name) {
+			return k, nil
+		}
+		names = append(names, k.name)
+	}
+	return kernel{}, fmt.Errorf("%s=%q is no kernel that this CPU can run; it runs %s",
+		variable, setting, strings.Join(names, ", "))
+}
+
+// Name is the kernel in use.
+func Name() (string, error) {
+	k, err := chosen()
+	return k.name, err
+}
+
+// Run carries out a call on pieces that have passed format's Check.
+func Run(c Call, pieces []format.Piece) error {
+	k, err := chosen()
+	if err == nil {
+		k.run(&c, pieces)
+	}
+	return err
+}

@@ -1,0 +1,28 @@
+//go:build race
+
+package kernel
+
+import (
+	"runtime"
+	"unsafe"
+
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+)
+
+// tellRaceDetector reports the bytes of a piece, which assembly touches unseen.
+func (c *Call) tellRaceDetector(p format.Piece, at int) {
+	onData, onTensor := runtime.RaceWriteRange, runtime.RaceReadRange
+	if c.Decode {
+		onData, onTensor = onTensor, onData
+	}
+	for term := range c.Terms {
+		onData(unsafe.Pointer(&c.Data[at+term*c.termBytes()]), c.Spec.Size(p.Rows, p.Cols))
+	}
+	for row := range p.Rows {
+		index := p.Offset + row*p.Stride
+		onTensor(unsafe.Pointer(&c.Tensor[index*c.DType.Size()]), p.Cols*c.DType.Size())
+		if c.Residual != nil {
+			runtime.RaceWriteRange(unsafe.Pointer(&c.Residual[index]), 4*p.Cols)
+		}
+	}
+}

@@ -1,0 +1,146 @@
+package kernel
+
+import (
+	"cmp"
+	"encoding/binary"
+	"math"
+
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+)
+
+// This is the portable kernel, and the specification of all others. Each
+// float32(...) around a product forbids the compiler to fuse it with a sum.
+
+// load reads value i of a buffer.
+func load(b []byte, t format.DType, i int) float32 {
+	switch t {
+	case format.BFloat16:
+		return fromBF16(binary.LittleEndian.Uint16(b[2*i:]))
+	case format.Float16:
+		return fromFP16(binary.LittleEndian.Uint16(b[2*i:]))
+	default:
+		return math.Float32frombits(binary.LittleEndian.Uint32(b[4*i:]))
+	}
+}
+
+// store rounds x into value i of a buffer.
+func store(b []byte, t format.DType, i int, x float32) {
+	switch t {
+	case format.BFloat16:
+		binary.LittleEndian.PutUint16(b[2*i:], toBF16(x))
+	case format.Float16:
+		binary.LittleEndian.PutUint16(b[2*i:], toFP16(x))
+	default:
+		binary.LittleEndian.PutUint32(b[4*i:], math.Float32bits(canonical(x)))
+	}
+}
+
+// castType is the type of value that none, bf16 or fp16 sends.
+func castType(k format.Kind) format.DType {
+	return [...]format.DType{format.None: format.Float32, format.BF16: format.BFloat16, format.FP16: format.Float16}[k]
+}
+
+// copiesBits reports whether the call has nothing to compute, so that even the
+// payload of a NaN is kept.
+func (c *Call) copiesBits() bool {
+	return c.Spec.Kind() == format.None && c.DType == format.Float32 && c.Residual == nil && c.plainDecode()
+}
+
+// plainDecode reports whether decoded values are only to be stored.
+func (c *Call) plainDecode() bool { return c.Factor == 1 && !c.Add && c.Terms == 1 }
+
+// input is the value to encode at an index of the tensor.
+func (c *Call) input(index int) float32 {
+	x := load(c.Tensor, c.DType, index)
+	if c.Residual != nil {
+		x += float32(c.Factor * c.Residual[index])
+	}
+	return x
+}
+
+// peak is the largest magnitude among n inputs.
+func (c *Call) peak(index, n int) (m uint32) {
+	for i := range n {
+		m = max(m, magnitude(c.input(index+i)))
+	}
+	return m
+}
+
+// residue is what error feedback keeps of x. It drops what is not finite,
+// which would otherwise spoil every later step.
+func residue(x, decoded float32) float32 {
+	if r := x - decoded; magnitude(r) < infBits {
+		return r
+	}
+	return 0
+}
+
+func (c *Call) encodeGroup(group []byte, index, n int) {
+	switch kind := c.Spec.Kind(); {
+	case kind == format.MX4:
+		clear(group)
+		c.encodeMX4Group(group, index, n)
+	case kind.Scaled():
+		clear(group)
+		c.encodeScaledGroup(group, index, n)
+	default:
+		store(group, castType(kind), 0, c.input(index))
+	}
+	if c.Residual != nil {
+		for i := range n {
+			c.Residual[index+i] = residue(c.input(index+i), c.decodeValue(group, i))
+		}
+	}
+}
+
+func (c *Call) decodeValue(group []byte, i int) float32 {
+	switch kind := c.Spec.Kind(); {
+	case kind == format.MX4:
+		return decodeMX4Value(group, i)
+	case kind.Scaled():
+		return decodeScaledValue(kind, group, i)
+	default:
+		return load(group, castType(kind), i)
+	}
+}
+
+// decodeGroup decodes n values from the group of size bytes at c.Data[at:].
+func (c *Call) decodeGroup(at, size, index, n int) {
+	termBytes := c.termBytes()
+	for i := range n {
+		sum := c.decodeValue(c.Data[at:][:size], i)
+		for term := 1; term < c.Terms; term++ {
+			sum += float32(c.decodeValue(c.Data[at+term*termBytes:][:size], i))
+		}
+		v := float32(c.Factor * sum)
+		if c.Add {
+			v += load(c.Tensor, c.DType, index+i)
+		}
+		store(c.Tensor, c.DType, index+i, v)
+	}
+}
+
+// reference encodes or decodes a piece whose bytes start at c.Data[at].
+func (c *Call) reference(p format.Piece, at int) {
+	g := cmp.Or(c.Spec.Group(), p.Cols)
+	if c.copiesBits() {
+		g = p.Cols
+	}
+	size := c.Spec.GroupBytes(g)
+	for row := range p.Rows {
+		for col := 0; col < p.Cols; col += g {
+			index, n := p.Offset+row*p.Stride+col, min(g, p.Cols-col)
+			switch {
+			case c.copiesBits() && c.Decode:
+				copy(c.Tensor[4*index:], c.Data[at:][:size])
+			case c.copiesBits():
+				copy(c.Data[at:][:size], c.Tensor[4*index:])
+			case c.Decode:
+				c.decodeGroup(at, size, index, n)
+			default:
+				c.encodeGroup(c.Data[at:][:size], index, n)
+			}
+			at += size
+		}
+	}
+}

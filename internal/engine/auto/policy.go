@@ -1,0 +1,61 @@
+package auto
+
+import (
+	"cmp"
+	"fmt"
+	"hash/fnv"
+	"slices"
+
+	"github.com/mxcomm/mxcomm/compress"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/topology"
+)
+
+// A policy looks pieces up in a plan.
+type policy struct {
+	job     *topology.Job
+	plan    topology.Plan
+	names   []string // most precise first
+	codecs  []compress.Codec
+	slowest int // the link whose choice serves a piece that every rank gets
+	text    string
+}
+
+func newPolicy(job *topology.Job, plan topology.Plan) (exchange.Policy, error) {
+	p := &policy{job: job, plan: plan, slowest: -1}
+	byError := slices.SortedStableFunc(slices.Values(job.Codecs), func(a, b topology.Codec) int { return cmp.Compare(a.Error, b.Error) })
+	for _, c := range byError {
+		codec, err := compress.Parse(c.Name)
+		if err != nil {
+			return nil, fmt.Errorf("the plan: %w", err)
+		}
+		p.names, p.codecs = append(p.names, c.Name), append(p.codecs, codec)
+	}
+	// Ranks compare this text on each call, so two plans can never meet.
+	digest := fnv.New32a()
+	for i, l := range job.Links {
+		if i == 0 || l.RankBandwidth() < job.Links[p.slowest].RankBandwidth() {
+			p.slowest = i
+		}
+		_, _ = fmt.Fprintln(digest, l.Pairs)
+	}
+	_, _ = fmt.Fprintln(digest, plan, p.names, p.slowest)
+	p.text = fmt.Sprintf("auto:%g@%06x", plan.MaxError, digest.Sum32()>>8)
+	return p, nil
+}
+
+func (p *policy) String() string { return p.text }
+
+func (p *policy) Codec(from, to, rows, cols int) compress.Codec {
+	link := p.slowest
+	if to >= 0 {
+		link = p.job.Between(from, to)
+	}
+	if link < 0 {
+		return compress.Codec{} // none
+	}
+	// A plan knows nothing of widths. Where filling narrow rows to whole groups
+	// takes back what its codec saves, a more precise one is smaller or equal.
+	planned := slices.Index(p.names, p.plan.Codec(link, rows*cols))
+	return slices.MinFunc(p.codecs[:planned+1], func(a, b compress.Codec) int { return a.Size(1, cols) - b.Size(1, cols) })
+}

@@ -1,0 +1,30 @@
+// Package nccltest gives tests a stand-in for NCCL and RCCL.
+package nccltest
+
+import (
+	_ "embed"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
+)
+
+//go:embed standin/nccl.cc
+var source string
+
+// Use makes stand-ins the GPU driver and the NCCL of this test and its children.
+func Use(t testing.TB) {
+	t.Helper()
+	drivertest.Use(t)
+	folder := t.TempDir()
+	library := filepath.Join(folder, "libnccl.so")
+	compile := exec.Command("c++", "-std=c++20", "-shared", "-fPIC", "-x", "c++", "-", "-o", library)
+	compile.Stdin = strings.NewReader(source)
+	if text, err := compile.CombinedOutput(); err != nil {
+		t.Fatalf("build the stand-in for NCCL: %v\n%s", err, text)
+	}
+	t.Setenv("MXCOMM_NCCL_LIBRARY", library)
+	t.Setenv("MXCOMM_TEST_NCCL_FOLDER", folder)
+}

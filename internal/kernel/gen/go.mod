@@ -1,3 +1,0 @@
-module github.com/mxcomm/mxcomm/internal/kernel/gen
-
-go 1.26.0

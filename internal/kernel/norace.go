@@ -1,7 +1,0 @@
-//go:build !race
-
-package kernel
-
-import "github.com/mxcomm/mxcomm/internal/format"
-
-func (*Call) tellRaceDetector(format.Piece, int) {}
