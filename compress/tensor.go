@@ -16,10 +16,7 @@ const (
 )
 
 // Tensor is a flat view of the caller's memory. The zero Tensor is empty.
-type Tensor struct {
-	data  []byte
-	dtype DType
-}
+type Tensor format.Tensor
 
 // Float32s views float32 values as a Tensor.
 func Float32s(values []float32) Tensor { return view(values, Float32) }
@@ -31,11 +28,13 @@ func BFloat16s(bits []uint16) Tensor { return view(bits, BFloat16) }
 func Float16s(bits []uint16) Tensor { return view(bits, Float16) }
 
 func view[T float32 | uint16](s []T, dtype DType) Tensor {
-	return Tensor{raw.Bytes(s), dtype}
+	return Tensor(format.View(raw.Bytes(s), dtype))
 }
 
 // Len is the number of values.
-func (t Tensor) Len() int { return len(t.data) / t.dtype.Size() }
+func (t Tensor) Len() int { return format.Tensor(t).Len() }
 
 // DType is the type of the values.
-func (t Tensor) DType() DType { return t.dtype }
+func (t Tensor) DType() DType { return format.Tensor(t).DType() }
+
+func (t Tensor) bytes() []byte { return format.Tensor(t).Bytes() }

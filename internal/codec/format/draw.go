@@ -17,6 +17,14 @@ func (s Spec) Key(step uint64) uint64 {
 	return mix(mix(s.seed) + step)
 }
 
+// WithSeed gives a codec that has no seed this one, so that its draws can be repeated.
+func (s Spec) WithSeed(seed uint64) Spec {
+	if s.Stochastic() && !s.seeded {
+		s.seeded, s.seed = true, seed
+	}
+	return s
+}
+
 // mix is one step of SplitMix64.
 func mix(z uint64) uint64 {
 	z += 0x9E3779B97F4A7C15

@@ -74,6 +74,11 @@ type Spec struct {
 	seed     uint64
 }
 
+// Exact is the codec that keeps values of a type as they are.
+func Exact(t DType) Spec {
+	return Spec{kind: [...]Kind{Float32: None, BFloat16: BF16, Float16: FP16}[t]}
+}
+
 // Kind is the number format.
 func (s Spec) Kind() Kind { return s.kind }
 
