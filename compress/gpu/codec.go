@@ -2,7 +2,6 @@ package gpu
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"math"
 
@@ -66,26 +65,8 @@ func orOne(factor float32) float32 {
 }
 
 func (d *Device) run(s Stream, call gpukernel.Call, b Buffer, t Tensor, pieces []compress.Piece) error {
-	if t.DType > compress.Float16 {
-		return fmt.Errorf("the tensor's type is unknown: %v", t.DType)
-	}
 	if err := call.Spec.Check(pieces, t.Len, b.Len, call.Terms); err != nil {
 		return err
 	}
-	// A kernel's stray access would ruin the context for the whole process.
-	switch {
-	case b.Len > 0 && (b.Ptr == 0 || t.Ptr == 0):
-		return errors.New("a device address is 0")
-	case t.Ptr%uintptr(t.DType.Size()) != 0:
-		return fmt.Errorf("the tensor's address %#x is not aligned for %v", t.Ptr, t.DType)
-	case call.Residual%4 != 0:
-		return fmt.Errorf("the residual's address %#x is not aligned for float32", call.Residual)
-	case call.Terms > math.MaxInt32:
-		return fmt.Errorf("%d terms are more than a GPU adds, %d", call.Terms, math.MaxInt32)
-	}
-	m, err := d.module(compress.Codec(call.Spec))
-	if err != nil {
-		return err
-	}
-	return m.run(s, call, pieces)
+	return d.inner().Run(uintptr(s), call, pieces)
 }

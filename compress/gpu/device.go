@@ -8,31 +8,18 @@
 package gpu
 
 import (
-	"errors"
 	"fmt"
 	"runtime"
-	"strings"
-	"sync"
-	"sync/atomic"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+	"github.com/mxcomm/mxcomm/internal/codec/gpucodec"
 	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 )
 
 // Device is an open GPU. Its methods may be called from several goroutines at
 // once, Close apart.
-type Device struct {
-	context *driver.Context
-	closed  atomic.Bool
-	modules [gpukernel.ModuleCount]atomic.Pointer[module]
-
-	// loading guards the self-tests' stream and memory. Those are kept until
-	// Close, because freeing memory waits for the whole device.
-	loading sync.Mutex
-	stream  driver.Stream
-	scratch uintptr
-}
+type Device gpucodec.Device
 
 // Stream is a CUstream or hipStream_t. Zero is the default stream.
 type Stream uintptr
@@ -50,65 +37,41 @@ type Tensor struct {
 	DType compress.DType
 }
 
-var errClosed = errors.New("the GPU has been closed")
-
 // Open opens a visible device of the platform "cuda" or "hip". It loads the MX4
 // kernels, and fails unless they give what the CPU gives on a short self-test.
 func Open(platform string, index int) (*Device, error) {
-	context, err := driver.Open(strings.ToLower(strings.TrimSpace(platform)), index)
-	if err != nil {
-		return nil, fmt.Errorf("open GPU: %w", err)
-	}
-	d := &Device{context: context}
-	if err := context.BesideCapture(d.start); err != nil {
-		return nil, errors.Join(fmt.Errorf("open %s device %d (%s): %w", context.Platform, index, context.Name, err), d.Close())
-	}
-	return d, nil
+	d, err := gpucodec.Open(platform, index)
+	return (*Device)(d), err
 }
 
-func (d *Device) start() (err error) {
-	if d.stream, err = d.context.NewStream(); err != nil {
-		return err
-	}
-	if d.scratch, err = d.context.Alloc(selfTestBytes); err != nil {
-		return err
-	}
-	return d.Prepare(compress.MustParse("mx4"))
-}
+func (d *Device) inner() *gpucodec.Device { return (*gpucodec.Device)(d) }
+
+func (d *Device) context() *driver.Context { return d.inner().Context() }
+
+// Prepare loads and self-tests the codec's kernels, which its first use does
+// otherwise. The driver may wait for running kernels while it loads code, so
+// prepare a codec before starting work that itself waits for this process.
+func (d *Device) Prepare(c compress.Codec) error { return d.inner().Prepare(format.Spec(c)) }
 
 // Close unloads the kernels, whose work must be done. Free buffers and destroy
 // streams first.
-func (d *Device) Close() error {
-	if d.closed.Swap(true) {
-		return nil
-	}
-	errs := []error{d.context.Free(d.scratch)}
-	if d.stream != 0 {
-		errs = append(errs, d.context.DestroyStream(d.stream))
-	}
-	for i := range d.modules {
-		if m := d.modules[i].Swap(nil); m != nil {
-			errs = append(errs, d.context.UnloadModule(m.code))
-		}
-	}
-	return errors.Join(append(errs, d.context.Close())...)
-}
+func (d *Device) Close() error { return d.inner().Close() }
 
 // Platform is "cuda" or "hip".
-func (d *Device) Platform() string { return d.context.Platform }
+func (d *Device) Platform() string { return d.context().Platform }
 
 // Index is the device's number among the visible ones.
-func (d *Device) Index() int { return d.context.Index }
+func (d *Device) Index() int { return d.context().Index }
 
 // Kernel names the platform and the device's architecture, such as "cuda sm_90".
-func (d *Device) Kernel() string { return d.context.Platform + " " + d.context.Arch }
+func (d *Device) Kernel() string { return d.inner().Kernel() }
 
 // Alloc returns size bytes of device memory, which hold anything.
 func (d *Device) Alloc(size int) (Buffer, error) {
-	if d.closed.Load() {
-		return Buffer{}, errClosed
+	if err := d.inner().Err(); err != nil {
+		return Buffer{}, err
 	}
-	ptr, err := d.context.Alloc(size)
+	ptr, err := d.context().Alloc(size)
 	if err != nil {
 		return Buffer{}, err
 	}
@@ -117,17 +80,17 @@ func (d *Device) Alloc(size int) (Buffer, error) {
 
 // Free frees what Alloc returned. It may wait for the device.
 func (d *Device) Free(b Buffer) error {
-	return d.ifOpen(func() error { return d.context.Free(b.Ptr) })
+	return d.ifOpen(func() error { return d.context().Free(b.Ptr) })
 }
 
 // Upload copies src to dst, which is as long, after the stream's work. It waits for both.
 func (d *Device) Upload(s Stream, dst Buffer, src []byte) error {
-	return d.transfer(s, dst, src, func() error { return d.context.Upload(driver.Stream(s), dst.Ptr, src) })
+	return d.transfer(s, dst, src, func() error { return d.context().Upload(driver.Stream(s), dst.Ptr, src) })
 }
 
 // Download copies src to dst, which is as long, after the stream's work. It waits for both.
 func (d *Device) Download(s Stream, dst []byte, src Buffer) error {
-	return d.transfer(s, src, dst, func() error { return d.context.Download(driver.Stream(s), dst, src.Ptr) })
+	return d.transfer(s, src, dst, func() error { return d.context().Download(driver.Stream(s), dst, src.Ptr) })
 }
 
 func (d *Device) transfer(s Stream, device Buffer, host []byte, enqueue func() error) error {
@@ -143,26 +106,26 @@ func (d *Device) transfer(s Stream, device Buffer, host []byte, enqueue func() e
 
 // NewStream returns a stream that does not synchronize with the default one.
 func (d *Device) NewStream() (Stream, error) {
-	if d.closed.Load() {
-		return 0, errClosed
+	if err := d.inner().Err(); err != nil {
+		return 0, err
 	}
-	s, err := d.context.NewStream()
+	s, err := d.context().NewStream()
 	return Stream(s), err
 }
 
 // DestroyStream destroys what NewStream returned, once its work is done.
 func (d *Device) DestroyStream(s Stream) error {
-	return d.ifOpen(func() error { return d.context.DestroyStream(driver.Stream(s)) })
+	return d.ifOpen(func() error { return d.context().DestroyStream(driver.Stream(s)) })
 }
 
 // Synchronize waits for the stream's work, and reports a kernel's failure.
 func (d *Device) Synchronize(s Stream) error {
-	return d.ifOpen(func() error { return d.context.Synchronize(driver.Stream(s)) })
+	return d.ifOpen(func() error { return d.context().Synchronize(driver.Stream(s)) })
 }
 
 func (d *Device) ifOpen(f func() error) error {
-	if d.closed.Load() {
-		return errClosed
+	if err := d.inner().Err(); err != nil {
+		return err
 	}
 	return f()
 }

@@ -133,9 +133,7 @@ func TestClosedDevice(t *testing.T) {
 	check(d.Close())
 	_, allocating := d.Alloc(1)
 	for _, err := range []error{allocating, d.Synchronize(0), d.Encode(0, compress.MustParse("mx4"), Buffer{}, Tensor{}, nil, EncodeOptions{})} {
-		if !errors.Is(err, errClosed) {
-			t.Errorf("got %v, want %v", err, errClosed)
-		}
+		wantError(t, err, "has been closed")
 	}
 }
 
@@ -144,7 +142,10 @@ func TestGoroutinesShareADevice(t *testing.T) {
 		var group sync.WaitGroup
 		for i := range 6 {
 			codec, values := compress.MustParse([]string{"bf16", "int8", "mx4"}[i%3]), make([]float32, 999)
-			fillAwkward(values, rand.New(rand.NewPCG(5, uint64(i))))
+			r := rand.New(rand.NewPCG(5, uint64(i)))
+			for j := range values {
+				values[j] = float32(r.NormFloat64())
+			}
 			want := make([]byte, codec.Size(1, len(values)))
 			check(codec.Encode(want, values))
 			tensor, encoded := Tensor{Ptr: upload(t, d, bytesOf(values)).Ptr, Len: len(values)}, alloc(t, d, len(want))

@@ -27,6 +27,7 @@ type arguments struct {
 	option                  [4]uint32
 	wovenRows               uint32
 	wovenSlots, wovenStep   uint16
+	snapLow, snapTo         uint32
 	starts                  [maxPieces]uint16
 	pieces                  [maxPieces]piece
 }

@@ -31,12 +31,26 @@ type Call struct {
 	Key       uint64  // For format.Draw.
 	Residual  uintptr // 0 without error feedback.
 
+	// Offsets, if not nil, is where each piece's bytes start from Bytes. Terms must be 1.
+	Offsets []int
+
+	// Saturate clamps finite decoded values to DType's range, after Factor and before Add.
+	Saturate bool
+
+	// With Sum.Terms > 0, an encoding reads Summands and not Values. They are the
+	// terms, one after another, and each is the pieces back to back.
+	Sum      format.Sum
+	Summands uintptr
+	Scratch  uintptr // ScratchBytes of memory, aligned for float32.
+
 	Multiprocessors int // Of the device.
+
+	snap format.Snap
 }
 
-// A Launcher enqueues a kernel of the call's module. It keeps no parameter.
+// A Launcher enqueues a kernel of a module. It keeps no parameter.
 type Launcher interface {
-	Launch(stream uintptr, k Kernel, blocks, bands int, parameter unsafe.Pointer) error
+	Launch(stream uintptr, m Module, k Kernel, blocks, bands int, parameter unsafe.Pointer) error
 }
 
 // plan gathers pieces into launches.
@@ -63,6 +77,12 @@ func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 			return fmt.Errorf("piece %d has rows of %d values, and one scale covers at most %d on a GPU", i, piece.Cols, maxCols)
 		}
 	}
+	if c.Sum.Terms > 0 {
+		return c.runSum(l, stream, pieces)
+	}
+	if c.Saturate && c.DType != format.Float32 {
+		c.snap = c.DType.Saturation()
+	}
 	p := plans.Get().(*plan)
 	defer plans.Put(p)
 	p.Call, p.launcher, p.stream, p.err, p.nextByte = c, l, stream, nil, 0
@@ -72,6 +92,7 @@ func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 	a.terms, a.termBytes = uint32(c.Terms), uint64(c.TermBytes)
 	a.dtype, a.factor, a.add = uint32(c.DType), c.Factor, c.Add
 	a.verbatim = c.DType == format.Float32 && c.Factor == 1 && !c.general()
+	a.snapLow, a.snapTo = c.snap.Low, c.snap.To
 	a.option = options(c.Spec, c.Key)
 	a.groupShift = 31
 	if group > 1 {
@@ -79,7 +100,10 @@ func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 	}
 	a.groupMask = 1<<a.groupShift - 1
 
-	for _, piece := range pieces {
+	for i, piece := range pieces {
+		if c.Offsets != nil {
+			p.nextByte = c.Offsets[i]
+		}
 		if !piece.Empty() {
 			p.cut(piece)
 		}
@@ -88,7 +112,7 @@ func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 	return p.err
 }
 
-func (c *Call) general() bool { return c.Residual != 0 || c.Add || c.Terms > 1 }
+func (c *Call) general() bool { return c.Residual != 0 || c.Add || c.Terms > 1 || c.snap.Low != 0 }
 
 // cut adds a piece, in parts if it is too large or would be slower whole.
 func (p *plan) cut(piece format.Piece) {
@@ -123,7 +147,7 @@ func (p *plan) cut(piece format.Piece) {
 func (p *plan) vector(offset, cols, stride int) int {
 	size := p.DType.Size()
 	// Each access starts at a multiple of the lowest bit in here, in values.
-	starts := (int(p.Values)/size + offset) | cols | stride
+	starts := (int(p.Values/uintptr(size)) + offset) | cols | stride
 	if p.Residual != 0 {
 		starts |= int(p.Residual)/4 + offset
 	}
@@ -201,7 +225,7 @@ func (p *plan) flush() {
 			k++
 		}
 		blocks, bands := p.grid()
-		p.err = p.launcher.Launch(p.stream, k, blocks, bands, unsafe.Pointer(&p.arguments))
+		p.err = p.launcher.Launch(p.stream, ModuleOf(p.Spec), k, blocks, bands, unsafe.Pointer(&p.arguments))
 	}
 	p.arguments.count, p.tiles, p.longRows = 0, 0, false
 }

@@ -16,7 +16,7 @@ type audit struct {
 	nextValue     uint64
 }
 
-func (a *audit) Launch(_ uintptr, _ Kernel, blocks, bands int, parameter unsafe.Pointer) error {
+func (a *audit) Launch(_ uintptr, _ Module, _ Kernel, blocks, bands int, parameter unsafe.Pointer) error {
 	arguments := (*arguments)(parameter)
 	a.launches++
 	tiles := 0

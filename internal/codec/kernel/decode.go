@@ -8,8 +8,12 @@ const decodeBlock = 32
 // itself. Only a move can stream part of a row, and MX4's routines count on a finite factor.
 func (w *worker) decodesInPlace(t *tile) bool {
 	dst := w.destination(t)
-	return w.castsDirectly() ||
-		w.Terms == 1 && w.fits(decodeBlock) && magnitude(w.Factor) < infBits && !dst.peels(t.Rows, t.Cols)
+	return !w.saturates() && (w.castsDirectly() ||
+		w.Terms == 1 && w.fits(decodeBlock) && magnitude(w.Factor) < infBits && !dst.peels(t.Rows, t.Cols))
+}
+
+func (c *Call) saturates() bool {
+	return c.Saturate && c.DType != format.Float32
 }
 
 func (w *worker) destination(t *tile) view {
@@ -21,36 +25,56 @@ func (w *worker) destination(t *tile) view {
 func (w *worker) decodeTile(t *tile) {
 	dst := w.destination(t)
 	if w.decodesInPlace(t) {
-		w.decodeTo(&dst, t, 0, w.Factor)
+		w.decodeTo(&dst, t, w.Data, 0, w.Factor)
 		return
 	}
-	sum := w.inStage(&w.stage)
-	w.decodeTo(&sum, t, 0, 1)
-	for term := 1; term < w.Terms; term++ {
-		sum.mode = added
-		w.decodeTo(&sum, t, term*w.termBytes(), 1)
+	sum, factor := w.inStage(&w.stage), w.Factor
+	w.addTiles(&sum, t, w.Data, w.Terms, 0)
+	if w.saturates() {
+		product := w.inStage(&w.spare)
+		w.move(multiply, factor, &product, &sum, t.Rows, t.Cols)
+		w.snap(w.DType.Saturation(), &w.spare, t)
+		sum, factor = product, 1
 	}
 	op := multiply
 	if w.Factor == 1 && !w.Add && w.DType == format.Float32 {
 		op = copyBits
 	}
-	w.move(op, w.Factor, &dst, &sum, t.Rows, t.Cols)
+	w.move(op, factor, &dst, &sum, t.Rows, t.Cols)
 }
 
-// decodeTo decodes whole groups of the term that starts at Data[base]. Only a
+// addTiles stages the sum of the terms in data. A tile's bytes lie shift further on in a term than in Data.
+func (w *worker) addTiles(sum *view, t *tile, data []byte, terms, shift int) {
+	for term := range terms {
+		w.decodeTo(sum, t, data, shift+term*(len(data)/terms), 1)
+		sum.mode = added
+	}
+}
+
+// snap applies s to a staged tile.
+func (w *worker) snap(s format.Snap, buffer *stage, t *tile) {
+	if s == (format.Snap{}) {
+		return
+	}
+	for i, x := range buffer[:t.Rows*w.staged] {
+		buffer[i] = s.Apply(x)
+	}
+}
+
+// decodeTo decodes whole groups of the term that starts at data[base]. Only a
 // cast can have a destination other than float32.
-func (w *worker) decodeTo(dst *view, t *tile, base int, factor float32) {
+func (w *worker) decodeTo(dst *view, t *tile, data []byte, base int, factor float32) {
 	if w.isCast() {
-		src := w.inData(t, base+t.at)
+		src := castView(data[base+t.at:], castType(w.Spec.Kind()), t)
 		w.move(w.castOp(), factor, dst, &src, t.Rows, t.Cols)
 		return
 	}
-	a, src := &w.args, w.Data[base+t.at:]
+	a, src := &w.args, data[base+t.at:]
 	start, reach := w.shape(dst, t.Rows, decodeBlock)
 	if reach > len(src) || t.scaleAt != 0 {
 		n := copy(w.scratch[:], src[:w.size(t)])
 		if t.scaleAt != 0 {
-			copy(w.scratch[n:], w.Data[base+t.scaleAt:][:4])
+			copy(w.scratch[n:], data[base+t.scaleAt:][:4])
 		}
 		src = w.scratch[:]
 	}

@@ -12,14 +12,14 @@ func (w *worker) encodeBlock() int { return 8 * w.codec.lanes }
 
 // encodesInPlace reports whether a routine can read the tile from the tensor itself.
 func (w *worker) encodesInPlace() bool {
-	return w.castsDirectly() || w.Residual == nil && w.fits(w.encodeBlock())
+	return !w.sums() && (w.castsDirectly() || w.Residual == nil && w.fits(w.encodeBlock()))
 }
 
 func (w *worker) encodeTile(t *tile) {
 	var src view
 	w.source(&src, t)
 	if w.isCast() {
-		dst := w.inData(t, t.at)
+		dst := castView(w.Data[t.at:], castType(w.Spec.Kind()), t)
 		dst.mode = w.mode
 		w.move(w.castOp(), 1, &dst, &src, t.Rows, t.Cols)
 	} else {
@@ -27,7 +27,7 @@ func (w *worker) encodeTile(t *tile) {
 	}
 	if w.Residual != nil {
 		decoded, residual := w.inStage(&w.spare), t.in(raw.Bytes(w.Residual), format.Float32)
-		w.decodeTo(&decoded, t, 0, 1)
+		w.decodeTo(&decoded, t, w.Data, 0, 1)
 		src.second = decoded.b
 		w.move(keepResidue, 1, &residual, &src, t.Rows, t.Cols)
 	}
@@ -43,7 +43,9 @@ func (w *worker) castOp() moveOp {
 // source views a tile's inputs: in the tensor where that will do, and else
 // staged as float32 in whole groups.
 func (w *worker) source(src *view, t *tile) {
-	*src = t.in(w.Tensor, w.DType)
+	if !w.sums() {
+		*src = t.in(w.Tensor, w.DType)
+	}
 	if w.encodesInPlace() {
 		return
 	}
@@ -54,8 +56,12 @@ func (w *worker) source(src *view, t *tile) {
 	}
 	staged := w.inStage(&w.stage)
 	switch {
-	case w.DType != format.Float32:
-		w.move(multiply, 1, &staged, src, t.Rows, t.Cols)
+	case w.sums() || w.DType != format.Float32:
+		if w.sums() {
+			w.stageSum(&staged, t)
+		} else {
+			w.move(multiply, 1, &staged, src, t.Rows, t.Cols)
+		}
 		if w.Residual != nil {
 			sum, residual := staged, t.in(raw.Bytes(w.Residual), format.Float32)
 			sum.mode = added

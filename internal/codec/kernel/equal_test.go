@@ -8,6 +8,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"runtime"
+	"slices"
 	"testing"
 
 	"github.com/mxcomm/mxcomm/internal/codec/format"
@@ -33,15 +34,26 @@ func randomBytes(r *rand.Rand, n int) []byte {
 	return b
 }
 
+func sizeOf(s format.Spec, pieces []format.Piece) (size int) {
+	for _, p := range pieces {
+		size += s.Size(p.Rows, p.Cols)
+	}
+	return size
+}
+
 // roundTrip checks an encoding and a decoding of pieces, with random options if asked.
 func (ch *checker) roundTrip(r *rand.Rand, s format.Spec, dtype format.DType, pieces []format.Piece, options bool) {
 	ch.t.Helper()
-	values, size := 0, 0
-	for _, p := range pieces {
-		values = max(values, p.Offset+max(p.Rows-1, 0)*p.Stride+p.Cols)
-		size += s.Size(p.Rows, p.Cols)
-	}
 	maybe := func() bool { return options && r.IntN(3) == 0 }
+	values, size := extent(pieces), sizeOf(s, pieces)
+	var offsets []int
+	if maybe() { // In reverse order, with gaps.
+		offsets, size = make([]int, len(pieces)), 0
+		for i, p := range slices.Backward(pieces) {
+			offsets[i] = size + r.IntN(9)
+			size = offsets[i] + s.Size(p.Rows, p.Cols)
+		}
+	}
 	factor := func() float32 {
 		return []float32{1, 0.125, 1. / 3, -7, 0x1p-130, 0x1p100, float32(math.Inf(1)), -nan}[r.IntN(8)]
 	}
@@ -50,17 +62,39 @@ func (ch *checker) roundTrip(r *rand.Rand, s format.Spec, dtype format.DType, pi
 		randomValues(r, b, dtype)
 		return b
 	}
-	c := Call{Spec: s, Data: randomBytes(r, size), Tensor: tensor(dtype), DType: dtype, Factor: 1, Terms: 1, Key: r.Uint64()}
+	c := Call{Spec: s, Data: randomBytes(r, size), Tensor: tensor(dtype), DType: dtype, Factor: 1, Terms: 1, Key: r.Uint64(), Offsets: offsets}
 	if maybe() {
 		c.Residual, c.Factor = floatsOf(tensor(format.Float32)), factor()
 	}
 	ch.check(&c, pieces)
 
-	c.Decode, c.Residual, c.Factor, c.Add = true, nil, 1, maybe()
+	if maybe() {
+		sum := c
+		sum.Tensor, sum.Sum = nil, format.Sum{Spec: s, Terms: 1 + r.IntN(3), Factor: 1}
+		if r.IntN(2) == 0 {
+			sum.Sum.Spec = format.Exact(format.DType(r.IntN(3)))
+		}
+		if maybe() {
+			sum.Sum.Factor = factor()
+		}
+		if maybe() {
+			sum.Sum.Limit = []float32{2, 65520}[r.IntN(2)]
+		}
+		for range sum.Sum.Terms {
+			term := Call{Spec: sum.Sum.Spec, Data: randomBytes(r, sizeOf(sum.Sum.Spec, pieces)), Tensor: tensor(format.Float32), Factor: 1, Terms: 1}
+			if r.IntN(4) > 0 { // Else even the fill is noise.
+				specified(&term, pieces)
+			}
+			sum.Summands = append(sum.Summands, term.Data...)
+		}
+		ch.check(&sum, pieces)
+	}
+
+	c.Decode, c.Residual, c.Factor, c.Add, c.Saturate = true, nil, 1, maybe(), maybe()
 	if maybe() {
 		c.Factor = factor()
 	}
-	if maybe() {
+	if offsets == nil && maybe() {
 		c.Terms = 2 + r.IntN(2)
 		c.Data = bytes.Repeat(c.Data, c.Terms)
 	}
@@ -110,7 +144,7 @@ func randomPieces(r *rand.Rand, s format.Spec, values int) []format.Piece {
 
 func TestRandomLayouts(t *testing.T) {
 	eachCodec(t, func(t *testing.T, s format.Spec, r *rand.Rand) {
-		ch := newChecker(t, 1<<21)
+		ch := newChecker(t, 1<<22)
 		for i := range rounds() {
 			dtype := format.DType(max(r.IntN(4)-1, 0))
 			ch.roundTrip(r, s, dtype, randomPieces(r, s, 3*tileValues), i%3 > 0)
@@ -155,6 +189,23 @@ func TestSeveralCores(t *testing.T) {
 	}
 	if len(teams.free) == 0 || helping.Load() != 0 {
 		t.Errorf("%d teams were formed, and %d helpers are left", len(teams.free), helping.Load())
+	}
+}
+
+func TestSetThreadsCapsACall(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
+	defer SetThreads(0)
+	values := make([]float32, 8*valuesPerCore)
+	k := available()[0]
+	for _, c := range []struct{ threads, helpers int }{{1, 0}, {2, 1}, {3, 2}, {64, 3}, {0, 3}} {
+		SetThreads(c.threads)
+		hired := hire(8)
+		helping.Add(int32(-hired))
+		teams.free = nil
+		k.encodeRow(mustParse("mx4"), values, 0)
+		if hired != c.helpers || len(teams.free) != min(c.helpers, 1) {
+			t.Errorf("%d threads: %d helpers and %d teams, want %d helpers", c.threads, hired, len(teams.free), c.helpers)
+		}
 	}
 }
 

@@ -178,19 +178,55 @@ func newChecker(t testing.TB, bytes int) *checker {
 	return &checker{t: t, kernels: available(), data: newArena(t, bytes), tensor: newArena(t, bytes), residual: newArena(t, bytes)}
 }
 
-// check leaves the reference's result in c.
-func (ch *checker) check(c *Call, pieces []format.Piece) {
-	ch.t.Helper()
-	if err := c.Spec.Check(pieces, len(c.Tensor)/c.DType.Size(), len(c.Data), c.Terms); err != nil {
-		ch.t.Fatal(err)
-	}
-	data, tensor, residual := bytes.Clone(c.Data), bytes.Clone(c.Tensor), bytes.Clone(raw.Bytes(c.Residual))
+// specified runs the reference on one piece after another.
+func specified(c *Call, pieces []format.Piece) {
 	at := 0
-	for _, p := range pieces {
+	for i, p := range pieces {
+		if c.Offsets != nil {
+			at = c.Offsets[i]
+		}
 		if !p.Empty() {
 			c.reference(p, at)
 		}
 		at += c.Spec.Size(p.Rows, p.Cols)
+	}
+}
+
+// twoPasses is what a sum must equal: its terms decoded to float32, and those values encoded.
+func twoPasses(c *Call, pieces []format.Piece) {
+	sums := make([]float32, extent(pieces))
+	specified(&Call{
+		Spec: c.Sum.Spec, Decode: true, Data: c.Summands, Tensor: raw.Bytes(sums), Factor: c.Sum.Factor, Terms: c.Sum.Terms,
+	}, pieces)
+	for i, x := range sums {
+		if c.Sum.Limit > 0 {
+			sums[i] = canonical(x)
+			if math.Abs(float64(x)) >= float64(c.Sum.Limit) {
+				sums[i] = x * float32(math.Inf(1))
+			}
+		}
+	}
+	encode := *c
+	encode.Sum, encode.Tensor, encode.DType = format.Sum{}, raw.Bytes(sums), format.Float32
+	specified(&encode, pieces)
+}
+
+// extent is the length of the shortest tensor that holds the pieces.
+func extent(pieces []format.Piece) (values int) {
+	for _, p := range pieces {
+		values = max(values, p.Offset+max(p.Rows-1, 0)*p.Stride+p.Cols)
+	}
+	return values
+}
+
+// check leaves the reference's result in c.
+func (ch *checker) check(c *Call, pieces []format.Piece) {
+	ch.t.Helper()
+	data, tensor, residual := bytes.Clone(c.Data), bytes.Clone(c.Tensor), bytes.Clone(raw.Bytes(c.Residual))
+	if c.sums() {
+		twoPasses(c, pieces)
+	} else {
+		specified(c, pieces)
 	}
 	ch.runs++
 	for _, k := range ch.kernels {
@@ -200,6 +236,9 @@ func (ch *checker) check(c *Call, pieces []format.Piece) {
 			}
 			got := *c
 			got.Data, got.Tensor = ch.data.hold(data, atEnd), ch.tensor.hold(tensor, atEnd)
+			if c.sums() {
+				got.Summands = ch.tensor.hold(c.Summands, atEnd)
+			}
 			if c.Residual != nil {
 				got.Residual = floatsOf(ch.residual.hold(residual, atEnd))
 			}
@@ -214,8 +253,8 @@ func (ch *checker) check(c *Call, pieces []format.Piece) {
 				"data": {got.Data, c.Data}, "tensor": {got.Tensor, c.Tensor}, "residual": {raw.Bytes(got.Residual), raw.Bytes(c.Residual)},
 			} {
 				if d := firstDifference(pair[0], pair[1]); d != "" {
-					ch.t.Fatalf("%s %v decode=%t %v factor=%g terms=%d add=%t residual=%t control=%#x pieces=%v: %s differs %s",
-						k.name, c.Spec, c.Decode, c.DType, c.Factor, c.Terms, c.Add, c.Residual != nil, control, pieces, name, d)
+					ch.t.Fatalf("%s %v decode=%t %v factor=%g terms=%d add=%t sum=%+v residual=%t control=%#x pieces=%v: %s differs %s",
+						k.name, c.Spec, c.Decode, c.DType, c.Factor, c.Terms, c.Add, c.Sum, c.Residual != nil, control, pieces, name, d)
 				}
 			}
 		}

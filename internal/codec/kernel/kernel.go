@@ -28,11 +28,34 @@ type Call struct {
 	Terms  int     // At least 1.
 	Add    bool
 
+	// Offsets, if not nil, is where each piece's bytes start in Data, which then
+	// only has to cover them. Terms must be 1.
+	Offsets []int
+
+	// Saturate clamps finite decoded values to DType's range, after Factor and before Add.
+	Saturate bool
+
+	// With Sum.Terms > 0, an encoding reads Summands and not Tensor. They are the
+	// terms, one after another, and each is the pieces back to back.
+	Sum      format.Sum
+	Summands []byte
+
 	Key      uint64    // For format.Draw.
 	Residual []float32 // Nil without error feedback.
+
+	part part // In a worker's copy of the call.
 }
 
-func (c *Call) termBytes() int { return len(c.Data) / c.Terms }
+// written is the size in bytes of the call's destination.
+func (c *Call) written(pieces []format.Piece) (size int) {
+	if c.Decode {
+		return len(c.Tensor)
+	}
+	for _, p := range pieces {
+		size += c.Spec.Size(p.Rows, p.Cols)
+	}
+	return size
+}
 
 // kernel is one implementation of all the codecs.
 type kernel struct {

@@ -35,6 +35,9 @@ var (
 	// helping counts the helpers of all calls, which share the cores.
 	helping atomic.Int32
 
+	// threads is what SetThreads was given.
+	threads atomic.Int64
+
 	// invitations passes teams to helpers, since a go statement with an argument allocates.
 	invitations = make(chan *team, maxHelpers)
 )
@@ -42,7 +45,7 @@ var (
 func (k kernel) run(c *Call, pieces []format.Piece) {
 	values := 0
 	for _, p := range pieces {
-		values += p.Rows * p.Cols * c.Terms
+		values += p.Rows * p.Cols * max(c.Terms, c.Sum.Terms)
 	}
 	helpers := hire(values/valuesPerCore - 1)
 	if helpers == 0 {
@@ -51,7 +54,7 @@ func (k kernel) run(c *Call, pieces []format.Piece) {
 	}
 	t := teams.get()
 	t.kernel, t.call, t.pieces = k, *c, append(t.pieces[:0], pieces...)
-	t.spans = spans{spec: c.Spec, pieces: t.pieces}
+	t.spans = spans{spec: c.Spec, summed: c.Sum.Spec, pieces: t.pieces}
 	t.helpers.Add(helpers)
 	for range helpers {
 		invitations <- t
@@ -66,8 +69,15 @@ func (k kernel) run(c *Call, pieces []format.Piece) {
 	teams.put(t)
 }
 
+// SetThreads caps the goroutines that one call works on, for the whole process.
+// At 0, which is the default, only GOMAXPROCS does.
+func SetThreads(n int) { threads.Store(int64(n)) }
+
 // hire reserves up to n helpers.
 func hire(n int) (hired int) {
+	if most := int(threads.Load()); most > 0 {
+		n = min(n, most-1)
+	}
 	if n <= 0 {
 		return 0
 	}

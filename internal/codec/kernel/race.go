@@ -16,11 +16,16 @@ func (c *Call) tellRaceDetector(p format.Piece, at int) {
 		onData, onTensor = onTensor, onData
 	}
 	for term := range c.Terms {
-		onData(unsafe.Pointer(&c.Data[at+term*c.termBytes()]), c.Spec.Size(p.Rows, p.Cols))
+		onData(unsafe.Pointer(&c.Data[at+term*(len(c.Data)/c.Terms)]), c.Spec.Size(p.Rows, p.Cols))
+	}
+	for term := range c.Sum.Terms {
+		runtime.RaceReadRange(unsafe.Pointer(&c.Summands[c.part.summedAt+term*c.summandBytes()]), c.Sum.Spec.Size(p.Rows, p.Cols))
 	}
 	for row := range p.Rows {
 		index := p.Offset + row*p.Stride
-		onTensor(unsafe.Pointer(&c.Tensor[index*c.DType.Size()]), p.Cols*c.DType.Size())
+		if !c.sums() {
+			onTensor(unsafe.Pointer(&c.Tensor[index*c.DType.Size()]), p.Cols*c.DType.Size())
+		}
 		if c.Residual != nil {
 			runtime.RaceWriteRange(unsafe.Pointer(&c.Residual[index]), 4*p.Cols)
 		}

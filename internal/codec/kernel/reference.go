@@ -43,7 +43,13 @@ func castType(k format.Kind) format.DType {
 // copiesBits reports whether the call has nothing to compute, so that even the
 // payload of a NaN is kept.
 func (c *Call) copiesBits() bool {
-	return c.Spec.Kind() == format.None && c.DType == format.Float32 && c.Residual == nil && c.plainDecode()
+	if c.Spec.Kind() != format.None || c.Residual != nil {
+		return false
+	}
+	if c.sums() {
+		return c.Sum == format.Sum{Terms: 1, Factor: 1}
+	}
+	return c.DType == format.Float32 && c.plainDecode()
 }
 
 // plainDecode reports whether decoded values are only to be stored.
@@ -51,7 +57,12 @@ func (c *Call) plainDecode() bool { return c.Factor == 1 && !c.Add && c.Terms ==
 
 // input is the value to encode at an index of the tensor.
 func (c *Call) input(index int) float32 {
-	x := load(c.Tensor, c.DType, index)
+	var x float32
+	if c.sums() {
+		x = c.summed(index)
+	} else {
+		x = load(c.Tensor, c.DType, index)
+	}
 	if c.Residual != nil {
 		x += float32(c.Factor * c.Residual[index])
 	}
@@ -88,13 +99,13 @@ func (c *Call) encodeGroup(group []byte, index, n int) {
 	}
 	if c.Residual != nil {
 		for i := range n {
-			c.Residual[index+i] = residue(c.input(index+i), c.decodeValue(group, i))
+			c.Residual[index+i] = residue(c.input(index+i), decodeValue(c.Spec.Kind(), group, i))
 		}
 	}
 }
 
-func (c *Call) decodeValue(group []byte, i int) float32 {
-	switch kind := c.Spec.Kind(); {
+func decodeValue(kind format.Kind, group []byte, i int) float32 {
+	switch {
 	case kind == format.MX4:
 		return decodeMX4Value(group, i)
 	case kind.Scaled():
@@ -104,15 +115,23 @@ func (c *Call) decodeValue(group []byte, i int) float32 {
 	}
 }
 
+// addTerms adds value i of the group of size bytes that lies at the same place in each term of data.
+func (c *Call) addTerms(kind format.Kind, data []byte, terms, at, size, i int) float32 {
+	termBytes := len(data) / terms
+	sum := decodeValue(kind, data[at:][:size], i)
+	for term := 1; term < terms; term++ {
+		sum += float32(decodeValue(kind, data[at+term*termBytes:][:size], i))
+	}
+	return sum
+}
+
 // decodeGroup decodes n values from the group of size bytes at c.Data[at:].
 func (c *Call) decodeGroup(at, size, index, n int) {
-	termBytes := c.termBytes()
 	for i := range n {
-		sum := c.decodeValue(c.Data[at:][:size], i)
-		for term := 1; term < c.Terms; term++ {
-			sum += float32(c.decodeValue(c.Data[at+term*termBytes:][:size], i))
+		v := float32(c.Factor * c.addTerms(c.Spec.Kind(), c.Data, c.Terms, at, size, i))
+		if c.Saturate {
+			v = c.DType.Saturation().Apply(v)
 		}
-		v := float32(c.Factor * sum)
 		if c.Add {
 			v += load(c.Tensor, c.DType, index+i)
 		}
@@ -133,6 +152,8 @@ func (c *Call) reference(p format.Piece, at int) {
 			switch {
 			case c.copiesBits() && c.Decode:
 				copy(c.Tensor[4*index:], c.Data[at:][:size])
+			case c.copiesBits() && c.sums():
+				copy(c.Data[at:][:size], c.Summands[c.part.summedAt+at-c.part.at:])
 			case c.copiesBits():
 				copy(c.Data[at:][:size], c.Tensor[4*index:])
 			case c.Decode:

@@ -14,20 +14,29 @@ const (
 // span is the same rows and columns of each of some pieces.
 type span struct {
 	pieces    []format.Piece
-	at        int // Where the bytes of the whole first piece start.
+	first     int // The first piece's place in the call's list.
+	at        int // Where the bytes of the whole first piece start, back to back.
+	summedAt  int // The same in a term of Summands.
 	row, rows int
 	col, cols int
 }
 
-// each visits the span's part of each piece, with the start of the part's bytes.
-func (s span) each(spec format.Spec, visit func(p format.Piece, at int)) {
-	at := s.at
-	for _, p := range s.pieces {
-		rowBytes := spec.Size(1, p.Cols)
-		visit(format.Piece{
-			Offset: p.Offset + s.row*p.Stride + s.col, Rows: s.rows, Cols: min(s.cols, p.Cols-s.col), Stride: p.Stride,
-		}, at+s.row*rowBytes+spec.Size(1, s.col))
-		at += p.Rows * rowBytes
+// each visits the span's part of each piece.
+func (s span) each(c *Call, visit func(part)) {
+	at, summedAt := s.at, s.summedAt
+	for i, p := range s.pieces {
+		if c.Offsets != nil {
+			at = c.Offsets[s.first+i]
+		}
+		rowBytes, summedRowBytes := c.Spec.Size(1, p.Cols), c.Sum.Spec.Size(1, p.Cols)
+		visit(part{
+			Piece: format.Piece{
+				Offset: p.Offset + s.row*p.Stride + s.col, Rows: s.rows, Cols: min(s.cols, p.Cols-s.col), Stride: p.Stride,
+			},
+			at:       at + s.row*rowBytes + c.Spec.Size(1, s.col),
+			summedAt: summedAt + s.row*summedRowBytes + c.Sum.Spec.Size(1, s.col),
+		})
+		at, summedAt = at+p.Rows*rowBytes, summedAt+p.Rows*summedRowBytes
 	}
 }
 
@@ -35,10 +44,10 @@ func (s span) each(spec format.Spec, visit func(p format.Piece, at int)) {
 // form a band, and go through its rows together: they share cache lines and
 // pages, which then come from memory once.
 type spans struct {
-	spec       format.Spec
-	pieces     []format.Piece
-	first, end int  // Of the band, in pieces.
-	place      span // Of the next span. Its pieces are left out, to keep them off the heap.
+	spec, summed format.Spec
+	pieces       []format.Piece
+	first, end   int  // Of the band, in pieces.
+	place        span // Of the next span. Its pieces are left out, to keep them off the heap.
 }
 
 func (s *spans) next() (span, bool) {
@@ -56,6 +65,7 @@ func (s *spans) next() (span, bool) {
 func (s *spans) nextBand() bool {
 	for _, p := range s.pieces[s.first:s.end] {
 		s.place.at += s.spec.Size(p.Rows, p.Cols)
+		s.place.summedAt += s.summed.Size(p.Rows, p.Cols)
 	}
 	for s.end < len(s.pieces) && s.pieces[s.end].Empty() {
 		s.end++
@@ -73,7 +83,7 @@ func (s *spans) nextBand() bool {
 		}
 		cols += p.Cols
 	}
-	s.place = span{at: s.place.at, rows: max(spanValues/cols, 1), cols: cols}
+	s.place = span{first: s.first, at: s.place.at, summedAt: s.place.summedAt, rows: max(spanValues/cols, 1), cols: cols}
 	if s.spec.Group() != 0 {
 		s.place.cols = min(cols, spanValues)
 	}

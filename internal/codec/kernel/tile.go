@@ -74,13 +74,13 @@ func (w *worker) tuned(p format.Piece, at int) {
 	if p.Stride == p.Cols && p.Cols%g == 0 && w.width == g {
 		p.Rows, p.Cols = 1, p.Rows*p.Cols
 	}
-	if p.Rows == 1 && w.copiesBits() && w.mode == cached {
+	if w.copiesBits() && (p.Rows == 1 && w.mode == cached || w.sums()) {
 		w.reference(p, at) // Go's copy is as quick.
 		return
 	}
 	w.setCols(p.Cols)
 	// Narrower vectors on the tensor itself beat wider ones on a staged copy.
-	if narrow := w.simd.narrow; narrow != nil && w.Spec.Kind() == format.MX4 && !w.Decode && w.Residual == nil &&
+	if narrow := w.simd.narrow; narrow != nil && w.Spec.Kind() == format.MX4 && !w.Decode && w.Residual == nil && !w.sums() &&
 		p.Rows > 1 && !w.fits(w.encodeBlock()) && w.fits(8*narrow.lanes) {
 		w.codec = narrow
 	}
@@ -179,10 +179,9 @@ func (w *worker) inStage(buffer *stage) view {
 	return view{b: raw.Bytes(buffer[:]), stride: 4 * w.staged}
 }
 
-// inData views the bytes of a cast's tile.
-func (w *worker) inData(t *tile, at int) view {
-	stride := t.Cols * w.groupBytes
-	return view{b: w.Data[at:], dtype: castType(w.Spec.Kind()), stride: stride, ahead: tileValues * w.groupBytes}
+// castView views the bytes of a cast's tile, which start at b[0].
+func castView(b []byte, dtype format.DType, t *tile) view {
+	return view{b: b, dtype: dtype, stride: t.Cols * dtype.Size(), ahead: tileValues * dtype.Size()}
 }
 
 // isCast reports whether the codec is none, bf16 or fp16.

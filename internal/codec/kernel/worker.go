@@ -45,20 +45,19 @@ func (k kernel) work(c *Call, pieces []format.Piece, t *team) {
 
 	w := workers.get()
 	w.Call, w.simd = *c, k.simd
-	written := len(c.Data)
-	if c.Decode {
-		written = len(c.Tensor)
+	if t != nil {
+		pieces = t.pieces
 	}
 	switch {
 	case c.Add:
 		w.mode = added
-	case k.simd != nil && k.simd.streams && written >= streamBytes && c.Residual == nil:
+	case k.simd != nil && k.simd.streams && c.written(pieces) >= streamBytes && c.Residual == nil:
 		w.mode = streamed
 		defer fence()
 	default:
 		w.mode = cached
 	}
-	own := spans{spec: c.Spec, pieces: pieces}
+	own := spans{spec: c.Spec, summed: c.Sum.Spec, pieces: pieces}
 	next := func() (span, bool) {
 		if t != nil {
 			return t.next()
@@ -66,19 +65,20 @@ func (k kernel) work(c *Call, pieces []format.Piece, t *team) {
 		return own.next()
 	}
 	for s, ok := next(); ok; s, ok = next() {
-		s.each(c.Spec, w.piece)
+		s.each(c, w.piece)
 	}
 	w.Call = Call{}
 	workers.put(w)
 }
 
-func (w *worker) piece(p format.Piece, at int) {
+func (w *worker) piece(p part) {
+	w.part = p
 	if w.simd == nil {
-		w.reference(p, at)
+		w.reference(p.Piece, p.at)
 		return
 	}
-	w.tellRaceDetector(p, at)
-	w.tuned(p, at)
+	w.tellRaceDetector(p.Piece, p.at)
+	w.tuned(p.Piece, p.at)
 }
 
 // freeList recycles values. Unlike sync.Pool it never drops one, so that calls

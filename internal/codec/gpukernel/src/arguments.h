@@ -48,6 +48,8 @@ struct Arguments {
   u32 woven_rows;   // of every piece, or 0 if they are not woven
   u16 woven_slots;  // in the wide row
   u16 woven_step;   // rows from one of a lane's slots to the next
+  u32 snap_low;     // bits of the magnitude from which a decoded sum is changed, or 0
+  u32 snap_to;      // bits of the magnitude that it gets, if it is finite
   u16 starts[max_pieces];  // each piece's first block in a band, or first slot in the wide row
   Piece pieces[max_pieces];
 };

@@ -90,6 +90,12 @@ template <class F, bool General> struct Decoder {
     if (a.factor != 1) {
       UNROLL for (int i = 0; i < 4 * decode_depth; i++) sums[i / 4][i % 4] *= a.factor;
     }
+    if (General && a.snap_low) {
+      UNROLL for (int i = 0; i < 4 * decode_depth; i++) {
+        const u32 bits = bits_of(sums[i / 4][i % 4]), magnitude = bits & ~sign_bit;
+        if (magnitude >= a.snap_low && magnitude < infinity_bits) sums[i / 4][i % 4] = float_of((bits & sign_bit) | a.snap_to);
+      }
+    }
     if (a.dtype == float32) write<float32>();
     else if (a.dtype == bfloat16) write<bfloat16>();
     else write<float16>();

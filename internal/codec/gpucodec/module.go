@@ -1,11 +1,10 @@
-package gpu
+package gpucodec
 
 import (
 	"errors"
 	"fmt"
 	"unsafe"
 
-	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
 	"github.com/mxcomm/mxcomm/internal/gpu/driver"
@@ -13,37 +12,41 @@ import (
 
 // module is one format's kernels on a device.
 type module struct {
-	context   *driver.Context
+	device    *Device
+	id        gpukernel.Module
 	code      *driver.Module
 	functions [gpukernel.KernelCount]driver.Function
 }
 
-func (m *module) Launch(stream uintptr, k gpukernel.Kernel, blocks, bands int, parameter unsafe.Pointer) error {
-	return m.context.Launch(driver.Stream(stream), m.functions[k], blocks, bands, gpukernel.Threads, parameter)
+func (m *module) Launch(stream uintptr, id gpukernel.Module, k gpukernel.Kernel, blocks, bands int, parameter unsafe.Pointer) (err error) {
+	if id != m.id {
+		if m, err = m.device.module(id); err != nil {
+			return err
+		}
+	}
+	return m.device.context.Launch(driver.Stream(stream), m.functions[k], blocks, bands, gpukernel.Threads, parameter)
 }
 
-func (m *module) run(s Stream, call gpukernel.Call, pieces []compress.Piece) error {
-	call.Multiprocessors = max(m.context.Multiprocessors, 1)
-	return call.Run(m, uintptr(s), pieces)
+func (m *module) run(stream uintptr, call gpukernel.Call, pieces []format.Piece) error {
+	call.Multiprocessors = max(m.device.context.Multiprocessors, 1)
+	return call.Run(m, stream, pieces)
 }
 
 // Prepare loads and self-tests the codec's kernels, which its first use does
-// otherwise. The driver may wait for running kernels while it loads code, so
-// prepare a codec before starting work that itself waits for this process.
-func (d *Device) Prepare(c compress.Codec) error {
-	_, err := d.module(c)
+// otherwise. The driver may wait for running kernels while it loads code.
+func (d *Device) Prepare(s format.Spec) error {
+	_, err := d.module(gpukernel.ModuleOf(s))
 	return err
 }
 
-func (d *Device) module(c compress.Codec) (*module, error) {
-	id := gpukernel.ModuleOf(format.Spec(c))
+func (d *Device) module(id gpukernel.Module) (*module, error) {
 	if m := d.modules[id].Load(); m != nil {
 		return m, nil
 	}
 	d.loading.Lock()
 	defer d.loading.Unlock()
-	if d.closed.Load() {
-		return nil, errClosed
+	if err := d.Err(); err != nil {
+		return nil, err
 	}
 	if d.modules[id].Load() == nil {
 		if err := d.context.BesideCapture(func() error { return d.load(id) }); err != nil {
@@ -62,7 +65,7 @@ func (d *Device) load(id gpukernel.Module) error {
 	if err != nil {
 		return err
 	}
-	m := &module{context: d.context}
+	m := &module{device: d, id: id}
 	if m.code, err = d.context.LoadModule(image); err != nil {
 		return err
 	}

@@ -1,0 +1,181 @@
+package gpucodec
+
+import (
+	"bytes"
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
+	"github.com/mxcomm/mxcomm/internal/codec/kernel"
+)
+
+var trials = flag.Int("trials", 150, "random trials on each device")
+
+var (
+	scaledFormats = []string{"e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "int8"}
+	eachLayout    = []string{"mx4:8", "mx4:16:stochastic=3", "mx4:32", "e4m3fn:16", "e5m2fnuz:row", "int8:512", "bf16", "none"}
+)
+
+func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
+
+func randomSpec(r *rand.Rand) format.Spec {
+	return parse(pick(r,
+		pick(r, "none", "bf16", "fp16"),
+		fmt.Sprintf("mx4:%d:%s", 8<<r.IntN(3), pick(r, "even", "floor", "ceil", "nearest", "stochastic=7")),
+		fmt.Sprintf("%s:%d", pick(r, scaledFormats...), 8<<r.IntN(10)),
+		pick(r, scaledFormats...)+":row"))
+}
+
+func randomSum(r *rand.Rand, to format.Spec, terms int) format.Sum {
+	return format.Sum{
+		Spec: pick(r, to, format.Exact(format.DType(r.IntN(3)))), Terms: terms,
+		Factor: pick[float32](r, 1, 1, 0.3, -1e-40), Limit: pick[float32](r, 0, 0, 300, 65520),
+	}
+}
+
+func randomTrial(r *rand.Rand) trial {
+	t := trial{spec: randomSpec(r), dtype: format.DType(r.IntN(3)), values: 1}
+	unit := pick(r, 1, 4, 8)
+	if r.IntN(3) == 0 {
+		t.skew = [4]int{t.dtype.Size() * r.IntN(4), 4 * r.IntN(4), r.IntN(16), r.IntN(16)}
+	}
+	for range 1 + r.IntN(4) {
+		p := format.Piece{Offset: (t.values/unit + 1) * unit, Cols: unit * r.IntN(pick(r, 6, 40, 400, 3000, 20000)/unit+2)}
+		p.Stride = p.Cols + unit*r.IntN(3)
+		p.Rows = r.IntN(3 + 12000/max(p.Stride, 8, t.spec.Group()))
+		t.pieces, t.values = append(t.pieces, p), p.Offset+p.Rows*p.Stride
+	}
+	if r.IntN(3) == 0 { // Side by side instead, which the decoder weaves.
+		t.pieces = nil
+		rows, stride := 2+r.IntN(max(pick(r, 9, 3000)/max(t.spec.Group(), 8), 1)), 0
+		for range 2 + r.IntN(9) {
+			t.pieces = append(t.pieces, format.Piece{Offset: stride, Rows: rows, Cols: unit * r.IntN(pick(r, 20, 300)/unit)})
+			stride += t.pieces[len(t.pieces)-1].Cols + unit*r.IntN(2)
+		}
+		for i := range t.pieces {
+			t.pieces[i].Stride = stride
+		}
+		t.values = rows*stride + 1
+	}
+	t.feedback = pick[float32](r, 0, 0, 0, 1, -0.3)
+	t.factor, t.add, t.saturate = pick[float32](r, 0, 0, 0.3, 3, -1e-40), r.IntN(4) == 0, r.IntN(4) == 0
+	if t.terms = pick(r, 1, 1, 1, 3); t.terms == 1 && r.IntN(3) == 0 {
+		t.gap = pick(r, 1, 16, 37)
+	}
+	if r.IntN(3) == 0 {
+		t.sum = randomSum(r, t.spec, pick(r, 1, 2, 5))
+	}
+	return t
+}
+
+// trier returns a function that fails the test unless the device agrees with the CPU.
+func trier(t *testing.T, d *Device) func(trial) {
+	size := (32 + 2*d.context.Multiprocessors) << 20
+	memory, random := alloc(t, d, size), rand.New(rand.NewPCG(2, 2))
+	return func(tr trial) {
+		t.Helper()
+		if err := tr.run(d, must(d.module(gpukernel.ModuleOf(tr.spec))), memory, size, random); err != nil {
+			t.Fatalf("%v, %v, %+v: %v", tr.spec, tr.dtype, tr, err)
+		}
+	}
+}
+
+func TestRandomCallsMatchTheCPU(t *testing.T) {
+	everywhere(t, func(t *testing.T, d *Device) {
+		try, r := trier(t, d), rand.New(rand.NewPCG(3, uint64(len(d.context.Platform))))
+		for range *trials {
+			try(randomTrial(r))
+		}
+	})
+}
+
+// More pieces than one launch takes, too.
+func TestEveryTail(t *testing.T) {
+	everywhere(t, func(t *testing.T, d *Device) {
+		try := trier(t, d)
+		for i, name := range eachLayout {
+			tr := trial{spec: parse(name), dtype: format.DType(i % 3)}
+			for cols := range 90 {
+				tr.pieces = append(tr.pieces, format.Piece{Offset: 96 * cols, Rows: 2, Cols: cols, Stride: 96 * 90})
+			}
+			tr.values = 2 * 96 * 90
+			try(tr)
+		}
+	})
+}
+
+func TestLongRowWithRaggedEnd(t *testing.T) {
+	everywhere(t, func(t *testing.T, d *Device) {
+		try := trier(t, d)
+		const n = 1<<18 + 4099
+		for _, name := range []string{"mx4:32:stochastic=1", "e4m3fn:4096", "int8:row"} {
+			try(trial{spec: parse(name), pieces: row(n), values: n})
+		}
+	})
+}
+
+// Enough tiles for several bands and rounds, from pieces with unequal shares.
+func TestLargeLaunches(t *testing.T) {
+	everywhere(t, func(t *testing.T, d *Device) {
+		try := trier(t, d)
+		rows, stride := 401*d.context.Multiprocessors, 512
+		// The decoder weaves the pieces unless their rows differ.
+		for fewer, dtype := range []format.DType{format.BFloat16, format.Float32} {
+			tr := trial{spec: parse("mx4:16"), dtype: dtype, values: rows * stride}
+			for i, span := range [][2]int{{0, 1}, {1, 36}, {37, 100}, {144, 368}} {
+				tr.pieces = append(tr.pieces, format.Piece{Offset: span[0], Rows: rows - i*fewer, Cols: span[1], Stride: stride})
+			}
+			try(tr)
+		}
+	})
+}
+
+// Each buffer is an allocation of its own, so the stand-in and compute-sanitizer see stray loads too.
+func TestBuffersWithNoSlack(t *testing.T) {
+	everywhere(t, func(t *testing.T, d *Device) {
+		r := rand.New(rand.NewPCG(6, 6))
+		for i := range 16 * len(eachLayout) {
+			rows, cols := 3, []int{1, 36, 101, 4104}[i%4]
+			tr := trial{spec: parse(eachLayout[i/16]), dtype: format.DType(i % 3), values: 2 * rows * cols, add: r.IntN(2) == 0}
+			tr.pieces = []format.Piece{{Rows: rows, Cols: cols, Stride: 2 * cols}, {Offset: cols, Rows: rows, Cols: cols, Stride: 2 * cols}}
+			if r.IntN(2) == 0 {
+				tr.pieces = row(tr.values)
+			}
+			if tr.add {
+				tr.feedback = 1
+			}
+			if i%16 >= 8 {
+				tr.sum, tr.terms = randomSum(r, tr.spec, 3), 3
+			}
+			tryApart(t, d, tr, r)
+		}
+	})
+}
+
+func tryApart(t *testing.T, d *Device, tr trial, r *rand.Rand) {
+	l := tr.layout()
+	want := must(tr.fill(l, r))
+	apart := map[uintptr]uintptr{}
+	compared := []region{l.tensor, l.residual, l.data, l.summands}
+	for _, g := range compared {
+		apart[uintptr(g.at)] = alloc(t, d, g.size)
+		check(errors.Join(d.context.Upload(0, apart[uintptr(g.at)], g.in(want)), d.context.Synchronize(0)))
+	}
+	for _, c := range tr.calls(l, want, 1) {
+		call := l.onDevice(c, 0)
+		call.Bytes, call.Values, call.Residual, call.Summands = apart[call.Bytes], apart[call.Values], apart[call.Residual], apart[call.Summands]
+		call.Scratch = alloc(t, d, l.scratch.size)
+		check(errors.Join(kernel.Run(c, tr.pieces), d.Run(0, call, tr.pieces)))
+	}
+	for _, g := range compared {
+		got := make([]byte, g.size)
+		check(errors.Join(d.context.Download(0, got, apart[uintptr(g.at)]), d.context.Synchronize(0)))
+		if !bytes.Equal(got, g.in(want)) {
+			t.Errorf("%+v: other bytes in %+v of %+v", tr, g, l)
+		}
+	}
+}

@@ -1,0 +1,54 @@
+package gpucodec
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
+)
+
+// selfTestBytes is enough device memory for each trial of selfTest.
+const selfTestBytes = 512 << 10
+
+// selfTest compares each kernel of a module with the CPU, on each type of
+// tensor, with wide and narrow accesses.
+func (d *Device) selfTest(id gpukernel.Module, m *module) error {
+	random := rand.New(rand.NewPCG(1, 1))
+	for i, name := range id.Samples() {
+		spec, err := format.Parse(name)
+		if err != nil {
+			return err
+		}
+		for _, t := range selfTrials(spec, i) {
+			if err := t.run(d, m, d.scratch, selfTestBytes, random); err != nil {
+				return fmt.Errorf("the self-test of %s on %v failed, so this GPU or driver cannot be trusted with it: %w", name, t.dtype, err)
+			}
+		}
+	}
+	return nil
+}
+
+// selfTrials lists a codec's trials. Each turn pairs the paths with other types.
+func selfTrials(spec format.Spec, turn int) []trial {
+	pieces := []format.Piece{
+		{Offset: 0, Rows: 3, Cols: 600, Stride: 704},
+		{Offset: 604, Rows: 3, Cols: 36, Stride: 704},
+		{Offset: 641, Rows: 3, Cols: 13, Stride: 704},
+	}
+	// Those are decoded as one wide row, and these are not. The last is longer
+	// than a block holds at once.
+	long := append(slices.Clip(pieces), format.Piece{Offset: 2112, Rows: 1, Cols: 4104})
+	trials := []trial{
+		{pieces: pieces},
+		{pieces: long, feedback: 0.5, skew: [4]int{2: 3}, factor: 0.3, add: true, terms: 2},
+		{pieces: long},
+		{pieces: pieces, sum: format.Sum{Spec: spec, Terms: 5, Factor: 0.3, Limit: 100}, feedback: 1, gap: 3, saturate: true},
+	}
+	for i := range trials {
+		t := &trials[i]
+		t.spec, t.dtype, t.values = spec, format.DType((turn+i)%3), 2112+4104
+	}
+	return trials
+}
