@@ -26,11 +26,22 @@ func main() {
 	if build, ok := debug.ReadBuildInfo(); ok {
 		rootCmd.Version = build.Main.Version
 	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	// The first signal lets a command clean up; a second one ends it.
-	context.AfterFunc(ctx, stop)
-	if err := rootCmd.ExecuteContext(ctx); err != nil {
+	if err := rootCmd.ExecuteContext(untilSignal()); err != nil {
 		fmt.Fprintln(os.Stderr, "mxcomm:", strings.TrimPrefix(err.Error(), "mxcomm: "))
 		os.Exit(1)
 	}
+}
+
+// untilSignal returns a context that ends when the process is asked to.
+func untilSignal() context.Context {
+	ctx := context.Background()
+	// Asking for SIGHUP would undo nohup. A closing terminal can send it twice,
+	// from the shell and from the kernel, so it stays caught.
+	if !signal.Ignored(syscall.SIGHUP) {
+		ctx, _ = signal.NotifyContext(ctx, syscall.SIGHUP)
+	}
+	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
+	// The first signal lets a command clean up; a second one ends it.
+	context.AfterFunc(ctx, stop)
+	return ctx
 }

@@ -13,7 +13,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/google/renameio/v2"
 	"github.com/schollz/progressbar/v3"
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
@@ -87,7 +86,7 @@ func (f *savingsFlags) run(cmd *cobra.Command, paths []string) error {
 	if err != nil {
 		return err
 	}
-	var chart *renameio.PendingFile
+	var chart *atomicfile.File
 	if f.chart != "" {
 		if !strings.EqualFold(filepath.Ext(f.chart), ".svg") {
 			return fmt.Errorf("--chart %s: the name must end in .svg", f.chart)

@@ -11,9 +11,18 @@ import (
 	"github.com/google/renameio/v2"
 )
 
+// File is a file being written. Where the file system allows, it has no name
+// yet, so that nothing is left however the process ends. Elsewhere it has a
+// hidden one, which Cleanup removes.
+type File struct {
+	*os.File
+	named        *renameio.PendingFile
+	path, target string // as given, and with links followed
+}
+
 // Replace starts a file that takes the place of path, or of the file that it
 // links to, on CloseAtomicallyReplace. It refuses to replace any of the inputs.
-func Replace(path string, inputs ...string) (*renameio.PendingFile, error) {
+func Replace(path string, inputs ...string) (*File, error) {
 	target := path
 	if old, err := os.Stat(path); err == nil {
 		// Renaming over a device such as /dev/null would remove the device.
@@ -29,10 +38,88 @@ func Replace(path string, inputs ...string) (*renameio.PendingFile, error) {
 			return nil, err
 		}
 	}
-	file, err := renameio.NewPendingFile(target,
+	// This is also the check that the folder takes a file of that name.
+	named, err := renameio.NewPendingFile(target,
 		renameio.WithTempDir(filepath.Dir(target)), renameio.WithPermissions(0o666), renameio.WithExistingPermissions())
-	if pathErr, ok := errors.AsType[*fs.PathError](err); ok { // it names the temporary file
-		return nil, fmt.Errorf("cannot write %s: %w", path, pathErr.Err)
+	if err != nil {
+		return nil, describe(path, err)
 	}
-	return file, err
+	f := &File{File: named.File, named: named, path: path, target: target}
+	if err := f.dropName(); err != nil {
+		_ = f.Cleanup()
+		return nil, describe(path, err)
+	}
+	return f, nil
+}
+
+// dropName changes to a file with no name, if the file system has those.
+func (f *File) dropName() error {
+	info, err := f.Stat()
+	if err != nil {
+		return err
+	}
+	if unnamed, err := createUnnamed(filepath.Dir(f.target)); err == nil {
+		f.File = unnamed
+		return errors.Join(unnamed.Chmod(info.Mode().Perm()), f.named.Cleanup())
+	}
+	return nil
+}
+
+func (f *File) hasName() bool { return f.File == f.named.File }
+
+// Write is os.File's, with errors that name the path being written.
+func (f *File) Write(b []byte) (int, error) {
+	n, err := f.File.Write(b)
+	return n, describe(f.path, err)
+}
+
+// WriteAt is os.File's, with errors that name the path being written.
+func (f *File) WriteAt(b []byte, offset int64) (int, error) {
+	n, err := f.File.WriteAt(b, offset)
+	return n, describe(f.path, err)
+}
+
+// CloseAtomicallyReplace puts the file in place.
+func (f *File) CloseAtomicallyReplace() error {
+	if f.hasName() {
+		return describe(f.path, f.named.CloseAtomicallyReplace())
+	}
+	// Linking cannot replace a file, so the whole file has the hidden name for a moment.
+	hidden := f.named.Name()
+	err := f.Sync()
+	if err == nil {
+		err = link(f.File, hidden)
+	}
+	if err != nil {
+		return describe(f.path, err)
+	}
+	if err = f.Close(); err == nil {
+		err = os.Rename(hidden, f.target)
+	}
+	if err != nil {
+		_ = os.Remove(hidden)
+	}
+	return describe(f.path, err)
+}
+
+// Cleanup discards the file. After CloseAtomicallyReplace it does nothing.
+func (f *File) Cleanup() error {
+	if f.hasName() {
+		return f.named.Cleanup()
+	}
+	if err := f.Close(); !errors.Is(err, os.ErrClosed) {
+		return err
+	}
+	return nil
+}
+
+// describe names path, where the system's error names the temporary file.
+func describe(path string, err error) error {
+	if err == nil {
+		return nil
+	}
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		err = pathErr.Err
+	}
+	return fmt.Errorf("cannot write %s: %w", path, err)
 }

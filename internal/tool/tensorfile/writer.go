@@ -5,14 +5,12 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/google/renameio/v2"
-
 	"github.com/mxcomm/mxcomm/internal/atomicfile"
 )
 
 // Writer writes a float32 tensor. Nothing is at its path until Commit.
 type Writer struct {
-	file  *renameio.PendingFile
+	file  *atomicfile.File
 	start int64 // of the values, in bytes
 	len   int64
 }
