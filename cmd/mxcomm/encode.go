@@ -24,8 +24,9 @@ func init() {
 		Use:   "encode --codec CODEC IN OUT",
 		Short: "Encode a tensor file to bare codec bytes",
 		Long: `Encode a tensor, flattened in C order, as one row. IN is .npy, .npz,
-.safetensors, or raw little-endian float32 named .f32. OUT gets the codec's bytes
-and no header, and is written whole or not at all.`,
+.safetensors, model.safetensors.index.json, or raw little-endian float32 named
+.f32. OUT gets the codec's bytes and no header, and is written whole or not at
+all.`,
 		Example: "  mxcomm encode --codec mx4:8 embeddings.npy embeddings.mx4",
 		Args:    cobra.ExactArgs(2),
 		RunE:    func(cmd *cobra.Command, args []string) error { return f.run(cmd, args[0], args[1]) },
@@ -54,7 +55,7 @@ func (f *encodeFlags) run(cmd *cobra.Command, in, out string) error {
 	if err != nil {
 		return err
 	}
-	output, err := atomicfile.Replace(out, in)
+	output, err := atomicfile.Replace(out, file.Paths()...)
 	if err != nil {
 		return err
 	}

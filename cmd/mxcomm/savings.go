@@ -45,8 +45,10 @@ func init() {
 		Use:   "savings [flags] FILE...",
 		Short: "Show what each codec would save and lose on your tensors",
 		Long: `Encode and decode every floating-point tensor of .npy, .npz, .safetensors and
-.f32 files, and report bytes, relative and worst error, and values flushed to
-zero. As in an exchange, each row (the last dimension) is filled to whole groups.
+.f32 files, or of the shards that a model.safetensors.index.json names. Report
+bytes, relative and worst error, and values flushed to zero or made infinite.
+As in an exchange, each row (the last dimension) is filled to whole groups, and
+values come back in the tensor's own type.
 
 With --link or --topology it also predicts the time of an all-to-all in which
 every rank sends the tensor, and the link speed above which a codec stops paying.`,
@@ -91,7 +93,11 @@ func (f *savingsFlags) run(cmd *cobra.Command, paths []string) error {
 		if !strings.EqualFold(filepath.Ext(f.chart), ".svg") {
 			return fmt.Errorf("--chart %s: the name must end in .svg", f.chart)
 		}
-		if chart, err = atomicfile.Replace(f.chart, paths...); err != nil {
+		var read []string
+		for _, input := range inputs {
+			read = append(read, input.file.Paths()...)
+		}
+		if chart, err = atomicfile.Replace(f.chart, read...); err != nil {
 			return err
 		}
 		defer func() { _ = chart.Cleanup() }()
@@ -181,6 +187,17 @@ func matchTensor(pattern, name string) bool {
 	return match || pattern == name
 }
 
+// jobType is the type in which a job would hold the tensor.
+func jobType(t tensorfile.Tensor) compress.DType {
+	switch t.DType {
+	case "float16":
+		return compress.Float16
+	case "bfloat16":
+		return compress.BFloat16
+	}
+	return compress.Float32
+}
+
 func (f *savingsFlags) measure(ctx context.Context, report *savingsReport, inputs []savingsInput, codecs []compress.Codec) error {
 	var total, width int64
 	for _, input := range inputs {
@@ -200,7 +217,7 @@ func (f *savingsFlags) measure(ctx context.Context, report *savingsReport, input
 		stop := context.AfterFunc(ctx, func() { input.file.Close() }) // ends a long unpacking
 		defer stop()
 		for _, t := range input.tensors {
-			matrix := savings.Matrix{Source: t, Rows: 1, Cols: t.Len(), Bytes: t.Bytes}
+			matrix := savings.Matrix{Source: t, Rows: 1, Cols: t.Len(), Bytes: t.Bytes, DType: jobType(t)}
 			if !f.flat && len(t.Shape) > 1 && t.Len() > 0 {
 				matrix.Cols = int64(t.Shape[len(t.Shape)-1])
 				matrix.Rows = t.Len() / matrix.Cols

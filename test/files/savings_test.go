@@ -2,11 +2,13 @@ package files
 
 import (
 	"bytes"
+	"encoding/binary"
 	"math"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -63,6 +65,32 @@ func TestSavingsTablesAndChart(t *testing.T) {
 	if n := bytes.Count(read(t, chart), []byte("<circle")); n != 7 {
 		t.Errorf("the chart has %d points", n)
 	}
+}
+
+func TestSavingsShowsWhatComesBackInfinite(t *testing.T) {
+	const header = `{"x":{"dtype":"F16","shape":[2],"data_offsets":[0,4]}}`
+	oneAndLargest := "\x00\x3c\xff\x7b"
+	path := write(t, "a.safetensors", append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header+oneAndLargest...))
+	if stdout, _ := clitest.Run(t, "savings", "--codec", "fp16,bf16", path); strings.Count(stdout, "1 made NaN or infinite") != 1 {
+		t.Errorf("got\n%s", stdout)
+	}
+}
+
+func TestCommandsTakeAnIndex(t *testing.T) {
+	shard := write(t, "shard", read(t, samples+"model.safetensors"))
+	index, encoded := shard+".index.json", shard+".bin"
+	if err := os.WriteFile(index, []byte(`{"weight_map": {"f32": "shard", "bf16": "shard"}}`), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	got := clitest.JSON[[]row](t, "savings", "--json", index)
+	if want := clitest.JSON[[]row](t, "savings", "--json", "--tensor", "f32", "--tensor", "bf16", shard); !slices.Equal(got, want) {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+	clitest.Run(t, "encode", "--codec", "none", "--tensor", "bf16", index, encoded)
+	if !bytes.Equal(read(t, encoded), read(t, samples+"raw.f32")) {
+		t.Error("encode gave other values")
+	}
+	clitest.Fail(t, "it is the input", "encode", "--codec", "none", "--tensor", "bf16", index, shard)
 }
 
 func TestSavingsPredicts(t *testing.T) {

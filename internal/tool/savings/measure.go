@@ -11,6 +11,7 @@ import (
 
 	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/internal/codec/stream"
+	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
 // Result is what one codec does to some values.
@@ -86,6 +87,8 @@ type Matrix struct {
 	Source     stream.Source
 	Rows, Cols int64
 	Bytes      int64 // as stored
+	// DType is what the values are decoded to. Its rounding and range count.
+	DType compress.DType
 }
 
 // Meter runs tensors through codecs, in memory that does not depend on them.
@@ -99,6 +102,7 @@ type Meter struct {
 type trial struct {
 	codec   compress.Codec
 	data    []byte
+	narrow  []uint16 // decoded to a 16-bit type
 	decoded []float32
 	result  Result
 }
@@ -107,7 +111,10 @@ type trial struct {
 func NewMeter(codecs []compress.Codec, progress func(values int64)) *Meter {
 	m := &Meter{values: make([]float32, stream.Part+1), progress: progress}
 	for _, c := range codecs {
-		m.trials = append(m.trials, trial{codec: c, data: make([]byte, c.Size(1, stream.Part+1)), decoded: make([]float32, stream.Part+1)})
+		m.trials = append(m.trials, trial{
+			codec: c, data: make([]byte, c.Size(1, stream.Part+1)),
+			narrow: make([]uint16, stream.Part+1), decoded: make([]float32, stream.Part+1),
+		})
 	}
 	return m
 }
@@ -123,7 +130,7 @@ func (m *Meter) Measure(ctx context.Context, t Matrix) ([]Result, error) {
 		err = stream.Parts(ctx, t.Rows, 1, func(row int64, _ int) error { return m.longRow(ctx, t, row) })
 	case t.Cols > 0:
 		err = stream.Parts(ctx, t.Rows, stream.Part/int(t.Cols), func(row int64, rows int) error {
-			return m.block(t.Source, row*t.Cols, rows, int(t.Cols), nil)
+			return m.block(t, row*t.Cols, rows, int(t.Cols), nil)
 		})
 	}
 	results := make([]Result, len(m.trials))
@@ -147,14 +154,14 @@ func (m *Meter) longRow(ctx context.Context, t Matrix, row int64) error {
 		}
 	}
 	return stream.Parts(ctx, t.Cols, stream.Part, func(start int64, cols int) error {
-		return m.block(t.Source, row*t.Cols+start, 1, cols, peak)
+		return m.block(t, row*t.Cols+start, 1, cols, peak)
 	})
 }
 
 // block measures whole rows or, with a peak, perhaps a part of one.
-func (m *Meter) block(src stream.Source, offset int64, rows, cols int, peak *float32) error {
+func (m *Meter) block(src Matrix, offset int64, rows, cols int, peak *float32) error {
 	n := rows * cols
-	if err := src.ReadAt(m.values[:n], offset); err != nil {
+	if err := src.Source.ReadAt(m.values[:n], offset); err != nil {
 		return err
 	}
 	if peak != nil {
@@ -168,7 +175,7 @@ func (m *Meter) block(src stream.Source, offset int64, rows, cols int, peak *flo
 			cols++
 		}
 		workers.Go(func() error {
-			if err := t.roundTrip(m.values, offset, rows, cols); err != nil {
+			if err := t.roundTrip(m.values, src.DType, offset, rows, cols); err != nil {
 				return err
 			}
 			t.result.Add(compare(t.decoded, m.values[:n]))
@@ -181,7 +188,14 @@ func (m *Meter) block(src stream.Source, offset int64, rows, cols int, peak *flo
 
 // roundTrip takes as many rows at a time as fit, since fill can make narrow
 // rows larger than their values.
-func (t *trial) roundTrip(values []float32, offset int64, rows, cols int) error {
+func (t *trial) roundTrip(values []float32, dtype compress.DType, offset int64, rows, cols int) error {
+	dst, cast := compress.Float32s(t.decoded), ""
+	switch dtype {
+	case compress.Float16:
+		dst, cast = compress.Float16s(t.narrow), "fp16"
+	case compress.BFloat16:
+		dst, cast = compress.BFloat16s(t.narrow), "bf16"
+	}
 	step := len(t.data) / t.codec.Size(1, cols)
 	for row := 0; row < rows; row += step {
 		pieces := []compress.Piece{{Offset: row * cols, Rows: min(step, rows-row), Cols: cols, Stride: cols}}
@@ -189,9 +203,13 @@ func (t *trial) roundTrip(values []float32, offset int64, rows, cols int) error 
 		if err := stream.EncodePart(t.codec, data, values, pieces, offset); err != nil {
 			return err
 		}
-		if err := t.codec.DecodePieces(compress.Float32s(t.decoded), data, pieces, compress.DecodeOptions{}); err != nil {
+		if err := t.codec.DecodePieces(dst, data, pieces, compress.DecodeOptions{}); err != nil {
 			return err
 		}
 	}
-	return nil
+	if cast == "" {
+		return nil
+	}
+	// The type's own codec widens it exactly.
+	return compress.MustParse(cast).Decode(t.decoded[:rows*cols], raw.Bytes(t.narrow[:rows*cols]))
 }

@@ -24,13 +24,18 @@ func (m memory) ReadAt(dst []float32, offset int64) error {
 
 func measure(t *testing.T, values memory, rows int, names ...string) []Result {
 	t.Helper()
+	return measureAs(t, compress.Float32, values, rows, names...)
+}
+
+func measureAs(t *testing.T, dtype compress.DType, values memory, rows int, names ...string) []Result {
+	t.Helper()
 	var codecs []compress.Codec
 	for _, name := range names {
 		codecs = append(codecs, compress.MustParse(name))
 	}
 	var done int64
 	n := int64(len(values))
-	results, err := NewMeter(codecs, func(values int64) { done += values }).Measure(t.Context(), Matrix{values, int64(rows), n / int64(rows), 4 * n})
+	results, err := NewMeter(codecs, func(values int64) { done += values }).Measure(t.Context(), Matrix{values, int64(rows), n / int64(rows), 4 * n, dtype})
 	if err != nil || done != n {
 		t.Fatalf("progress reached %d of %d: %v", done, n, err)
 	}
@@ -55,6 +60,23 @@ func TestNonFiniteValuesAreCountedApart(t *testing.T) {
 		if r.NonFinite != 2 || r.Lost != []int64{0, 1, 6}[i] || r.RelError != 0 || r.MaxError != 0 {
 			t.Errorf("got %+v", r)
 		}
+	}
+}
+
+func TestValuesComeBackInTheirOwnType(t *testing.T) {
+	// bf16 rounds the largest float16 up to 65536, which only a wider type holds.
+	largest := slices.Repeat(memory{65504}, 8)
+	if r := measureAs(t, compress.Float16, largest, 1, "bf16")[0]; r.Lost != 8 {
+		t.Errorf("as float16: %+v", r)
+	}
+	if r := measureAs(t, compress.Float32, largest, 1, "bf16")[0]; r.Lost != 0 || r.MaxError != 32 {
+		t.Errorf("as float32: %+v", r)
+	}
+	// int8 gives 0.75 back as 95/127, which bfloat16 rounds to 0.74609375.
+	row := append(slices.Repeat(memory{0.75}, stream.Part+6), 1)
+	wide, narrow := measure(t, row, 1, "int8:row")[0], measureAs(t, compress.BFloat16, row, 1, "int8:row")[0]
+	if math.Abs(wide.MaxError-(0.75-95.0/127)) > 1e-6 || narrow.MaxError != 0.75-0.74609375 {
+		t.Errorf("as float32 %+v, and as bfloat16 %+v", wide, narrow)
 	}
 }
 
@@ -88,7 +110,7 @@ func TestStreamingEqualsOneCall(t *testing.T) {
 
 func TestMeasureObeysItsContext(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
-	_, err := NewMeter([]compress.Codec{{}}, func(int64) { cancel() }).Measure(ctx, Matrix{make(memory, 2*stream.Part), 2, stream.Part, 0})
+	_, err := NewMeter([]compress.Codec{{}}, func(int64) { cancel() }).Measure(ctx, Matrix{make(memory, 2*stream.Part), 2, stream.Part, 0, compress.Float32})
 	if !errors.Is(err, context.Canceled) {
 		t.Errorf("got %v", err)
 	}

@@ -1,5 +1,5 @@
-// Package tensorfile reads .npy, .npz, .safetensors and raw .f32 files in
-// bounded memory, and writes .npy and .f32 files whole or not at all.
+// Package tensorfile reads .npy, .npz, .safetensors (sharded too) and raw .f32
+// files in bounded memory, and writes .npy and .f32 files whole or not at all.
 package tensorfile
 
 import (
@@ -20,25 +20,44 @@ type File struct {
 	file    *os.File
 	tensors []Tensor
 	stage   stage
+	shards  []*File // of an index
 }
 
 // Open reads the file's headers and checks them against its size. The contents
 // tell the format, except for raw float32 values, which need the suffix .f32.
+// The index of a sharded checkpoint opens as one file, with its shards' tensors.
 func Open(path string) (*File, error) {
+	return openWith(path, func(f *File, size int64) error {
+		head, err := readHead(f.file, size)
+		switch {
+		case err != nil:
+			return err
+		case isIndex(head, filepath.Base(path)):
+			return f.openShards(size)
+		}
+		return f.readHeaders(size)
+	})
+}
+
+func openWith(path string, list func(f *File, size int64) error) (*File, error) {
 	file, size, err := openRegular(path)
 	if err != nil {
 		return nil, err
 	}
-	tensors, err := parse(file, size, filepath.Base(path))
-	if err != nil {
-		file.Close()
+	f := &File{path: path, file: file}
+	if err := list(f, size); err != nil {
+		f.Close()
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
-	f := &File{path: path, file: file, tensors: tensors}
-	for i := range tensors {
-		tensors[i].file, tensors[i].index = f, i
-	}
 	return f, nil
+}
+
+func (f *File) readHeaders(size int64) (err error) {
+	f.tensors, err = parse(f.file, size, filepath.Base(f.path))
+	for i := range f.tensors {
+		f.tensors[i].file, f.tensors[i].index = f, i
+	}
+	return err
 }
 
 // OpenBare opens a file that must have no header, and returns its size.
@@ -74,7 +93,19 @@ func openRegular(path string) (*os.File, int64, error) {
 func (f *File) Close() error {
 	err := f.file.Close()
 	f.stage.close()
+	for _, shard := range f.shards {
+		err = errors.Join(err, shard.Close())
+	}
 	return err
+}
+
+// Paths lists what the tensors are read from: the file, and any shards.
+func (f *File) Paths() []string {
+	paths := []string{f.path}
+	for _, shard := range f.shards {
+		paths = append(paths, shard.path)
+	}
+	return paths
 }
 
 // Tensors lists every tensor in stored order, those that cannot be read too.
@@ -131,7 +162,7 @@ func parse(r io.ReaderAt, size int64, base string) ([]Tensor, error) {
 	}
 	name, suffix := strings.TrimSuffix(base, filepath.Ext(base)), strings.ToLower(filepath.Ext(base))
 	switch {
-	case bytes.HasPrefix(head, []byte("version https://git-lfs")):
+	case isLFSPointer(head):
 		return nil, errors.New("it is a Git LFS pointer; fetch the file with `git lfs pull`")
 	case suffix == ".f32" && hasHeader(head):
 		return nil, errors.New("its name promises raw float32 values, but it starts with a NumPy, zip or safetensors header; rename it")
@@ -158,7 +189,7 @@ func parse(r io.ReaderAt, size int64, base string) ([]Tensor, error) {
 	case suffix == ".npy" || suffix == ".npz":
 		return nil, fmt.Errorf("truncated or not a %s file: it starts with %q", suffix, head[:min(size, 8)])
 	}
-	return nil, errors.New("unknown format: expected .npy, .npz, .safetensors, or raw little-endian float32 named .f32")
+	return nil, errors.New("unknown format: expected .npy, .npz, .safetensors, its index.json, or raw little-endian float32 named .f32")
 }
 
 func readHead(r io.ReaderAt, size int64) ([]byte, error) {
@@ -166,6 +197,8 @@ func readHead(r io.ReaderAt, size int64) ([]byte, error) {
 }
 
 func hasHeader(head []byte) bool { return isNPY(head) || isZip(head) || isSafetensors(head) }
+
+func isLFSPointer(head []byte) bool { return bytes.HasPrefix(head, []byte("version https://git-lfs")) }
 
 func isNPY(head []byte) bool { return bytes.HasPrefix(head, []byte(npyMagic)) }
 
