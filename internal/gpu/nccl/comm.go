@@ -25,6 +25,7 @@ type config struct {
 type Comm struct {
 	library *Library
 	context *driver.Context
+	thread  *thread // makes every call that starts or ends work
 
 	mu     sync.Mutex
 	handle uintptr // zero once freed
@@ -37,13 +38,21 @@ var errFreed = errors.New("the communicator has been aborted")
 func (l *Library) Join(context *driver.Context, id ID, rank, ranks int) (*Comm, error) {
 	c := &Comm{library: l, context: context}
 	settings := &config{size: unsafe.Sizeof(config{}), magic: 0xcafebeef, version: oldest, blocking: 0, padding: -1 << 31}
-	err := context.Do(func() error {
+	if l.release < threadless {
+		c.thread = startThread()
+	}
+	err := c.onThread(func() error {
 		return l.check("ncclCommInitRankConfig", l.initRank(&c.handle, int32(ranks), id.byValue(), int32(rank), settings))
 	})
 	if err != nil {
+		c.thread.stop()
 		return nil, err
 	}
 	return c, nil
+}
+
+func (c *Comm) onThread(f func() error) error {
+	return c.thread.run(func() error { return c.context.Do(f) })
 }
 
 func (c *Comm) do(f func() error) error {
@@ -52,14 +61,20 @@ func (c *Comm) do(f func() error) error {
 	if c.handle == 0 {
 		return errFreed
 	}
-	return c.context.Do(f)
+	return c.onThread(f)
 }
 
 // Idle reports whether the last call has done its work on the host, which for
 // Exchange is to enqueue it. Its error may come from work on the device.
 func (c *Comm) Idle() (idle bool, err error) {
 	l := c.library
-	err = c.do(func() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.handle == 0 {
+		return false, errFreed
+	}
+	// Every release answers this on any thread, so polling need not change threads.
+	err = c.context.Do(func() error {
 		if err := l.call("ncclCommGetAsyncError", l.asyncError, c.handle, uintptr(unsafe.Pointer(&c.state))); err != nil {
 			return err
 		}
@@ -112,13 +127,18 @@ func (c *Comm) Destroy() error { return c.free("ncclCommDestroy", c.library.dest
 func (c *Comm) Abort() error { return c.free("ncclCommAbort", c.library.abort) }
 
 func (c *Comm) free(name string, f func(uintptr) int32) error {
-	err := c.do(func() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.handle == 0 {
+		return nil
+	}
+	err := c.onThread(func() error {
 		handle := c.handle
 		c.handle = 0
 		return c.library.check(name, f(handle))
 	})
-	if errors.Is(err, errFreed) {
-		return nil
+	if c.handle == 0 {
+		c.thread.stop()
 	}
 	return err
 }

@@ -20,6 +20,8 @@ const (
 
 	// oldest is 2.14.0, the first release whose calls need not block.
 	oldest = 21400
+	// threadless is 2.27.0, the first release whose work belongs to no thread.
+	threadless = 22700
 )
 
 // ID is an ncclUniqueId: where the ranks of a communicator meet.
@@ -30,9 +32,12 @@ type Library struct {
 	// Name is "NCCL" or "RCCL".
 	Name string
 
+	release int32 // as ncclGetVersion numbers it
+
 	// The calls of every exchange go through SyscallN, which is the quicker.
 	send, recv, groupStart, groupEnd, asyncError uintptr
 
+	version     func(*int32) int32
 	uniqueID    func(*ID) int32
 	initRank    func(comm *uintptr, ranks int32, id idByValue, rank int32, config *config) int32
 	finalize    func(comm uintptr) int32
@@ -62,7 +67,7 @@ func Load(platform string) (*Library, error) {
 	}
 	for name, target := range map[string]any{
 		"ncclSend": &l.send, "ncclRecv": &l.recv, "ncclGroupStart": &l.groupStart, "ncclGroupEnd": &l.groupEnd,
-		"ncclCommGetAsyncError": &l.asyncError, "ncclGetUniqueId": &l.uniqueID,
+		"ncclCommGetAsyncError": &l.asyncError, "ncclGetUniqueId": &l.uniqueID, "ncclGetVersion": &l.version,
 		"ncclCommInitRankConfig": &l.initRank, "ncclCommFinalize": &l.finalize, "ncclCommDestroy": &l.destroy,
 		"ncclCommAbort": &l.abort, "ncclGetErrorString": &l.errorString, "ncclGetLastError": &l.lastError,
 	} {
@@ -75,6 +80,9 @@ func Load(platform string) (*Library, error) {
 		} else {
 			purego.RegisterFunc(target, address)
 		}
+	}
+	if err := l.check("ncclGetVersion", l.version(&l.release)); err != nil {
+		return nil, err
 	}
 	return l, nil
 }

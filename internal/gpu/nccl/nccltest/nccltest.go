@@ -15,6 +15,8 @@ import (
 var source string
 
 // Use makes stand-ins the GPU driver and the NCCL of this test and its children.
+// It is release 2.18.5, whose rules are the strictest, unless
+// MXCOMM_TEST_NCCL_RELEASE holds another's number.
 func Use(t testing.TB) {
 	t.Helper()
 	drivertest.Use(t)

@@ -34,6 +34,7 @@ struct Comm {
   int rank, error = success;
   std::vector<int> sent, received;
   std::list<Receive> waiting;
+  pid_t thread = gettid();  // that joined
 
   fs::path file(int from, int to, int number) const {
     return folder / (std::to_string(from) + "-" + std::to_string(to) + "-" + std::to_string(number));
@@ -42,11 +43,31 @@ struct Comm {
 
 static thread_local int depth;
 
+// Before 2.27, a thread holds the unfinished work of one communicator, and no
+// other thread can finish it.
+static thread_local Comm *held;
+
+static int release() {
+  const char *number = getenv("MXCOMM_TEST_NCCL_RELEASE");
+  return number ? atoi(number) : 21805;
+}
+
+static bool onItsThread(const Comm *c) { return release() >= 22700 || (c->thread == gettid() && held == c); }
+
+static int freeComm(Comm *c) {
+  if (!onItsThread(c)) return invalidUsage;
+  held = nullptr;
+  delete c;
+  return success;
+}
+
 static bool usable(const Comm *c, int type, int peer) {
-  return depth > 0 && type == 1 && peer >= 0 && peer < int(c->sent.size());
+  return onItsThread(c) && depth > 0 && type == 1 && peer >= 0 && peer < int(c->sent.size());
 }
 
 extern "C" {
+
+int ncclGetVersion(int *number) { return *number = release(), success; }
 
 int ncclGetUniqueId(Id *id) {
   snprintf(id->folder, sizeof id->folder, "%s/XXXXXX", getenv("MXCOMM_TEST_NCCL_FOLDER"));
@@ -57,7 +78,7 @@ int ncclGetUniqueId(Id *id) {
 int ncclCommInitRankConfig(Comm **out, int ranks, Id id, int rank, Config *config) {
   if (id.check != 0x12345678 || rank >= ranks || config->size != sizeof *config || config->magic != 0xcafebeef || config->blocking)
     return invalidArgument;
-  *out = new Comm{id.folder, rank, success, std::vector<int>(ranks), std::vector<int>(ranks), {}};
+  *out = held = new Comm{id.folder, rank, success, std::vector<int>(ranks), std::vector<int>(ranks), {}};
   return inProgress;
 }
 
@@ -88,9 +109,9 @@ int ncclCommGetAsyncError(Comm *c, int *state) {
   return success;
 }
 
-int ncclCommFinalize(Comm *) { return inProgress; }
-int ncclCommDestroy(Comm *c) { return delete c, success; }
-int ncclCommAbort(Comm *c) { return delete c, success; }
+int ncclCommFinalize(Comm *c) { return onItsThread(c) ? inProgress : invalidUsage; }
+int ncclCommDestroy(Comm *c) { return freeComm(c); }
+int ncclCommAbort(Comm *c) { return freeComm(c); }
 const char *ncclGetErrorString(int status) { return status == invalidUsage ? "invalid usage" : "failed"; }
 const char *ncclGetLastError(Comm *) { return "in the stand-in"; }
 }
