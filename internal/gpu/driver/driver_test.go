@@ -3,6 +3,7 @@ package driver_test
 import (
 	"errors"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -50,6 +51,23 @@ func TestOpenErrors(t *testing.T) {
 	expect(0, true, "hipInit: no device (status 100)")
 	t.Setenv("MXCOMM_HIP_LIBRARY", "libc.so.6")
 	expect(0, false, "lacks hipInit")
+}
+
+func TestInvalidDeviceAtStartMeansNoGPUOnHIPAlone(t *testing.T) {
+	// Only the calls that start the driver are replaced; the stand-in has the rest.
+	standIn, library := drivertest.Use(t), filepath.Join(t.TempDir(), "driver.so")
+	compile := exec.Command("c++", "-shared", "-fPIC", "-Wl,--no-as-needed", standIn, "-x", "c", "-", "-o", library)
+	compile.Stdin = strings.NewReader("int hipInit(unsigned f) { return 101; } int cuInit(unsigned f) { return 101; }")
+	if text, err := compile.CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, text)
+	}
+	t.Setenv("MXCOMM_HIP_LIBRARY", library)
+	t.Setenv("MXCOMM_CUDA_LIBRARY", library)
+	for platform, unavailable := range map[string]bool{"hip": true, "cuda": false} {
+		if _, err := driver.Devices(platform); err == nil || !strings.Contains(err.Error(), "status 101") || errors.Is(err, driver.ErrUnavailable) != unavailable {
+			t.Errorf("%s: got %v", platform, err)
+		}
+	}
 }
 
 func TestDoRestoresTheCallersContext(t *testing.T) {

@@ -30,8 +30,9 @@ var ErrUnavailable = errors.New("no GPU is available")
 
 // Status codes that both platforms share.
 const (
-	statusNoDevice = 100
-	statusNotReady = 600
+	statusNoDevice      = 100
+	statusInvalidDevice = 101
+	statusNotReady      = 600
 )
 
 var platforms = map[string]struct {
@@ -83,7 +84,8 @@ func load(platform string) (*library, error) {
 			}
 		}
 	}
-	if err := l.call(initialize, 0); hasStatus(err, statusNoDevice) {
+	// HIP 6.0 says "invalid device" where there is none. From CUDA, that is a fault.
+	if err := l.call(initialize, 0); hasStatus(err, statusNoDevice) || platform == HIP && hasStatus(err, statusInvalidDevice) {
 		return nil, fmt.Errorf("%w: %w", ErrUnavailable, err)
 	} else if err != nil {
 		return nil, err
