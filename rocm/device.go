@@ -18,18 +18,14 @@ import (
 // A monitor is the library's word for a GPU or a partition.
 type monitor struct {
 	topology.Device
-	index uintptr // in the library
-	node  uint32  // in the kernel driver, whose order the runtime follows
+	handle uintptr // in the library
+	node   uint32  // in the kernel driver, whose order the runtime follows
 }
 
 func (l *library) monitors() []monitor {
-	var count uint32
-	if !l.must("rsmi_num_monitor_devices", uintptr(unsafe.Pointer(&count))) {
-		return nil
-	}
 	var monitors []monitor
-	for index := range uintptr(count) {
-		if m, ok := l.describe(index); ok {
+	for _, handle := range l.handles(l) {
+		if m, ok := l.describe(handle); ok {
 			monitors = append(monitors, m)
 		}
 	}
@@ -44,51 +40,56 @@ func (l *library) monitors() []monitor {
 	return monitors
 }
 
-func (l *library) describe(index uintptr) (monitor, bool) {
-	m := monitor{Device: topology.Device{Platform: "hip", Index: -1}, index: index}
+func (l *library) describe(handle uintptr) (monitor, bool) {
+	m := monitor{Device: topology.Device{Platform: "hip", Index: -1}, handle: handle}
 	var id uint64
-	if !l.must("rsmi_dev_pci_id_get", index, uintptr(unsafe.Pointer(&id))) {
+	if !l.must(l.pciID, handle, uintptr(unsafe.Pointer(&id))) {
 		return m, false
 	}
 	m.PCI, m.Partition = address(id)
 	m.PCIe = pcie(m.PCI)
-	m.Name, m.Mode = l.text("rsmi_dev_name_get", index), l.text("rsmi_dev_compute_partition_get", index)
-	if unique := l.integer("rsmi_dev_unique_id_get", index); unique != 0 {
-		m.UUID = fmt.Sprintf("GPU-%016x", unique)
-	}
-	if hive := l.integer("rsmi_dev_xgmi_hive_id_get", index); hive != 0 {
-		m.Hive = fmt.Sprintf("%016x", hive)
-	}
-	m.Arch = target(l.integer("rsmi_dev_target_graphics_version_get", index))
+	m.Mode = l.text(l.mode, handle)
+	l.identify(l, &m)
 	const vram = 0
 	var memory uint64
-	if l.try("rsmi_dev_memory_total_get", index, vram, uintptr(unsafe.Pointer(&memory))) {
+	if l.try(l.memory, handle, vram, uintptr(unsafe.Pointer(&memory))) {
 		m.MemoryBytes = memory
 	}
-	var numa, node uint32
-	if l.try("rsmi_topo_get_numa_node_number", index, uintptr(unsafe.Pointer(&numa))) {
+	var numa uint32
+	if l.try(l.numa, handle, uintptr(unsafe.Pointer(&numa))) {
 		m.NUMA = new(int(numa))
-	}
-	if l.try("rsmi_dev_node_id_get", index, uintptr(unsafe.Pointer(&node))) {
-		m.node = node
 	}
 	return m, true
 }
 
-func (l *library) integer(symbol string, index uintptr) uint64 {
+func (l *library) integer(symbol string, handle uintptr) uint64 {
 	var value uint64
-	if !l.try(symbol, index, uintptr(unsafe.Pointer(&value))) {
+	if !l.try(symbol, handle, uintptr(unsafe.Pointer(&value))) {
 		return 0
 	}
 	return value
 }
 
-func (l *library) text(symbol string, index uintptr) string {
+func (l *library) text(symbol string, handle uintptr) string {
 	var buffer [256]byte
-	if !l.try(symbol, index, uintptr(unsafe.Pointer(&buffer)), uintptr(len(buffer)-1)) {
+	if !l.try(symbol, handle, uintptr(unsafe.Pointer(&buffer)), uintptr(len(buffer)-1)) {
 		return ""
 	}
 	return strings.TrimSpace(unix.ByteSliceToString(buffer[:]))
+}
+
+func uuid(id uint64) string {
+	if id == 0 {
+		return ""
+	}
+	return fmt.Sprintf("GPU-%016x", id)
+}
+
+func hive(id uint64) string {
+	if id == 0 {
+		return ""
+	}
+	return fmt.Sprintf("%016x", id)
 }
 
 // address splits the library's PCI id. Newer kernels put the partition in bits
@@ -133,16 +134,16 @@ func (l *library) connect(monitors []monitor) {
 	for i := range monitors {
 		a, asked := &monitors[i], map[string]bool{}
 		for _, b := range monitors {
-			if b.index == a.index || asked[b.PCI] {
+			if b.handle == a.handle || asked[b.PCI] {
 				continue
 			}
 			asked[b.PCI] = true
 			var hops, lowest, highest uint64
 			var kind uint32
-			if !l.try("rsmi_topo_get_link_type", a.index, b.index, uintptr(unsafe.Pointer(&hops)), uintptr(unsafe.Pointer(&kind))) || kind != xgmi {
+			if !l.try(l.linkType, a.handle, b.handle, uintptr(unsafe.Pointer(&hops)), uintptr(unsafe.Pointer(&kind))) || kind != xgmi {
 				continue
 			}
-			if !l.try("rsmi_minmax_bandwidth_get", a.index, b.index, uintptr(unsafe.Pointer(&lowest)), uintptr(unsafe.Pointer(&highest))) {
+			if !l.try(l.bandwidth, a.handle, b.handle, uintptr(unsafe.Pointer(&lowest)), uintptr(unsafe.Pointer(&highest))) {
 				highest = 0
 			}
 			if a.Peers == nil {

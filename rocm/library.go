@@ -15,20 +15,28 @@ import (
 	"github.com/mxcomm/mxcomm/topology"
 )
 
-// Values of rsmi_status_t.
-const (
-	success   = 0
-	initError = 8
-)
+const success = 0
 
-var statusNames = [...]string{
-	1: "invalid arguments", "not supported", "file error", "permission denied", "out of resources", "internal exception",
-	"input out of bounds", "initialization error", "not yet implemented", "not found", "insufficient size", "interrupted",
-	"unexpected size", "no data", "unexpected data", "busy",
+// A dialect is what differs between AMD's two libraries.
+type dialect struct {
+	name  string
+	files []string
+
+	// The symbols of calls that take the same arguments in both.
+	init, shutDown, pciID, mode, memory, numa, linkType, bandwidth string
+
+	initFlags   uintptr
+	statusNames map[uint32]string
+	noDriver    []uint32 // what init may return without the kernel driver
+
+	check    func(*library) error // before init; may be nil
+	handles  func(*library) []uintptr
+	identify func(*library, *monitor) // sets Name, Arch, UUID, Hive and node
 }
 
-// A library is ROCm SMI, and the faults met in it.
+// A library is ROCm SMI or AMD SMI, and the faults met in it.
 type library struct {
+	*dialect
 	handle uintptr
 	path   string
 	faults []error
@@ -37,33 +45,46 @@ type library struct {
 func load() (*library, error) {
 	if path := os.Getenv("MXCOMM_ROCM_SMI_LIBRARY"); path != "" {
 		handle, _, err := dl.Open(path)
-		return &library{handle: handle, path: path}, err
+		if err != nil {
+			return nil, err
+		}
+		// AMD SMI comes first, as it exports parts of the other.
+		for _, d := range []*dialect{&amdSMI, &rocmSMI} {
+			if _, err := purego.Dlsym(handle, d.init); err == nil {
+				return &library{dialect: d, handle: handle, path: path}, nil
+			}
+		}
+		return nil, fmt.Errorf("%s lacks %s and %s", path, rocmSMI.init, amdSMI.init)
 	}
-	var files []string
-	for _, folder := range []string{"", filepath.Join(cmp.Or(os.Getenv("ROCM_PATH"), "/opt/rocm"), "lib")} {
-		for _, suffix := range []string{".7", ".1", ""} {
-			files = append(files, filepath.Join(folder, "librocm_smi64.so"+suffix))
+	for _, d := range []*dialect{&rocmSMI, &amdSMI} {
+		files := slices.Clone(d.files)
+		for _, file := range d.files {
+			files = append(files, filepath.Join(cmp.Or(os.Getenv("ROCM_PATH"), "/opt/rocm"), "lib", file))
+		}
+		if handle, path, err := dl.Open(files...); !errors.Is(err, dl.ErrMissing) {
+			return &library{dialect: d, handle: handle, path: path}, err
 		}
 	}
-	handle, path, err := dl.Open(files...)
-	if errors.Is(err, dl.ErrMissing) {
-		return nil, fmt.Errorf("%w: librocm_smi64.so is not installed", topology.ErrAbsent)
-	}
-	return &library{handle: handle, path: path}, err
+	return nil, fmt.Errorf("%w: neither librocm_smi64.so nor libamd_smi.so is installed", topology.ErrAbsent)
 }
 
 func (l *library) start() error {
-	status, found := l.call("rsmi_init", 0)
+	if l.check != nil {
+		if err := l.check(l); err != nil {
+			return err
+		}
+	}
+	status, found := l.call(l.init, l.initFlags)
 	switch {
 	case !found:
-		return fmt.Errorf("%s lacks rsmi_init", l.path)
+		return fmt.Errorf("%s lacks %s", l.path, l.init)
 	case status == success:
 		return nil
 	}
-	if _, err := os.Stat("/sys/class/kfd"); status == initError && errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("%w: ROCm SMI is installed, but the amdgpu kernel driver is not loaded", topology.ErrAbsent)
+	if _, err := os.Stat("/sys/class/kfd"); slices.Contains(l.noDriver, status) && errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("%w: %s is installed, but the amdgpu kernel driver is not loaded", topology.ErrAbsent, l.name)
 	}
-	return statusError("rsmi_init", status)
+	return l.statusError(l.init, status)
 }
 
 // call finds each symbol when it is needed, as older libraries lack some.
@@ -96,7 +117,7 @@ func (l *library) must(symbol string, arguments ...uintptr) bool {
 	if found && status == success {
 		return true
 	}
-	fault := statusError(symbol, status)
+	fault := l.statusError(symbol, status)
 	if !found {
 		fault = fmt.Errorf("%s lacks %s", l.path, symbol)
 	}
@@ -106,9 +127,9 @@ func (l *library) must(symbol string, arguments ...uintptr) bool {
 	return false
 }
 
-func statusError(symbol string, status uint32) error {
-	if int64(status) < int64(len(statusNames)) {
-		return fmt.Errorf("%s: %s", symbol, statusNames[status])
+func (l *library) statusError(symbol string, status uint32) error {
+	if name, ok := l.statusNames[status]; ok {
+		return fmt.Errorf("%s: %s", symbol, name)
 	}
 	return fmt.Errorf("%s: status %d", symbol, status)
 }

@@ -1,6 +1,7 @@
-// Package rocm describes a host's AMD GPUs through the ROCm SMI library, which
-// is loaded at run time from the loader's path, $ROCM_PATH/lib or /opt/rocm/lib.
-// MXCOMM_ROCM_SMI_LIBRARY names a library to load in its place. It needs no cgo.
+// Package rocm describes a host's AMD GPUs through the ROCm SMI library or,
+// without it, AMD SMI. They are loaded at run time from the loader's path,
+// $ROCM_PATH/lib or /opt/rocm/lib. MXCOMM_ROCM_SMI_LIBRARY names a file of either
+// to load in their place. It needs no cgo.
 package rocm
 
 import (
@@ -37,9 +38,9 @@ func Probe() ([]topology.Device, error) {
 	}
 	monitors := l.monitors()
 	l.connect(monitors)
-	l.must("rsmi_shut_down")
+	l.must(l.shutDown)
 	if len(monitors) == 0 && len(l.faults) == 0 {
-		return nil, fmt.Errorf("%w: ROCm SMI finds no GPU", topology.ErrAbsent)
+		return nil, fmt.Errorf("%w: %s finds no GPU", topology.ErrAbsent, l.name)
 	}
 	slices.SortStableFunc(monitors, func(a, b monitor) int { return cmp.Compare(a.node, b.node) })
 	devices := make([]topology.Device, len(monitors))

@@ -54,11 +54,8 @@ func lacking(t *testing.T, what string) {
 	t.Skip("needs", what)
 }
 
-func probe(t *testing.T, sys string, environment ...string) outcome {
+func probeOnce(t *testing.T, sys string, environment ...string) outcome {
 	t.Helper()
-	if _, err := load(); err != nil {
-		lacking(t, "ROCm SMI 7, such as conda-forge's rocm-smi, named by ROCM_PATH or MXCOMM_ROCM_SMI_LIBRARY")
-	}
 	result, err := os.Create(filepath.Join(t.TempDir(), "outcome"))
 	must(t, err)
 	defer func() { must(t, result.Close()) }()
