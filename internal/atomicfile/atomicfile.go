@@ -52,15 +52,18 @@ func Replace(path string, inputs ...string) (*File, error) {
 	return f, nil
 }
 
+// unnamed is a variable so that tests can play a file system without such files.
+var unnamed = createUnnamed
+
 // dropName changes to a file with no name, if the file system has those.
 func (f *File) dropName() error {
 	info, err := f.Stat()
 	if err != nil {
 		return err
 	}
-	if unnamed, err := createUnnamed(filepath.Dir(f.target)); err == nil {
-		f.File = unnamed
-		return errors.Join(unnamed.Chmod(info.Mode().Perm()), f.named.Cleanup())
+	if file, err := unnamed(filepath.Dir(f.target)); err == nil {
+		f.File = file
+		return errors.Join(file.Chmod(info.Mode().Perm()), f.named.Cleanup())
 	}
 	return nil
 }

@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/mxcomm/mxcomm/internal/testutil/clitest"
 )
 
@@ -21,6 +23,15 @@ func zeros(t *testing.T, name string, size int64) string {
 		t.Fatal(err)
 	}
 	return path
+}
+
+func needUnnamedFiles(t *testing.T, dir string) {
+	t.Helper()
+	file, err := os.OpenFile(dir, os.O_RDWR|unix.O_TMPFILE, 0o600)
+	if err != nil {
+		t.Skip("needs a file system with O_TMPFILE:", err)
+	}
+	file.Close()
 }
 
 // startWriting returns once the command is writing a file in dir. The options
@@ -62,6 +73,9 @@ func TestSignalsLeaveTheOldOutputAndNothingElse(t *testing.T) {
 		} {
 			t.Run(output+" "+signal.String(), func(t *testing.T) {
 				path := write(t, output, []byte("old"))
+				if !polite {
+					needUnnamedFiles(t, filepath.Dir(path))
+				}
 				cmd, log := startWriting(t, filepath.Dir(path), "--default-signal", append(args, path)...)
 				if err := cmd.Process.Signal(signal); err != nil {
 					t.Fatal(err)
