@@ -131,6 +131,19 @@ func TestEveryCodeAndEvery16BitValue(t *testing.T) {
 				t.Errorf("%s encodes %v differently", name, dtype)
 			}
 		}
+		for _, name := range []string{"mx4:8", "mx4:32:ceil", "e5m2:16", "int8:8"} {
+			codec, want := compress.MustParse(name), make([]uint16, len(all))
+			data, got := make([]byte, codec.Size(1, len(all))), alloc(t, d, 2*len(all))
+			check(codec.EncodePieces(data, compress.Float16s(all), row(len(all)), compress.EncodeOptions{}))
+			for terms, o := range []compress.DecodeOptions{{}, {Terms: 2, Factor: 0.5}} {
+				data := bytes.Repeat(data, terms+1)
+				check(codec.DecodePieces(compress.Float16s(want), data, row(len(all)), o))
+				check(d.Decode(0, codec, Tensor{got.Ptr, len(all), compress.Float16}, upload(t, d, data), row(len(all)), o))
+				if !bytes.Equal(download(d, got), bytesOf(want)) || want[0x7BFF] != 0x7BFF {
+					t.Errorf("%s with %+v decodes float16 differently, or takes 65504 to %#x", name, o, want[0x7BFF])
+				}
+			}
+		}
 		codes := make([]byte, 256)
 		for i := range codes {
 			codes[i] = byte(i)

@@ -6,11 +6,14 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"runtime/debug"
+	"slices"
 	"testing"
 
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
 	"github.com/mxcomm/mxcomm/internal/codec/kernel"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
 )
 
 var trials = flag.Int("trials", 150, "random trials on each device")
@@ -66,6 +69,7 @@ func randomTrial(r *rand.Rand) trial {
 	if t.terms = pick(r, 1, 1, 1, 3); t.terms == 1 && r.IntN(3) == 0 {
 		t.gap = pick(r, 1, 16, 37)
 	}
+	t.multiprocessors = r.IntN(2)
 	if r.IntN(3) == 0 {
 		t.sum = randomSum(r, t.spec, pick(r, 1, 2, 5))
 	}
@@ -93,6 +97,85 @@ func TestRandomCallsMatchTheCPU(t *testing.T) {
 	})
 }
 
+// Terms pass through shared memory in batches, from any byte.
+func TestManyTerms(t *testing.T) {
+	everywhere(t, func(t *testing.T, d *Device) {
+		try, r := trier(t, d), rand.New(rand.NewPCG(7, uint64(len(d.context.Platform))))
+		for i := range *trials / 2 {
+			tr := trial{spec: randomSpec(r), dtype: format.DType(r.IntN(3)), multiprocessors: r.IntN(2), factor: 0.125}
+			if i%2 == 0 {
+				tr.spec = parse(pick(r, "mx4:8", "mx4:16", "mx4:32:stochastic=1"))
+			}
+			p := format.Piece{Rows: pick(r, 1, 1, 3), Cols: pick(r, 1+r.IntN(40), 1+r.IntN(1500), 16*r.IntN(100), 2800+r.IntN(6000))}
+			p.Stride = p.Cols + 8
+			tr.pieces, tr.values = []format.Piece{p}, p.Rows*p.Stride
+			tr.terms = min(pick(r, 2+r.IntN(70), 72, 256), 300000/(p.Rows*max(p.Cols, tr.spec.Group(), 1)))
+			tr.sum = randomSum(r, tr.spec, tr.terms)
+			if r.IntN(2) == 0 {
+				tr.skew[2], tr.skew[3] = r.IntN(16), r.IntN(16)
+			}
+			try(tr)
+		}
+	})
+}
+
+// Sums of MX4 take a shortcut that must hold at every scale that it is used for.
+func TestSumsAtEveryScale(t *testing.T) {
+	everywhere(t, func(t *testing.T, d *Device) {
+		const terms, groups = 5, 256 * 4
+		r := rand.New(rand.NewPCG(8, 8))
+		for dtype := range format.Float16 + 1 {
+			tr := trial{spec: parse("mx4:8"), dtype: dtype, pieces: row(8 * groups), values: 8 * groups, terms: terms, factor: 0.25}
+			tr.sum = format.Sum{Spec: tr.spec, Terms: terms, Factor: 0.25}
+			l := tr.layout()
+			memory := must(tr.fill(l, r))
+			for _, data := range [][]byte{l.summands.in(memory), l.data.in(memory)} {
+				for i := range data {
+					data[i] = byte(r.Uint32())
+					if group := i / 5 % groups; i%5 == 4 {
+						data[i] = byte(max(group/4-r.IntN(1+group%4*9), 0))
+					}
+				}
+			}
+			tryApart(t, d, tr, l, memory)
+		}
+	})
+}
+
+func TestOffsetsAndSumsTakeOneLaunchAndNoAllocation(t *testing.T) {
+	drivertest.Use(t)
+	d, launches := open(t, "cuda"), drivertest.Setting(t, "launches")
+	for _, c := range []struct {
+		to, from string
+		launches int64
+	}{{"mx4:16", "", 1}, {"mx4:16", "mx4:16", 1}, {"int8:256", "bf16", 1}, {"int8:512", "int8:512", 2}, {"int8:row", "none", 2}} {
+		tr := trial{spec: parse(c.to), gap: 1, feedback: 1, values: 64 * 30}
+		for i := range 64 {
+			tr.pieces = append(tr.pieces, format.Piece{Offset: 30 * i, Rows: 3, Cols: 9, Stride: 10})
+		}
+		if c.from != "" {
+			tr.sum = format.Sum{Spec: parse(c.from), Terms: 2, Factor: 1}
+		}
+		l := tr.layout()
+		call := l.onDevice(tr.calls(l, make([]byte, l.size), 0)[0], alloc(t, d, l.size))
+		check(d.Run(0, call, tr.pieces))
+		before := launches.Load()
+		allocations := testing.AllocsPerRun(1, func() { check(d.Run(0, call, tr.pieces)) })
+		// The race detector makes pools drop what they are given.
+		info, _ := debug.ReadBuildInfo()
+		race := slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+		if n := (launches.Load() - before) / 2; n != c.launches || allocations > 0 && !race {
+			t.Errorf("%+v: %d launches and %v allocations", c, n, allocations)
+		}
+		if l.scratch.size > 0 {
+			call.Scratch = 0
+			if err := d.Run(0, call, tr.pieces); err == nil {
+				t.Errorf("%+v ran without scratch memory", c)
+			}
+		}
+	}
+}
+
 // More pieces than one launch takes, too.
 func TestEveryTail(t *testing.T) {
 	everywhere(t, func(t *testing.T, d *Device) {
@@ -103,6 +186,10 @@ func TestEveryTail(t *testing.T) {
 				tr.pieces = append(tr.pieces, format.Piece{Offset: 96 * cols, Rows: 2, Cols: cols, Stride: 96 * 90})
 			}
 			tr.values = 2 * 96 * 90
+			try(tr)
+			tr.sum, tr.feedback, tr.gap = format.Sum{Spec: format.Exact(tr.dtype), Terms: 2, Factor: 1}, 1, 5
+			try(tr)
+			tr.sum.Spec, tr.gap, tr.terms = tr.spec, 0, 2
 			try(tr)
 		}
 	})
@@ -151,14 +238,14 @@ func TestBuffersWithNoSlack(t *testing.T) {
 			if i%16 >= 8 {
 				tr.sum, tr.terms = randomSum(r, tr.spec, 3), 3
 			}
-			tryApart(t, d, tr, r)
+			l := tr.layout()
+			tryApart(t, d, tr, l, must(tr.fill(l, r)))
 		}
 	})
 }
 
-func tryApart(t *testing.T, d *Device, tr trial, r *rand.Rand) {
-	l := tr.layout()
-	want := must(tr.fill(l, r))
+// tryApart runs a trial from this memory, with an allocation for each buffer.
+func tryApart(t *testing.T, d *Device, tr trial, l layout, want []byte) {
 	apart := map[uintptr]uintptr{}
 	compared := []region{l.tensor, l.residual, l.data, l.summands}
 	for _, g := range compared {

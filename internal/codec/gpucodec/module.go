@@ -1,6 +1,7 @@
 package gpucodec
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"unsafe"
@@ -28,7 +29,7 @@ func (m *module) Launch(stream uintptr, id gpukernel.Module, k gpukernel.Kernel,
 }
 
 func (m *module) run(stream uintptr, call gpukernel.Call, pieces []format.Piece) error {
-	call.Multiprocessors = max(m.device.context.Multiprocessors, 1)
+	call.Multiprocessors = cmp.Or(call.Multiprocessors, m.device.context.Multiprocessors, 1)
 	return call.Run(m, stream, pieces)
 }
 

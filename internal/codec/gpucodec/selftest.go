@@ -40,15 +40,23 @@ func selfTrials(spec format.Spec, turn int) []trial {
 	// Those are decoded as one wide row, and these are not. The last is longer
 	// than a block holds at once.
 	long := append(slices.Clip(pieces), format.Piece{Offset: 2112, Rows: 1, Cols: 4104})
+	short, wide := []format.Piece{{Offset: 3, Rows: 1, Cols: 1030}}, []format.Piece{{Rows: 2, Cols: 4096, Stride: 4104}}
 	trials := []trial{
 		{pieces: pieces},
-		{pieces: long, feedback: 0.5, skew: [4]int{2: 3}, factor: 0.3, add: true, terms: 2},
-		{pieces: long},
-		{pieces: pieces, sum: format.Sum{Spec: spec, Terms: 5, Factor: 0.3, Limit: 100}, feedback: 1, gap: 3, saturate: true},
+		{pieces: long, feedback: 0.5, skew: [4]int{2: 3}, factor: 0.3, add: true},
+		{pieces: long, gap: 3, saturate: true},
+		{pieces: wide},
+		// More terms than two batches of shared memory hold.
+		{pieces: short, sum: format.Sum{Spec: spec, Terms: 45, Factor: 0.3, Limit: 300}, skew: [4]int{3: 5}, terms: 45},
+		{pieces: wide, sum: format.Sum{Spec: spec, Terms: 3, Factor: 1}, feedback: 1, terms: 3, multiprocessors: 1},
+	}
+	if gpukernel.ScratchBytes(spec, spec, 1) == 0 { // Else another module would add the terms.
+		trials = append(trials, trial{pieces: pieces, sum: format.Sum{Spec: format.Exact(format.DType(turn % 3)), Terms: 3, Factor: 1}})
 	}
 	for i := range trials {
 		t := &trials[i]
-		t.spec, t.dtype, t.values = spec, format.DType((turn+i)%3), 2112+4104
+		last := t.pieces[len(t.pieces)-1]
+		t.spec, t.dtype, t.values = spec, format.DType((turn+i+1)%3), last.Offset+(last.Rows-1)*last.Stride+last.Cols
 	}
 	return trials
 }

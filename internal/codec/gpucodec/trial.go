@@ -23,6 +23,10 @@ type trial struct {
 	skew   [4]int // bytes off alignment: the tensor, the residual, the encoded bytes and the summands
 	gap    int    // if not 0, the pieces' bytes lie in reverse order, this far apart
 
+	// multiprocessors, if not 0, replaces the device's number. With 1, small
+	// pieces get the kernels that large ones do.
+	multiprocessors int
+
 	feedback float32    // the residual's factor, or 0 for no residual
 	sum      format.Sum // what to encode instead of the tensor
 
@@ -122,7 +126,9 @@ func (t trial) run(d *Device, m *module, address uintptr, size int, random *rand
 		return err
 	}
 	for _, c := range t.calls(l, want, random.Uint64()) {
-		err := errors.Join(kernel.Run(c, t.pieces), m.run(uintptr(d.stream), l.onDevice(c, address), t.pieces),
+		call := l.onDevice(c, address)
+		call.Multiprocessors = t.multiprocessors
+		err := errors.Join(kernel.Run(c, t.pieces), m.run(uintptr(d.stream), call, t.pieces),
 			d.context.Download(d.stream, got, address), d.context.Synchronize(d.stream))
 		if err != nil {
 			return err

@@ -1,8 +1,13 @@
 package gpukernel
 
+import "unsafe"
+
 // These mirror src/arguments.h, which describes the fields.
 
-const maxPieces = 80
+const (
+	maxPieces       = 80
+	maxSummedPieces = 64
+)
 
 type piece struct {
 	firstValue, firstByte uint64
@@ -15,10 +20,17 @@ type piece struct {
 	alignedBytes          bool
 }
 
+type summands struct {
+	firstByte [maxSummedPieces]uint64
+	factor    float32
+	dtype     uint32
+}
+
 type arguments struct {
 	values, bytes, residual uint64
 	termBytes               uint64
-	terms, dtype            uint32
+	terms                   uint32
+	dtype, packed           uint16
 	groupMask, groupShift   uint32
 	factor                  float32
 	add, verbatim           bool
@@ -30,4 +42,8 @@ type arguments struct {
 	snapLow, snapTo         uint32
 	starts                  [maxPieces]uint16
 	pieces                  [maxPieces]piece
+}
+
+func (a *arguments) summands() *summands {
+	return (*summands)(unsafe.Pointer(&a.pieces[maxSummedPieces]))
 }

@@ -6,13 +6,8 @@ import (
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 )
 
-// The shape of a block, as in src/base.h, encode.h and decode.h.
-const (
-	// Threads is the number of threads in a block.
-	Threads   = 128
-	depth     = 4 // slots a lane
-	tileSlots = depth * Threads
-)
+// Threads is the number of threads in a block, as in src/base.h.
+const Threads = 128
 
 // These were tuned on an H200. The first three are for each multiprocessor.
 const (
@@ -27,15 +22,18 @@ const (
 	maxWovenCols = 1024
 )
 
+// These were tuned on an H100. A sum is shared among as many blocks as a
+// multiprocessor holds, because each fetches its next tile while it adds one.
+const sumBlocks, maxSumRounds = 8, 4
+
 const maxBands = 1<<16 - 1
 
 // grid shares the pieces' tiles out among blocks and bands, as src/arguments.h describes.
 func (p *plan) grid() (blocks, bands int) {
 	a := &p.arguments
 	pieces := a.pieces[:a.count]
-	a.rounds, a.wovenRows = 1, 0
-	if p.Decode {
-		a.rounds = uint16(p.rounds())
+	a.rounds, a.wovenRows = uint16(p.rounds()), 0
+	if p.kernel == decode || p.kernel == decodeAdd {
 		if blocks, bands, ok := a.weave(wovenLanes * p.Multiprocessors); ok {
 			return blocks, bands
 		}
@@ -57,9 +55,15 @@ func (p *plan) grid() (blocks, bands int) {
 	return blocks, 1 << a.bandShift
 }
 
-// rounds is how many tiles a block decodes. More of them save instructions and
+// rounds is how many tiles a block takes. In decoding, more of them save instructions and
 // scatter the stores, which pays where instructions are the limit.
 func (p *plan) rounds() int {
+	switch p.kernel {
+	case encode, encodeGeneral, decodeWide:
+		return 1
+	case sumEncode, sumEncode16, sumEncode32, sumDecode:
+		return min(ceilDiv(p.tiles, sumBlocks*p.Multiprocessors), maxSumRounds)
+	}
 	most := 2
 	for _, piece := range p.arguments.pieces[:p.arguments.count] {
 		if piece.vector == 1 {
@@ -94,7 +98,7 @@ func (a *arguments) weave(lanes int) (blocks, bands int, ok bool) {
 	for i := range pieces {
 		pieces[i].vector, pieces[i].alignedBytes = first.vector, first.alignedBytes
 	}
-	turns := ceilDiv(int(rows), depth*int(a.rounds))
+	turns := ceilDiv(int(rows), kernels[decode].depth*int(a.rounds))
 	step := min(max(ceilDiv(lanes, slots), ceilDiv(turns, maxBands)), turns, 1<<16-1)
 	a.wovenRows, a.wovenSlots, a.wovenStep = rows, uint16(slots), uint16(step)
 	return ceilDiv(step*slots, Threads), ceilDiv(turns, step), true

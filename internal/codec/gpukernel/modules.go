@@ -51,10 +51,15 @@ func ModuleOf(s format.Spec) Module {
 }
 
 // options is what the constructor of the codec's format reads.
-func options(s format.Spec, key uint64) [4]uint32 {
+func options(s format.Spec, dtype format.DType, key uint64) [4]uint32 {
 	switch kind := s.Kind(); {
 	case kind == format.MX4:
-		return [4]uint32{s.ScaleAdd(), uint32(key), uint32(key >> 32)}
+		// A sum's shortcut ends at scale 146, and 141 is the first to reach 65536.
+		quickScale := uint32(146)
+		if dtype == format.Float16 {
+			quickScale = 140
+		}
+		return [4]uint32{s.ScaleAdd(), uint32(key), uint32(key >> 32), quickScale}
 	case kind.Scaled():
 		layout := [...]struct{ mantissa, bias uint32 }{
 			format.E4M3FN: {3, 7}, format.E5M2: {2, 15}, format.E4M3FNUZ: {3, 8}, format.E5M2FNUZ: {2, 16}, format.Int8: {},
@@ -70,17 +75,37 @@ func options(s format.Spec, key uint64) [4]uint32 {
 // Kernel is one of the kernels that every module has.
 type Kernel int
 
-// Each general kernel follows its plain one.
 const (
 	encode Kernel = iota
 	encodeGeneral
 	decode
-	decodeGeneral
+	decodeAdd
+	decodeWide
+	sumEncode
+	sumEncode16
+	sumEncode32
+	sumDecode
 	// KernelCount is the number of kernels in a module.
 	KernelCount
 )
 
-// KernelName is the symbol of a kernel in the module.
-func (m Module) KernelName(k Kernel) string {
-	return fmt.Sprintf("%v_%s", m, [...]string{"encode", "encode_general", "decode", "decode_general"}[k])
+// kernels mirrors src/kernels.h.
+var kernels = [KernelCount]struct {
+	name          string
+	values, depth int // in a slot, and slots a lane
+}{
+	encode:        {"encode", 8, 4},
+	encodeGeneral: {"encode_general", 8, 4},
+	decode:        {"decode", 4, 4},
+	decodeAdd:     {"decode_add", 4, 4},
+	decodeWide:    {"decode_wide", 8, 4},
+	sumEncode:     {"sum_encode", 8, 1},
+	sumEncode16:   {"sum_encode_16", 8, 1},
+	sumEncode32:   {"sum_encode_32", 8, 1},
+	sumDecode:     {"sum_decode", 4, 2},
 }
+
+func (k Kernel) tileSlots() int { return kernels[k].depth * Threads }
+
+// KernelName is the symbol of a kernel in the module.
+func (m Module) KernelName(k Kernel) string { return fmt.Sprintf("%v_%s", m, kernels[k].name) }

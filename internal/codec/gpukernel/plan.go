@@ -44,8 +44,6 @@ type Call struct {
 	Scratch  uintptr // ScratchBytes of memory, aligned for float32.
 
 	Multiprocessors int // Of the device.
-
-	snap format.Snap
 }
 
 // A Launcher enqueues a kernel of a module. It keeps no parameter.
@@ -60,16 +58,18 @@ type plan struct {
 	stream   uintptr
 	err      error
 
-	arguments arguments
-	tiles     int
-	longRows  bool
-	nextByte  int
+	kernel                Kernel
+	arguments             arguments
+	tiles                 int
+	longRows              bool
+	nextByte, nextSummand int
+	packed                []format.Piece // Kept for its room.
 }
 
 var plans = sync.Pool{New: func() any { return new(plan) }}
 
 // Run carries out the call on pieces that have passed format's Check, with one
-// launch for every 80 of them.
+// launch for every 80 of them, or every 64 where it encodes sums.
 func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 	group := c.Spec.Group()
 	for i, piece := range pieces {
@@ -77,42 +77,53 @@ func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 			return fmt.Errorf("piece %d has rows of %d values, and one scale covers at most %d on a GPU", i, piece.Cols, maxCols)
 		}
 	}
-	if c.Sum.Terms > 0 {
-		return c.runSum(l, stream, pieces)
-	}
-	if c.Saturate && c.DType != format.Float32 {
-		c.snap = c.DType.Saturation()
-	}
 	p := plans.Get().(*plan)
 	defer plans.Put(p)
-	p.Call, p.launcher, p.stream, p.err, p.nextByte = c, l, stream, nil, 0
+	p.launcher, p.stream, p.err = l, stream, nil
+	var snap format.Snap
+	switch {
+	case c.sums() && !fuses(c.Spec):
+		p.addIntoScratch(&c, pieces)
+		c.Sum, c.Summands, c.DType = format.Sum{Terms: 1, Factor: 1}, c.Scratch, format.Float32
+	case c.sums():
+		snap = c.Sum.Overflow()
+	case c.Saturate && c.DType != format.Float32:
+		snap = c.DType.Saturation()
+	}
+	p.Call = c
+	p.run(pieces, snap)
+	return p.err
+}
 
+// run launches the plan's Call with one kernel.
+func (p *plan) run(pieces []format.Piece, snap format.Snap) {
+	p.kernel, p.nextByte, p.nextSummand = p.choose(pieces), 0, 0
 	a := &p.arguments
-	a.values, a.bytes, a.residual = uint64(c.Values), uint64(c.Bytes), uint64(c.Residual)
-	a.terms, a.termBytes = uint32(c.Terms), uint64(c.TermBytes)
-	a.dtype, a.factor, a.add = uint32(c.DType), c.Factor, c.Add
-	a.verbatim = c.DType == format.Float32 && c.Factor == 1 && !c.general()
-	a.snapLow, a.snapTo = c.snap.Low, c.snap.To
-	a.option = options(c.Spec, c.Key)
+	a.values, a.bytes, a.residual = uint64(p.Values), uint64(p.Bytes), uint64(p.Residual)
+	a.terms, a.termBytes = uint32(p.Terms), uint64(p.TermBytes)
+	a.dtype, a.packed, a.factor, a.add = uint16(p.DType), 0, p.Factor, p.Add
+	a.verbatim = p.DType == format.Float32 && p.Factor == 1 && p.Residual == 0 && !p.Add && p.Terms == 1
+	a.option = options(p.Spec, p.DType, p.Key)
+	a.snapLow, a.snapTo = snap.Low, snap.To
 	a.groupShift = 31
-	if group > 1 {
+	if group := p.Spec.Group(); group > 1 {
 		a.groupShift = uint32(bits.TrailingZeros(uint(group)))
 	}
 	a.groupMask = 1<<a.groupShift - 1
+	if p.sums() {
+		p.describeSum(pieces)
+	}
 
 	for i, piece := range pieces {
-		if c.Offsets != nil {
-			p.nextByte = c.Offsets[i]
+		if p.Offsets != nil {
+			p.nextByte = p.Offsets[i]
 		}
 		if !piece.Empty() {
 			p.cut(piece)
 		}
 	}
 	p.flush()
-	return p.err
 }
-
-func (c *Call) general() bool { return c.Residual != 0 || c.Add || c.Terms > 1 || c.snap.Low != 0 }
 
 // cut adds a piece, in parts if it is too large or would be slower whole.
 func (p *plan) cut(piece format.Piece) {
@@ -121,8 +132,8 @@ func (p *plan) cut(piece format.Piece) {
 		piece = format.Piece{Offset: piece.Offset, Rows: 1, Cols: piece.Rows * piece.Cols}
 	}
 	if piece.Rows > 1 && piece.Stride <= maxCols {
-		// No row has more slots than 2*Cols or than its bytes.
-		most := max(maxExtent/max(2*piece.Cols, p.Spec.Size(1, piece.Cols)), 1)
+		// No row has more slots than 2*Cols or than its bytes, and a summand may be float32.
+		most := max(maxExtent/max(4*piece.Cols, p.Spec.Size(1, piece.Cols)), 1)
 		for row := 0; row < piece.Rows; row += most {
 			p.add(piece.Offset+row*piece.Stride, min(most, piece.Rows-row), piece.Cols, piece.Stride)
 		}
@@ -147,12 +158,18 @@ func (p *plan) cut(piece format.Piece) {
 func (p *plan) vector(offset, cols, stride int) int {
 	size := p.DType.Size()
 	// Each access starts at a multiple of the lowest bit in here, in values.
-	starts := (int(p.Values/uintptr(size)) + offset) | cols | stride
+	starts := (int(p.Values)/size + offset) | cols | stride
+	if p.sums() {
+		starts = cols | stride
+	}
+	if p.sums() && !fuses(p.Spec) {
+		starts |= (int(p.Summands) + p.nextSummand) / 4
+	}
 	if p.Residual != 0 {
 		starts |= int(p.Residual)/4 + offset
 	}
 	switch {
-	case starts%8 == 0 && size == 2 && !p.Decode:
+	case starts%8 == 0 && size == 2:
 		return 8
 	case starts%4 == 0:
 		return 4
@@ -164,19 +181,17 @@ func (p *plan) vector(offset, cols, stride int) int {
 // scale, can be loaded at once. That is never so in MX4.
 func (p *plan) alignedBytes(rowBytes int) bool {
 	starts := (int(p.Bytes) + p.nextByte) | rowBytes
-	if p.Terms > 1 {
-		starts |= p.TermBytes
-	}
 	return p.Spec.Kind() != format.MX4 && starts%(p.Spec.GroupBytes(4)-p.Spec.GroupBytes(0)) == 0
 }
 
 // slots lays out a row: how many slots it has, and how many a block takes.
 func (p *plan) slots(cols int) (row, tile int) {
-	if p.Decode {
-		return ceilDiv(cols, 4), tileSlots
+	group, values, tile := p.Spec.Group(), kernels[p.kernel].values, p.kernel.tileSlots()
+	if p.Decode && p.Terms == 1 {
+		return ceilDiv(cols, values), tile
 	}
-	if group := p.Spec.Group(); group > 0 {
-		return roundUp(cols, max(group, 8)) / 8, tileSlots
+	if p.Decode || group > 0 {
+		return roundUp(cols, max(group, values)) / values, tile
 	}
 	// Lanes find a row's maximum among a power of two of them, or in runs of 32.
 	if row = ceilDiv(cols, 8); row < 32 {
@@ -184,7 +199,7 @@ func (p *plan) slots(cols int) (row, tile int) {
 	} else {
 		row = roundUp(row, 32)
 	}
-	return row, tileSlots / row * row
+	return row, tile / row * row
 }
 
 func roundUp(n, unit int) int { return ceilDiv(n, unit) * unit }
@@ -196,7 +211,7 @@ func (p *plan) add(offset, rows, cols, stride int) {
 		tiles = ceilDiv(rows*rowSlots, tile)
 	}
 	a := &p.arguments
-	if a.count == maxPieces || p.tiles+tiles > maxTiles {
+	if a.count == maxPieces || p.sums() && a.count == maxSummedPieces || p.tiles+tiles > maxTiles {
 		p.flush()
 	}
 	rowBytes := p.Spec.Size(1, cols)
@@ -209,6 +224,10 @@ func (p *plan) add(offset, rows, cols, stride int) {
 		tileSlots:  uint16(tile),
 		vector:     uint8(p.vector(offset, cols, stride)), alignedBytes: p.alignedBytes(rowBytes),
 	}
+	if p.sums() {
+		a.summands().firstByte[a.count] = uint64(p.nextSummand)
+		p.nextSummand += p.Sum.Spec.Size(rows, cols)
+	}
 	a.count++
 	p.tiles += tiles
 	p.nextByte += rows * rowBytes
@@ -217,12 +236,9 @@ func (p *plan) add(offset, rows, cols, stride int) {
 
 func (p *plan) flush() {
 	if p.tiles > 0 && p.err == nil {
-		k := encode
-		if p.Decode {
-			k = decode
-		}
-		if p.general() || p.longRows {
-			k++
+		k := p.kernel
+		if p.longRows {
+			k = encodeGeneral
 		}
 		blocks, bands := p.grid()
 		p.err = p.launcher.Launch(p.stream, ModuleOf(p.Spec), k, blocks, bands, unsafe.Pointer(&p.arguments))

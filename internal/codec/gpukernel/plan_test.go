@@ -55,9 +55,14 @@ func TestHugePiecesAreCut(t *testing.T) {
 			{Rows: 9, Cols: maxCols, Stride: maxCols},
 			{Rows: 3, Cols: maxCols + 1, Stride: 1 << 33},
 		} {
-			for _, decode := range []bool{false, true} {
+			calls := []Call{{Terms: 1}, {Decode: true, Terms: 1}, {Decode: true, Terms: 1, DType: format.BFloat16}, {Decode: true, Terms: 2}}
+			if fuses(spec) {
+				calls = append(calls, Call{Terms: 1, Sum: format.Sum{Terms: 2}})
+			}
+			for _, call := range calls {
 				a := &audit{T: t}
-				err := Call{Spec: spec, Decode: decode, Terms: 1, Multiprocessors: 132}.Run(a, 0, []format.Piece{p})
+				call.Spec, call.Multiprocessors = spec, 132
+				err := call.Run(a, 0, []format.Piece{p})
 				if spec.Group() == 0 && p.Cols > maxCols {
 					if err == nil || a.launches > 0 {
 						t.Errorf("%s, %+v: %d launches and error %v", name, p, a.launches, err)

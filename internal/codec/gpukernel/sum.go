@@ -2,42 +2,56 @@ package gpukernel
 
 import "github.com/mxcomm/mxcomm/internal/codec/format"
 
-// ScratchBytes is the size of Call.Scratch for a sum of terms in one codec that
-// is encoded to another, where the pieces have that many values in all.
-func ScratchBytes(to, from format.Spec, values int) int { return 4 * values }
+// maxFusedGroup is the longest group whose lanes find its maximum among themselves.
+const maxFusedGroup = 256
 
-// runSum adds the terms into the scratch memory, and encodes that.
-func (c Call) runSum(l Launcher, stream uintptr, pieces []format.Piece) error {
-	packed := make([]format.Piece, len(pieces))
-	values, termBytes := 0, 0
-	for i, p := range pieces {
-		packed[i] = format.Piece{Offset: values, Rows: p.Rows, Cols: p.Cols, Stride: p.Cols}
-		values, termBytes = values+p.Rows*p.Cols, termBytes+c.Sum.Spec.Size(p.Rows, p.Cols)
+// fuses reports whether one launch adds terms and encodes them with a codec.
+func fuses(to format.Spec) bool { return 0 < to.Group() && to.Group() <= maxFusedGroup }
+
+// ScratchBytes is the size of Call.Scratch for a sum of terms in one codec that
+// is encoded with another, where the pieces have that many values in all.
+func ScratchBytes(to, from format.Spec, values int) int {
+	if fuses(to) {
+		return 0
 	}
-	err := Call{
+	return 4 * values
+}
+
+// addIntoScratch is the first of a sum's two launches. It leaves the sums back
+// to back, as one float32 term.
+func (p *plan) addIntoScratch(c *Call, pieces []format.Piece) {
+	p.packed = p.packed[:0]
+	values := 0
+	for _, piece := range pieces {
+		p.packed = append(p.packed, format.Piece{Offset: values, Rows: piece.Rows, Cols: piece.Cols, Stride: piece.Cols})
+		values += piece.Rows * piece.Cols
+	}
+	p.Call = Call{
 		Spec: c.Sum.Spec, Decode: true, Bytes: c.Summands, Values: c.Scratch, Factor: c.Sum.Factor,
-		Terms: c.Sum.Terms, TermBytes: termBytes, Multiprocessors: c.Multiprocessors, snap: c.Sum.Overflow(),
-	}.Run(l, stream, packed)
-	if err != nil {
-		return err
+		Terms: c.Sum.Terms, TermBytes: sizeOf(c.Sum.Spec, pieces), Multiprocessors: c.Multiprocessors,
 	}
-	c.Sum, c.Values, c.DType = format.Sum{}, c.Scratch, format.Float32
-	if c.Residual == 0 && !c.Spec.Stochastic() {
-		return c.Run(l, stream, packed)
+	p.run(p.packed, c.Sum.Overflow())
+}
+
+func (c *Call) sums() bool { return c.Sum.Terms > 0 }
+
+// describeSum tells the kernel where the terms are, and what they are.
+func (p *plan) describeSum(pieces []format.Piece) {
+	a, s := &p.arguments, p.arguments.summands()
+	a.values, a.terms, a.termBytes = uint64(p.Summands), uint32(p.Sum.Terms), uint64(sizeOf(p.Sum.Spec, pieces))
+	a.verbatim = p.Sum == format.Sum{Terms: 1, Factor: 1} && p.Residual == 0
+	s.factor, s.dtype = p.Sum.Factor, uint32(format.Float16)
+	if p.Sum.Spec.Kind() == format.BF16 {
+		s.dtype = uint32(format.BFloat16)
 	}
-	offsets, at := c.Offsets, 0
-	for i, p := range pieces {
-		if offsets != nil {
-			at = offsets[i]
-		}
-		for row := 0; row < p.Rows && p.Cols > 0; row++ {
-			index := p.Offset + row*p.Stride
-			c.Values, c.Offsets = c.Scratch+uintptr(4*(packed[i].Offset+row*p.Cols-index)), []int{at}
-			if err := c.Run(l, stream, []format.Piece{{Offset: index, Rows: 1, Cols: p.Cols}}); err != nil {
-				return err
-			}
-			at += c.Spec.Size(1, p.Cols)
-		}
+	if !fuses(p.Spec) {
+		a.packed = 1
 	}
-	return nil
+}
+
+func sizeOf(s format.Spec, pieces []format.Piece) (bytes int) {
+	for _, p := range pieces {
+		bytes += s.Size(p.Rows, p.Cols)
+	}
+	return bytes
 }

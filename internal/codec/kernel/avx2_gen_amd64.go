@@ -25,6 +25,7 @@ func newAVX2() *simd {
 	s.multiply[format.Float16][format.Float32][added] = multiplyF32ToF16AddedAVX2
 	s.feedBack = feedBackAVX2
 	s.residue = residueAVX2
+	s.snap = snapAVX2
 	s.encodeMX4[0] = encodeMX4G8AVX2
 	s.ditherMX4[0] = ditherMX4G8AVX2
 	s.decodeMX4[0][cached] = decodeMX4G8AVX2
@@ -84,6 +85,7 @@ func multiplyF32ToF16StreamedAVX2(a *args)
 func multiplyF32ToF16AddedAVX2(a *args)
 func feedBackAVX2(a *args)
 func residueAVX2(a *args)
+func snapAVX2(a *args)
 func encodeMX4G8AVX2(a *args)
 func ditherMX4G8AVX2(a *args)
 func decodeMX4G8AVX2(a *args)

@@ -25,6 +25,7 @@ func newAVX512() *simd {
 	s.multiply[format.Float16][format.Float32][added] = multiplyF32ToF16AddedAVX512
 	s.feedBack = feedBackAVX512
 	s.residue = residueAVX512
+	s.snap = snapAVX512
 	s.encodeMX4[0] = encodeMX4G8AVX512
 	s.ditherMX4[0] = ditherMX4G8AVX512
 	s.decodeMX4[0][cached] = decodeMX4G8AVX512
@@ -84,6 +85,7 @@ func multiplyF32ToF16StreamedAVX512(a *args)
 func multiplyF32ToF16AddedAVX512(a *args)
 func feedBackAVX512(a *args)
 func residueAVX512(a *args)
+func snapAVX512(a *args)
 func encodeMX4G8AVX512(a *args)
 func ditherMX4G8AVX512(a *args)
 func decodeMX4G8AVX512(a *args)

@@ -31,10 +31,12 @@ func (w *worker) decodeTile(t *tile) {
 	sum, factor := w.inStage(&w.stage), w.Factor
 	w.addTiles(&sum, t, w.Data, w.Terms, 0)
 	if w.saturates() {
-		product := w.inStage(&w.spare)
-		w.move(multiply, factor, &product, &sum, t.Rows, t.Cols)
-		w.snap(w.DType.Saturation(), &w.spare, t)
-		sum, factor = product, 1
+		if factor != 1 {
+			product := w.inStage(&w.spare)
+			w.move(multiply, factor, &product, &sum, t.Rows, t.Cols)
+			sum, factor = product, 1
+		}
+		w.snap(w.DType.Saturation(), &sum, t.Rows)
 	}
 	op := multiply
 	if w.Factor == 1 && !w.Add && w.DType == format.Float32 {
@@ -45,19 +47,19 @@ func (w *worker) decodeTile(t *tile) {
 
 // addTiles stages the sum of the terms in data. A tile's bytes lie shift further on in a term than in Data.
 func (w *worker) addTiles(sum *view, t *tile, data []byte, terms, shift int) {
+	amendment := amendment(w.Spec.Kind(), w.DType)
 	for term := range terms {
-		w.decodeTo(sum, t, data, shift+term*(len(data)/terms), 1)
+		base := shift + term*(len(data)/terms)
+		if term == 0 || amendment == (format.Snap{}) {
+			w.decodeTo(sum, t, data, base, 1)
+			w.snap(amendment, sum, t.Rows)
+		} else {
+			one := w.inStage(&w.term)
+			w.decodeTo(&one, t, data, base, 1)
+			w.snap(amendment, &one, t.Rows)
+			w.move(multiply, 1, sum, &one, t.Rows, t.Cols)
+		}
 		sum.mode = added
-	}
-}
-
-// snap applies s to a staged tile.
-func (w *worker) snap(s format.Snap, buffer *stage, t *tile) {
-	if s == (format.Snap{}) {
-		return
-	}
-	for i, x := range buffer[:t.Rows*w.staged] {
-		buffer[i] = s.Apply(x)
 	}
 }
 

@@ -195,9 +195,11 @@ func specified(c *Call, pieces []format.Piece) {
 // twoPasses is what a sum must equal: its terms decoded to float32, and those values encoded.
 func twoPasses(c *Call, pieces []format.Piece) {
 	sums := make([]float32, extent(pieces))
-	specified(&Call{
-		Spec: c.Sum.Spec, Decode: true, Data: c.Summands, Tensor: raw.Bytes(sums), Factor: c.Sum.Factor, Terms: c.Sum.Terms,
-	}, pieces)
+	decode := Call{Spec: c.Sum.Spec, Decode: true, Data: c.Summands, Tensor: raw.Bytes(sums), Factor: c.Sum.Factor, Terms: c.Sum.Terms}
+	if c.Sum.Spec.Kind() == format.MX4 && c.DType == format.Float16 {
+		decode.Spec, decode.Data = format.Spec{}, asFloat16Terms(c, pieces)
+	}
+	specified(&decode, pieces)
 	for i, x := range sums {
 		if c.Sum.Limit > 0 {
 			sums[i] = canonical(x)
@@ -209,6 +211,23 @@ func twoPasses(c *Call, pieces []format.Piece) {
 	encode := *c
 	encode.Sum, encode.Tensor, encode.DType = format.Sum{}, raw.Bytes(sums), format.Float32
 	specified(&encode, pieces)
+}
+
+// asFloat16Terms is the call's MX4 summands in float32, with 65504 for 65536.
+func asFloat16Terms(c *Call, pieces []format.Piece) (terms []byte) {
+	for term := range c.Sum.Terms {
+		values, size := make([]float32, extent(pieces)), c.summandBytes()
+		specified(&Call{Spec: c.Sum.Spec, Decode: true, Data: c.Summands[term*size:][:size], Tensor: raw.Bytes(values), Factor: 1, Terms: 1}, pieces)
+		for i, x := range values {
+			if x == 65536 || x == -65536 {
+				values[i] = x / 65536 * 65504
+			}
+		}
+		packed := Call{Data: make([]byte, sizeOf(format.Spec{}, pieces)), Tensor: raw.Bytes(values), Factor: 1, Terms: 1}
+		specified(&packed, pieces)
+		terms = append(terms, packed.Data...)
+	}
+	return terms
 }
 
 // extent is the length of the shortest tensor that holds the pieces.

@@ -102,6 +102,20 @@ func (w *worker) moveRows(op moveOp, factor float32, dst, src *view, rows, cols 
 	}
 }
 
+// snap applies s to staged rows, and to their fill.
+func (w *worker) snap(s format.Snap, v *view, rows int) {
+	if s == (format.Snap{}) {
+		return
+	}
+	// A stage has room past its last row for a whole vector.
+	values := max(rows*v.stride/4, w.simd.lanes)
+	a := &w.args
+	a.src, a.srcAhead, a.srcLast = v.start(1, values), 0, 4*(values-w.simd.lanes)
+	a.dst, a.dstAhead, a.dstLast = a.src, 0, a.srcLast
+	a.rows, a.snapLow, a.snapHigh, a.snapTo = 1, s.Low, s.High, s.To
+	w.simd.snap(a)
+}
+
 // moveValues is move for rows shorter than any vector.
 func moveValues(op moveOp, factor float32, dst, src *view, rows, cols int) {
 	for row := range rows {

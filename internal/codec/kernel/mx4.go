@@ -53,6 +53,15 @@ func mx4Stochastic(y float32, draw uint32) byte {
 	return byte(min((position+draw)>>format.DrawBits, 7))
 }
 
+// amendment makes a term's decoded values what they count as in a tensor's
+// type. MX4 rounds the largest float16 values to 65536, which must not overflow.
+func amendment(kind format.Kind, dtype format.DType) format.Snap {
+	if kind != format.MX4 || dtype != format.Float16 {
+		return format.Snap{}
+	}
+	return format.Snap{Low: math.Float32bits(65536), High: math.Float32bits(65536), To: math.Float32bits(65504)}
+}
+
 func decodeMX4Value(group []byte, i int) float32 {
 	return mx4Values[group[i/2]>>(i%2*4)&15] * mx4Scales[group[len(group)-1]]
 }

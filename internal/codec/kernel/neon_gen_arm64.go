@@ -19,6 +19,7 @@ func newNEON() *simd {
 	s.multiply[format.Float16][format.Float32][added] = multiplyF32ToF16AddedNEON
 	s.feedBack = feedBackNEON
 	s.residue = residueNEON
+	s.snap = snapNEON
 	s.encodeMX4[0] = encodeMX4G8NEON
 	s.ditherMX4[0] = ditherMX4G8NEON
 	s.decodeMX4[0][cached] = decodeMX4G8NEON
@@ -64,6 +65,7 @@ func multiplyF32ToF16NEON(a *args)
 func multiplyF32ToF16AddedNEON(a *args)
 func feedBackNEON(a *args)
 func residueNEON(a *args)
+func snapNEON(a *args)
 func encodeMX4G8NEON(a *args)
 func ditherMX4G8NEON(a *args)
 func decodeMX4G8NEON(a *args)

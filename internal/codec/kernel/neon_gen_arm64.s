@@ -919,6 +919,89 @@ test2:
 	BGT loop1
 	RET
 
+TEXT ·snapNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 48(R1), F0
+	ADD $args_snapLow, R0, R2
+	VLD1R (R2), [V1.S4]
+	ADD $args_snapHigh, R0, R2
+	VLD1R (R2), [V2.S4]
+	ADD $args_snapTo, R0, R2
+	VLD1R (R2), [V3.S4]
+	MOVD args_src(R0), R3
+	MOVD args_dst(R0), R4
+	MOVD args_srcAhead(R0), R5
+	MOVD args_dstAhead(R0), R6
+	MOVD args_rows(R0), R7
+loop1:
+	MOVD R3, R8
+	MOVD R4, R9
+	MOVD args_srcLast(R0), R2
+	ADD R2, R8
+	MOVD args_dstLast(R0), R2
+	ADD R2, R9
+	ADD R5, R8, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R6, R9, R2
+	PRFM 0(R2), PLDL1KEEP
+	FMOVQ 0(R8), F4
+	FMOVQ 16(R8), F5
+	WORD $0x4E201C86 // and v6.16b, v4.16b, v0.16b
+	WORD $0x4E201CA7 // and v7.16b, v5.16b, v0.16b
+	WORD $0x4EA164C8 // smax v8.4s, v6.4s, v1.4s
+	WORD $0x4EA164E9 // smax v9.4s, v7.4s, v1.4s
+	WORD $0x4EA26D08 // smin v8.4s, v8.4s, v2.4s
+	WORD $0x4EA26D29 // smin v9.4s, v9.4s, v2.4s
+	WORD $0x6EA88CC8 // cmeq v8.4s, v6.4s, v8.4s
+	WORD $0x6EA98CE9 // cmeq v9.4s, v7.4s, v9.4s
+	WORD $0x6E231CC6 // eor v6.16b, v6.16b, v3.16b
+	WORD $0x6E231CE7 // eor v7.16b, v7.16b, v3.16b
+	WORD $0x6E261C86 // eor v6.16b, v4.16b, v6.16b
+	WORD $0x6E271CA7 // eor v7.16b, v5.16b, v7.16b
+	WORD $0x6E641CC8 // bsl v8.16b, v6.16b, v4.16b
+	WORD $0x6E651CE9 // bsl v9.16b, v7.16b, v5.16b
+	MOVD R3, R10
+	MOVD R4, R11
+	B test2
+loop3:
+	ADD R5, R10, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R6, R11, R2
+	PRFM 0(R2), PLDL1KEEP
+	FMOVQ 0(R10), F4
+	FMOVQ 16(R10), F5
+	WORD $0x4E201C86 // and v6.16b, v4.16b, v0.16b
+	WORD $0x4E201CA7 // and v7.16b, v5.16b, v0.16b
+	WORD $0x4EA164CA // smax v10.4s, v6.4s, v1.4s
+	WORD $0x4EA164EB // smax v11.4s, v7.4s, v1.4s
+	WORD $0x4EA26D4A // smin v10.4s, v10.4s, v2.4s
+	WORD $0x4EA26D6B // smin v11.4s, v11.4s, v2.4s
+	WORD $0x6EAA8CCA // cmeq v10.4s, v6.4s, v10.4s
+	WORD $0x6EAB8CEB // cmeq v11.4s, v7.4s, v11.4s
+	WORD $0x6E231CC6 // eor v6.16b, v6.16b, v3.16b
+	WORD $0x6E231CE7 // eor v7.16b, v7.16b, v3.16b
+	WORD $0x6E261C86 // eor v6.16b, v4.16b, v6.16b
+	WORD $0x6E271CA7 // eor v7.16b, v5.16b, v7.16b
+	WORD $0x6E641CCA // bsl v10.16b, v6.16b, v4.16b
+	WORD $0x6E651CEB // bsl v11.16b, v7.16b, v5.16b
+	FMOVQ F10, 0(R11)
+	FMOVQ F11, 16(R11)
+	ADD $32, R10
+	ADD $32, R11
+test2:
+	CMP R8, R10
+	BLO loop3
+	FMOVQ F8, 0(R9)
+	FMOVQ F9, 16(R9)
+	MOVD args_srcStride(R0), R2
+	ADD R2, R3
+	MOVD args_dstStride(R0), R2
+	ADD R2, R4
+	SUBS $1, R7
+	BGT loop1
+	RET
+
 TEXT ·encodeMX4G8NEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1

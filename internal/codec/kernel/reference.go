@@ -117,10 +117,10 @@ func decodeValue(kind format.Kind, group []byte, i int) float32 {
 
 // addTerms adds value i of the group of size bytes that lies at the same place in each term of data.
 func (c *Call) addTerms(kind format.Kind, data []byte, terms, at, size, i int) float32 {
-	termBytes := len(data) / terms
-	sum := decodeValue(kind, data[at:][:size], i)
+	termBytes, amend := len(data)/terms, amendment(kind, c.DType)
+	sum := amend.Apply(decodeValue(kind, data[at:][:size], i))
 	for term := 1; term < terms; term++ {
-		sum += float32(decodeValue(kind, data[at+term*termBytes:][:size], i))
+		sum += amend.Apply(decodeValue(kind, data[at+term*termBytes:][:size], i))
 	}
 	return sum
 }

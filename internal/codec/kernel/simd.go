@@ -25,10 +25,11 @@ type args struct {
 	groupBytes  int
 	aux, scales uintptr
 
-	factor, maxScale   float32
-	keyLow, keyHigh    uint32
-	scaleAdd, limitLow uint32 // For MX4's 16-bit keys, in both halves.
-	sawNaN             uint32 // Set by the assembly.
+	factor, maxScale          float32
+	keyLow, keyHigh           uint32
+	scaleAdd, limitLow        uint32 // For MX4's 16-bit keys, in both halves.
+	snapLow, snapHigh, snapTo uint32
+	sawNaN                    uint32 // Set by the assembly.
 }
 
 // routine is a function in assembly. The file of gen that writes it says what it does.
@@ -58,9 +59,9 @@ type simd struct {
 	narrow  *simd // For rows and groups shorter than a vector, if lanes > minLanes.
 
 	// Moves, by the types of destination and source, of which one is float32.
-	multiply          [dtypes][dtypes][modes]routine
-	copy              [added]routine
-	feedBack, residue routine
+	multiply                [dtypes][dtypes][modes]routine
+	copy                    [added]routine
+	feedBack, residue, snap routine
 
 	// By group/16.
 	encodeMX4, ditherMX4 [3]routine

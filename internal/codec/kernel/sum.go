@@ -52,5 +52,5 @@ func (w *worker) stageSum(dst *view, t *tile) {
 		}
 	}
 	w.move(multiply, w.Sum.Factor, dst, &sum, t.Rows, t.Cols)
-	w.snap(w.Sum.Overflow(), &w.stage, t)
+	w.snap(w.Sum.Overflow(), dst, t.Rows)
 }

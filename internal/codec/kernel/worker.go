@@ -14,11 +14,11 @@ type stage [maxTileValues + maxLanes*maxLanes]float32
 // worker is the state of one goroutine in a call. It is large enough for Go
 // to start it on a page, and the sizes of its buffers keep them on cache lines.
 type worker struct {
-	stage, spare     stage
-	seeds            [tileValues]uint32
-	scales, inverses [tileValues / minLanes]float32
-	lanePeaks        [maxLanes]uint32
-	scratch          [2 * maxTileValues]byte // Encoded bytes that a routine would overrun in Data.
+	stage, spare, term stage
+	seeds              [tileValues]uint32
+	scales, inverses   [tileValues / minLanes]float32
+	lanePeaks          [maxLanes]uint32
+	scratch            [2 * maxTileValues]byte // Encoded bytes that a routine would overrun in Data.
 
 	Call
 	simd *simd

@@ -25,9 +25,11 @@ DEVICE void barrier() {
 DEVICE u32 exchange(u32 x, u32 mask) { return __builtin_amdgcn_ds_bpermute(4 * ((thread_index() & 63) ^ mask), x); }
 
 // The instruction takes the high word first, and a byte for each selector.
-template <u32 S> DEVICE u32 pick_bytes(u32 a, u32 b) {
-  return __builtin_amdgcn_perm(b, a, (S & 7) | (S & 0x70) << 4 | (S & 0x700) << 8 | (S & 0x7000) << 12);
-}
+DEVICE u32 spread_nibbles(u32 s) { return (s & 0xF) | (s & 0xF0) << 4 | (s & 0xF00) << 8 | (s & 0xF000) << 12; }
+DEVICE u32 look_up(u32 a, u32 b, u32 s) { return __builtin_amdgcn_perm(b, a, spread_nibbles(s)); }
+
+// Its selector for 0 is 12.
+template <u32 S> DEVICE u32 pick_bytes(u32 a, u32 b) { return look_up(a, b, S | (S & 0x8888) >> 1); }
 
 DEVICE float from_float16(u16 h) { return __builtin_bit_cast(_Float16, h); }
 

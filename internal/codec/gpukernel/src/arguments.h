@@ -31,28 +31,42 @@ struct Piece {
 // As many as fit in the 4 KiB of parameters that every driver takes.
 constexpr u32 max_pieces = 80;
 
+// A launch that encodes sums has fewer pieces, and this in the others' room.
+constexpr u32 max_summed_pieces = 64;
+
+struct __attribute__((may_alias)) Summands {
+  u64 first_byte[max_summed_pieces];  // each piece's offset in a term
+  float factor;
+  u32 dtype;  // of terms that are plain values
+};
+
 struct Arguments {
-  u64 values, bytes, residual;  // addresses
+  u64 values, bytes, residual;  // addresses; values is the terms', where sums are encoded
   u64 term_bytes;
   u32 terms;
-  u32 dtype;
+  u16 dtype;
+  u16 packed;       // the values to encode lie as one float32 term does
   u32 group_mask;   // group - 1, or 2^31 - 1 where rows are not cut into groups
   u32 group_shift;  // the number of bits in group_mask
   float factor;     // of the residual in encoding, of the sum in decoding
   u8 add;
   u8 verbatim;      // float32 bits are copied, NaN payloads included
-  u16 rounds;       // tiles that a block decodes, one after another
+  u16 rounds;       // tiles that a block takes, one after another
   u32 band_shift;   // there are 2^band_shift bands
   u32 count;
   u32 option[4];    // the format's own
   u32 woven_rows;   // of every piece, or 0 if they are not woven
   u16 woven_slots;  // in the wide row
   u16 woven_step;   // rows from one of a lane's slots to the next
-  u32 snap_low;     // bits of the magnitude from which a decoded sum is changed, or 0
+  u32 snap_low;     // bits of the magnitude from which a sum is changed, or 0
   u32 snap_to;      // bits of the magnitude that it gets, if it is finite
   u16 starts[max_pieces];  // each piece's first block in a band, or first slot in the wide row
   Piece pieces[max_pieces];
+
+  DEVICE const Summands &summands() const { return *(const Summands *)(pieces + max_summed_pieces); }
 };
+
+static_assert(sizeof(Summands) <= (max_pieces - max_summed_pieces) * sizeof(Piece));
 
 // A slot's row, and its first column.
 struct Place {
@@ -70,6 +84,7 @@ DEVICE u32 piece_at(const Arguments &a, u32 position) {
 // Layout is the piece at a position among `starts`, for slots of V values in format F.
 template <class F, u32 V> struct Layout : Piece {
   u32 group_mask, group_shift;
+  u32 number;  // among the launch's pieces
   u32 within;  // the position, from the piece's start
   // The piece's blocks before this band, and in it. The grid may hold one more, which is idle.
   u32 band_start, share;
@@ -77,7 +92,7 @@ template <class F, u32 V> struct Layout : Piece {
   DEVICE Layout(const Arguments &a, u32 position) : Layout(a, position, piece_at(a, position)) {}
 
   DEVICE Layout(const Arguments &a, u32 position, u32 piece)
-      : Piece(a.pieces[piece]), group_mask(a.group_mask), group_shift(a.group_shift), within(position - a.starts[piece]) {
+      : Piece(a.pieces[piece]), group_mask(a.group_mask), group_shift(a.group_shift), number(piece), within(position - a.starts[piece]) {
     const u64 before = u64(band_index()) * blocks;
     band_start = u32(before >> a.band_shift);
     share = u32((before + blocks) >> a.band_shift) - band_start;

@@ -39,7 +39,9 @@ template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 //   multiply_add(a, b, c)     the 64-bit c + a*b
 //   exchange(x, mask)         x of lane ^ mask; mask < 32, and the whole wave calls it
 //   max_of_32(x)              the largest x in each run of 32 lanes, likewise
-//   pick_bytes<S>(a, b)       byte i is byte (S >> 4*i) & 7 of b:a
+//   pick_bytes<S>(a, b)       byte i is byte (S >> 4*i) & 15 of b:a; 8 gives 0, if a's first is below 128
+//   look_up(a, b, s)          the same for an s that varies, whose nibbles are below 8
+//   funnel(low, high, n)      the low word of high:low >> (n % 32)
 //   max_magnitude(m, x)       bits of the larger magnitude; a NaN is the largest
 //   clamped_fma(x, a, b)      min(|x|*a + b, 1) for a power of two a; it may lose what lies
 //                             below x's first three fraction bits, but never gains
@@ -48,6 +50,10 @@ template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 //   load<Bytes, Use>(wanted, address, words), store<Bytes>(wanted, address, words)
 //                             aligned accesses to device memory; unwanted words are zero
 //   prefetch(address)         a hint that a load will follow
+//   copy_line(wanted, to, address)
+//                             starts to copy 16 aligned bytes to shared memory
+//   commit_copies             closes the lane's present set of such copies
+//   await_earlier_copies      waits for all its sets but the last
 //
 // It may also define HAS_FP8_CASTS, as nvidia.h does.
 enum class Use {
@@ -62,6 +68,15 @@ enum class Use {
 #else
 #include "host.h"
 #endif
+
+// Loads the first `present` of Bytes bytes that lie at any alignment.
+template <u32 Bytes> DEVICE void load_bytes(u64 address, u32 present, u32 *words) {
+  UNROLL for (u32 i = 0; i < Bytes; i++) {
+    u32 byte;
+    load<1, Use::read>(i < present, address + i, &byte);
+    words[i / 4] = i % 4 ? words[i / 4] + (byte << 8 * (i % 4)) : byte;
+  }
+}
 
 enum DType : u32 { float32, bfloat16, float16 };
 

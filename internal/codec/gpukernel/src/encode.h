@@ -5,9 +5,6 @@
 #include "arguments.h"
 #include "stage.h"
 
-constexpr int encode_depth = 4;  // slots a lane
-constexpr u32 encode_tile = encode_depth * block_threads;
-
 // Loads slots of Size-byte values, N an access, as they lie in memory.
 // left counts the values from a slot's first to the end of its row.
 template <int Size, int N, Use use> DEVICE void load_slot(u64 address, int left, u32 *words) {
@@ -19,27 +16,30 @@ template <int Size, int N, Use use> DEVICE void load_slot(u64 address, int left,
 }
 
 // The largest m among each aligned run of lanes, a power of two up to 32.
-DEVICE void share_maxima(u32 (&m)[encode_depth], u32 lanes) {
+template <int Depth> DEVICE void share_maxima(u32 (&m)[Depth], u32 lanes) {
   if (lanes == 32) {
-    UNROLL for (int k = 0; k < encode_depth; k++) m[k] = max_of_32(m[k]);
+    UNROLL for (int k = 0; k < Depth; k++) m[k] = max_of_32(m[k]);
     return;
   }
   KEEP_LOOP for (u32 mask = 1; mask < lanes; mask *= 2) {
-    UNROLL for (int k = 0; k < encode_depth; k++) m[k] = greater(m[k], exchange(m[k], mask));
+    UNROLL for (int k = 0; k < Depth; k++) m[k] = greater(m[k], exchange(m[k], mask));
   }
 }
 
-// General adds error feedback and rows longer than a tile, which cost registers.
-template <class F, bool General> struct Encoder {
+// General adds error feedback, packed values and rows longer than a tile, which
+// cost registers. A lane has Depth slots.
+template <class F, bool General, int Depth = 4> struct Encoder {
+  static constexpr u32 tile = Depth * block_threads;
+
   const Arguments &a;
   const F format;
   const Layout<F, 8> piece;
   const bool feedback;
 
   // This lane's part of the slots in hand.
-  Place places[encode_depth];
-  int left[encode_depth];
-  float x[encode_depth][8];
+  Place places[Depth];
+  int left[Depth];
+  float x[Depth][8];
 
   DEVICE Encoder(const Arguments &a) : a(a), format(a), piece(a, block_index()), feedback(General && a.residual) {}
 
@@ -48,19 +48,19 @@ template <class F, bool General> struct Encoder {
   DEVICE void run() {
     if (piece.within >= piece.share) return;
     const bool long_row = General && F::long_groups && piece.tile_slots == 0;
-    const u32 span = long_row ? piece.row_slots : F::long_groups ? piece.tile_slots : encode_tile;
+    const u32 span = long_row ? piece.row_slots : F::long_groups ? piece.tile_slots : tile;
     u32 first = (piece.band_start + piece.within) * span;
     const u32 end = lesser(first + span, piece.slots);
-    u32 maxima[encode_depth] = {};
+    u32 maxima[Depth] = {};
     if (long_row) {
-      KEEP_LOOP for (u32 slot = first; slot < end; slot += encode_tile) {
+      KEEP_LOOP for (u32 slot = first; slot < end; slot += tile) {
         read(slot, end - slot);
         include_maxima(maxima);
       }
-      share_group_maxima(maxima, encode_tile);
+      share_group_maxima(maxima, tile);
     }
     for (;;) {
-      const u32 count = lesser(end - first, encode_tile);
+      const u32 count = lesser(end - first, tile);
       read(first, count);
       if (F::scale_bytes > 0 && !long_row) {
         include_maxima(maxima);
@@ -74,75 +74,86 @@ template <class F, bool General> struct Encoder {
   }
 
   DEVICE void read(u32 first, u32 count) {
-    UNROLL for (int k = 0; k < encode_depth; k++) {
+    UNROLL for (int k = 0; k < Depth; k++) {
       places[k] = piece.place(first + lane_slot(k));
       left[k] = lane_slot(k) < count ? int(piece.cols - places[k].col) : 0;
     }
-    if (a.dtype == float32) read_float32<Use::read>(a.values, x);
+    if (a.dtype == float32) read_float32<Use::read>(source(), a.values, x);
     else read_16_bit();
+    add_residual();
+  }
+
+  // The piece as its float32 values lie.
+  DEVICE Layout<F, 8> source() const {
+    Layout<F, 8> source = piece;
+    if (General && F::long_groups && a.packed) source.first_value = a.summands().first_byte[piece.number] / 4, source.stride = piece.cols;
+    return source;
+  }
+
+  DEVICE void add_residual() {
     if (feedback) {
-      float residual[encode_depth][8];
-      read_float32<Use::update>(a.residual, residual);
-      UNROLL for (int k = 0; k < encode_depth; k++) {
+      float residual[Depth][8];
+      read_float32<Use::update>(piece, a.residual, residual);
+      UNROLL for (int k = 0; k < Depth; k++) {
         UNROLL for (int i = 0; i < 8; i++) x[k][i] += a.factor * residual[k][i];
       }
     }
   }
 
-  template <int Size, int N, Use use> DEVICE void load_slots(u64 tensor, u32 (&words)[encode_depth][8]) const {
-    UNROLL for (int k = 0; k < encode_depth; k++) load_slot<Size, N, use>(piece.template address<Size>(tensor, places[k]), left[k], words[k]);
+  template <int Size, int N, Use use> DEVICE void load_slots(const Layout<F, 8> &from, u64 tensor, u32 (&words)[Depth][8]) const {
+    UNROLL for (int k = 0; k < Depth; k++) load_slot<Size, N, use>(from.template address<Size>(tensor, places[k]), left[k], words[k]);
   }
 
-  template <Use use> DEVICE void read_float32(u64 tensor, float (&out)[encode_depth][8]) const {
-    u32 words[encode_depth][8];
-    if (piece.vector >= 4) load_slots<4, 4, use>(tensor, words);
-    else load_slots<4, 1, use>(tensor, words);
-    UNROLL for (int k = 0; k < encode_depth; k++) {
+  template <Use use> DEVICE void read_float32(const Layout<F, 8> &from, u64 tensor, float (&out)[Depth][8]) const {
+    u32 words[Depth][8];
+    if (piece.vector >= 4) load_slots<4, 4, use>(from, tensor, words);
+    else load_slots<4, 1, use>(from, tensor, words);
+    UNROLL for (int k = 0; k < Depth; k++) {
       UNROLL for (int i = 0; i < 8; i++) out[k][i] = float_of(words[k][i]);
     }
   }
 
   DEVICE void read_16_bit() {
-    u32 words[encode_depth][8];
+    u32 words[Depth][8];
     if (piece.vector == 8) {
-      load_slots<2, 8, Use::read>(a.values, words);
+      load_slots<2, 8, Use::read>(piece, a.values, words);
     } else if (piece.vector == 4) {
-      load_slots<2, 4, Use::read>(a.values, words);
+      load_slots<2, 4, Use::read>(piece, a.values, words);
     } else {
-      load_slots<2, 1, Use::read>(a.values, words);
-      UNROLL for (int k = 0; k < encode_depth; k++) {
+      load_slots<2, 1, Use::read>(piece, a.values, words);
+      UNROLL for (int k = 0; k < Depth; k++) {
         UNROLL for (int i = 0; i < 4; i++) words[k][i] = pick_bytes<0x5410>(words[k][2 * i], words[k][2 * i + 1]);
       }
     }
     if (a.dtype == bfloat16) {
-      UNROLL for (int i = 0; i < 8 * encode_depth; i++) x[i / 8][i % 8] = value_at<bfloat16>(words[i / 8], i % 8);
+      UNROLL for (int i = 0; i < 8 * Depth; i++) x[i / 8][i % 8] = value_at<bfloat16>(words[i / 8], i % 8);
     } else {
-      UNROLL for (int i = 0; i < 8 * encode_depth; i++) x[i / 8][i % 8] = value_at<float16>(words[i / 8], i % 8);
+      UNROLL for (int i = 0; i < 8 * Depth; i++) x[i / 8][i % 8] = value_at<float16>(words[i / 8], i % 8);
     }
   }
 
-  DEVICE void include_maxima(u32 (&maxima)[encode_depth]) const {
-    UNROLL for (int k = 0; k < encode_depth; k++) {
+  DEVICE void include_maxima(u32 (&maxima)[Depth]) const {
+    UNROLL for (int k = 0; k < Depth; k++) {
       UNROLL for (int i = 0; i < 8; i++) maxima[k] = max_magnitude(maxima[k], x[k][i]);
     }
   }
 
   // A group's slots are a power of two, or a multiple of 32.
-  DEVICE void share_group_maxima(u32 (&maxima)[encode_depth], u32 group_slots) const {
+  DEVICE void share_group_maxima(u32 (&maxima)[Depth], u32 group_slots) const {
     share_maxima(maxima, lesser(group_slots, 32u));
     if constexpr (F::long_groups) {
       if (group_slots <= 32) return;
       // A tile has no more runs of 32 slots than a run has lanes, so a second
       // round, in which lane i stands for run i, finishes the job.
-      SHARED u32 runs[encode_tile / 32];
+      SHARED u32 runs[tile / 32];
       const u32 lane = thread_index() % 32;
-      UNROLL for (int k = 0; k < encode_depth; k++) {
+      UNROLL for (int k = 0; k < Depth; k++) {
         if (lane == 0) runs[lane_slot(k) / 32] = maxima[k];
       }
       barrier();
-      const u32 run = runs[lane % (encode_tile / 32)];
-      UNROLL for (int k = 0; k < encode_depth; k++) {
-        const bool whole_tile = group_slots == encode_tile;
+      const u32 run = runs[lane % (tile / 32)];
+      UNROLL for (int k = 0; k < Depth; k++) {
+        const bool whole_tile = group_slots == tile;
         const u32 group_start = whole_tile ? 0 : lane_slot(k) - (places[k].col & a.group_mask) / 8;
         maxima[k] = 32 * lane - group_start < group_slots ? run : 0;
       }
@@ -150,17 +161,17 @@ template <class F, bool General> struct Encoder {
     }
   }
 
-  DEVICE void write(u32 first, u32 count, const u32 (&maxima)[encode_depth]) const {
+  DEVICE void write(u32 first, u32 count, const u32 (&maxima)[Depth]) const {
     // Groups are filled with zeros, so their bytes lie evenly. Whole rows are not.
     const bool ragged = piece.whole_rows();
     auto even = [&](u32 slot) { return slot * F::bits + (slot >> (a.group_shift - 3)) * F::scale_bytes; };
     const u32 start = ragged ? piece.data_offset(piece.place(first)) : even(first);
     const u32 size = ragged ? piece.data_offset(piece.place(first + count)) - start : even(count);
-    const Stage<encode_tile * (F::bits + F::scale_bytes)> stage(a.bytes + piece.first_byte + start);
+    const Stage<tile * (F::bits + F::scale_bytes)> stage(a.bytes + piece.first_byte + start);
     // MX4's groups have an odd number of bytes.
     const bool whole_words = ragged ? piece.row_bytes % 4 == 0 : F::bits >= 8;
 
-    UNROLL for (int k = 0; k < encode_depth; k++) {
+    UNROLL for (int k = 0; k < Depth; k++) {
       u32 words[F::bits / 4], scale = 0;
       if constexpr (F::scale_bytes > 0) scale = format.scale(maxima[k]);
       format.encode(x[k], scale, piece.index(places[k]), words);

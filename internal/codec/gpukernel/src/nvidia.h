@@ -13,12 +13,18 @@ DEVICE void wave_barrier() { __nvvm_bar_warp_sync(~0u); }
 DEVICE u32 exchange(u32 x, u32 mask) { return __nvvm_shfl_sync_bfly_i32(~0u, x, mask, 31); }
 DEVICE u32 max_of_32(u32 x) { return __nvvm_redux_sync_umax(x, ~0u); }
 template <u32 S> DEVICE u32 pick_bytes(u32 a, u32 b) { return __nvvm_prmt(a, b, S); }
+DEVICE u32 look_up(u32 a, u32 b, u32 s) { return __nvvm_prmt(a, b, s); }
 DEVICE u32 max_magnitude(u32 m, float x) { return bits_of(__nvvm_fmax_nan_f(float_of(m), __builtin_fabsf(x))); }
 DEVICE float from_float16(u16 h) { return __builtin_bit_cast(_Float16, h); }
 
 DEVICE u32 narrow(u32 x) {
   asm("" : "+r"(x));
   return x;
+}
+
+DEVICE u32 funnel(u32 low, u32 high, u32 n) {
+  asm("shf.r.wrap.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(n));
+  return low;
 }
 
 DEVICE u64 multiply_add(u32 a, u32 b, u64 c) {
@@ -63,6 +69,14 @@ template <bool E4M3> DEVICE u32 fp8_to_float16(u16 codes) {
 #endif
 
 DEVICE void prefetch(u64 address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
+
+DEVICE void copy_line(bool wanted, u8 *to, u64 address) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;}"
+               : : "r"(u32(wanted)), "r"(u32(u64((__attribute__((address_space(3))) u8 *)to))), "l"(address) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
+DEVICE void await_earlier_copies() { asm volatile("cp.async.wait_group 1;" : : : "memory"); }
 
 // Loads are predicated by hand: behind branches they would not be in flight together.
 #define LOAD_IF(load, ...) \

@@ -3,6 +3,7 @@
 
 DEVICE u32 narrow(u32 x) { return x; }
 DEVICE u64 multiply_add(u32 a, u32 b, u64 c) { return u64(a) * b + c; }
+DEVICE u32 funnel(u32 low, u32 high, u32 n) { return u32((u64(high) << 32 | low) >> n % 32); }
 DEVICE u32 max_magnitude(u32 m, float x) { return greater(m, bits_of(x) & ~sign_bit); }
 
 DEVICE u32 max_of_32(u32 x) {
@@ -42,3 +43,11 @@ template <int Bytes> DEVICE void store(bool wanted, u64 address, const u32 *w) {
   else __builtin_memcpy(&x, w, Bytes);
   if (wanted) *(GLOBAL T *)aligned<Bytes>(address) = x;
 }
+
+DEVICE void copy_line(bool wanted, u8 *to, u64 address) {
+  typedef Words<16>::type Line;
+  if (wanted) *(Line *)to = *(const GLOBAL Line *)aligned<16>(address);
+}
+
+DEVICE void commit_copies() {}
+DEVICE void await_earlier_copies() {}

@@ -20,7 +20,7 @@ func moveKernels(t target) []kernel {
 			}
 		}
 	}
-	return append(list, kernel{"feedBack", "feedBack", feedBack}, kernel{"residue", "residue", residue})
+	return append(list, kernel{"feedBack", "feedBack", feedBack}, kernel{"residue", "residue", residue}, kernel{"snap", "snap", snap})
 }
 
 // multiply stores args.factor times the source.
@@ -46,6 +46,17 @@ func residue(p *program) {
 	move(p, f32, f32, cached, func(_, src mem) vec {
 		x := p.do(fsub, p.load(f32, src), p.load(f32, p.displace(src, second)))
 		return p.pick(p.compare(greater, p.abs(x), p.splat(maxFinite)), p.splat(0), x)
+	})
+}
+
+// snap stores the source, with the magnitude args.snapTo where its own lies from args.snapLow to args.snapHigh.
+func snap(p *program) {
+	low, high, to := p.argLanes("snapLow"), p.argLanes("snapHigh"), p.argLanes("snapTo")
+	move(p, f32, f32, cached, func(_, src mem) vec {
+		x := p.load(f32, src)
+		magnitude := p.abs(x)
+		within := p.compare(equal, magnitude, p.do(minimum, p.do(maximum, magnitude, low), high))
+		return p.pick(within, p.xor3(x, magnitude, to), x)
 	})
 }
 

@@ -20,10 +20,16 @@ u32 exchange(u32 x, u32 mask);
 u64 check_access(u64 address, u32 size);
 template <int Bytes> u64 aligned(u64 address) { return check_access(address, Bytes); }
 
-template <u32 S> u32 pick_bytes(u32 a, u32 b) {
-  auto byte = [&](int i) { return u32(u8((u64(b) << 32 | a) >> 8 * (S >> 4 * i & 7))) << 8 * i; };
+// From 8 on, a selector repeats a byte's top bit, as on NVIDIA.
+inline u32 look_up(u32 a, u32 b, u32 s) {
+  auto byte = [&](int i) {
+    const u8 picked = u8((u64(b) << 32 | a) >> 8 * (s >> 4 * i & 7));
+    return u32(s >> 4 * i & 8 ? picked / 128 * 255 : picked) << 8 * i;
+  };
   return byte(0) | byte(1) | byte(2) | byte(3);
 }
+
+template <u32 S> u32 pick_bytes(u32 a, u32 b) { return look_up(a, b, S); }
 
 inline float from_float16(u16 h) {
   const u32 code = h & 0x7FFF;
