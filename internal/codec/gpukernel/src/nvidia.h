@@ -71,7 +71,7 @@ template <bool E4M3> DEVICE u32 fp8_to_float16(u16 codes) {
 DEVICE void prefetch(u64 address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
 DEVICE void copy_line(bool wanted, u8 *to, u64 address) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;}"
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.cg.shared.global.L2::256B [%1], [%2], 16;}"
                : : "r"(u32(wanted)), "r"(u32(u64((__attribute__((address_space(3))) u8 *)to))), "l"(address) : "memory");
 }
 

@@ -6,8 +6,8 @@
 #include "terms.h"
 #include "writer.h"
 
-// Adds terms that are in the piece's own format, and calls take for each tile.
-template <class F, u32 V, int Depth, class Take>
+// Adds terms that are in the piece's own format, and calls take as Adder does.
+template <bool Meets, class F, u32 V, int Depth, class Take>
 DEVICE void add_encoded(const Arguments &a, F format, const Layout<F, V> &piece, u64 buffer, u64 offset, Tiles<V> &tiles, float (&sums)[Depth][V], Take take) {
   auto spot_of = [&](u32 slot) {
     if (piece.whole_rows()) return Spot{piece.data_offset(piece.place(slot)), piece.scale_offset(piece.place(slot))};
@@ -18,7 +18,7 @@ DEVICE void add_encoded(const Arguments &a, F format, const Layout<F, V> &piece,
   // Whole rows have their scales at any byte, and otherwise only the rows' starts count.
   const u32 row_bytes = piece.stride || F::scale_bytes > 0 ? piece.row_bytes : 0;
   const u32 groups = (Tiles<V>::size - 1) / (piece.whole_rows() ? piece.row_slots : a.group_mask / V + 1) + 1;
-  Adder<F, V, decltype(spot_of)>{a, format, buffer, buffer + offset, row_bytes, groups, spot_of, tiles, sums}.run(take);
+  Adder<F, V, decltype(spot_of)>{a, format, buffer, buffer + offset, row_bytes, groups, spot_of, tiles, sums}.template run<Meets>(take);
 }
 
 template <class F> struct SumDecoder : Writer<F, 4, 2, true> {
@@ -31,7 +31,7 @@ template <class F> struct SumDecoder : Writer<F, 4, 2, true> {
     if (piece.within >= piece.share) return;
     Tiles<4> tiles(a, piece);
     if (tiles.first >= tiles.slots) return;
-    add_encoded(a, format, piece, a.bytes, piece.first_byte, tiles, sums, [&]() __attribute__((always_inline)) {
+    add_encoded<false>(a, format, piece, a.bytes, piece.first_byte, tiles, sums, [&]() __attribute__((always_inline)) {
       UNROLL for (int k = 0; k < 2; k++) {
         places[k] = piece.place(tiles.slot(k));
         wanted[k] = tiles.has(k) && places[k].col < piece.cols;
@@ -60,7 +60,7 @@ template <class F> struct SumEncoder : Encoder<F, true, 1> {
   // For terms in the launch's format, if that has scales.
   DEVICE void run() {
     if (F::scale_bytes == 0 || piece.within >= piece.share || tiles.first >= tiles.slots) return;
-    add_encoded(a, format, piece, a.values, offset(), tiles, x, [&]() __attribute__((always_inline)) { encode(); });
+    add_encoded<true>(a, format, piece, a.values, offset(), tiles, x, [&]() __attribute__((always_inline)) { encode(); });
   }
 
   // For terms that are plain values.
@@ -73,7 +73,7 @@ template <class F> struct SumEncoder : Encoder<F, true, 1> {
       return Spot{(p.row * piece.cols + lesser(p.col, (piece.cols - 1) & ~7u)) * size, 0};
     };
     Adder<Cast, 8, decltype(spot_of)> adder{a, cast, a.values, a.values + offset(), piece.stride ? piece.cols * size : 0, 0, spot_of, tiles, x};
-    adder.run([&]() __attribute__((always_inline)) { encode(); });
+    adder.template run<true>([&]() __attribute__((always_inline)) { encode(); });
   }
 
   DEVICE void encode() {

@@ -17,7 +17,7 @@ DEVICE u8 *batches() {
   return memory;
 }
 
-// Reads Bytes bytes of the batches at a multiple of Unit, which is `at` past a
+// Reads Bytes bytes of the batches from base + at, a multiple of Unit; base is a
 // multiple of 4. It may touch the word that follows them.
 template <u32 Bytes, u32 Unit> DEVICE void read_batch(u32 base, u32 at, u32 *words) {
   typedef u32 Word __attribute__((may_alias));
@@ -89,9 +89,10 @@ template <class F, u32 V, class Map> struct Adder {
   const u32 batch = (batch_bytes - 16) / (16 * room + 15) / together * together;  // terms
   u32 largest_scale = 0;
 
-  // Calls take with each tile's sums.
-  template <class Take> DEVICE void run(Take take) {
-    // Negative zero is the one number whose addition changes nothing.
+  // Calls take with each tile's sums. Meets says that take has a barrier.
+  template <bool Meets, class Take> DEVICE void run(Take take) {
+    // Negative zero is the one number whose addition changes nothing. The
+    // shortcut adds it for terms that are +0.
     constexpr float zero = shortcut ? 0.0f : -0.0f;
     clear(zero);
     // The first turn only fetches.
@@ -104,8 +105,9 @@ template <class F, u32 V, class Map> struct Adder {
         await_earlier_copies();
         barrier();
         add_batch(present);
-        barrier();  // before that half is filled again
-        if (a.terms - present.first <= batch) {
+        const bool last = a.terms - present.first <= batch;
+        if (!(last && Meets)) barrier();  // before that half is filled again
+        if (last) {
           if constexpr (shortcut) leave_shortcut();
           take();
           if (!fetching) return;
