@@ -45,6 +45,9 @@ func (k Kind) MaxScale() float32 {
 // MinScale is the least scale of a scaled format, so that its inverse is finite.
 const MinScale = 0x1p-126
 
+// MX4Scale65536 is the least scale byte under which an MX4 code is 65536.
+const MX4Scale65536 = 141
+
 // The only NaNs that a decoder or a cast writes.
 const (
 	NaN32   = 0x7FC00000

@@ -54,10 +54,10 @@ func ModuleOf(s format.Spec) Module {
 func options(s format.Spec, dtype format.DType, key uint64) [4]uint32 {
 	switch kind := s.Kind(); {
 	case kind == format.MX4:
-		// A sum's shortcut ends at scale 146, and 141 is the first to reach 65536.
+		// A sum's shortcut ends at scale 146, and cannot amend a term for float16.
 		quickScale := uint32(146)
 		if dtype == format.Float16 {
-			quickScale = 140
+			quickScale = format.MX4Scale65536 - 1
 		}
 		return [4]uint32{s.ScaleAdd(), uint32(key), uint32(key >> 32), quickScale}
 	case kind.Scaled():

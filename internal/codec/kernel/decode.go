@@ -47,16 +47,19 @@ func (w *worker) decodeTile(t *tile) {
 
 // addTiles stages the sum of the terms in data. A tile's bytes lie shift further on in a term than in Data.
 func (w *worker) addTiles(sum *view, t *tile, data []byte, terms, shift int) {
-	amendment := amendment(w.Spec.Kind(), w.DType)
+	amend := amendment(w.Spec.Kind(), w.DType)
 	for term := range terms {
 		base := shift + term*(len(data)/terms)
-		if term == 0 || amendment == (format.Snap{}) {
+		switch {
+		case amend == (format.Snap{}) || !mayNeedAmendment(data[base+t.at:][:w.size(t)], w.groupBytes):
 			w.decodeTo(sum, t, data, base, 1)
-			w.snap(amendment, sum, t.Rows)
-		} else {
+		case term == 0:
+			w.decodeTo(sum, t, data, base, 1)
+			w.snap(amend, sum, t.Rows)
+		default:
 			one := w.inStage(&w.term)
 			w.decodeTo(&one, t, data, base, 1)
-			w.snap(amendment, &one, t.Rows)
+			w.snap(amend, &one, t.Rows)
 			w.move(multiply, 1, sum, &one, t.Rows, t.Cols)
 		}
 		sum.mode = added

@@ -62,6 +62,16 @@ func amendment(kind format.Kind, dtype format.DType) format.Snap {
 	return format.Snap{Low: math.Float32bits(65536), High: math.Float32bits(65536), To: math.Float32bits(65504)}
 }
 
+// mayNeedAmendment reports whether any of these groups has a scale that reaches 65536.
+func mayNeedAmendment(groups []byte, groupBytes int) bool {
+	for i := groupBytes - 1; i < len(groups); i += groupBytes {
+		if groups[i] >= format.MX4Scale65536 {
+			return true
+		}
+	}
+	return false
+}
+
 func decodeMX4Value(group []byte, i int) float32 {
 	return mx4Values[group[i/2]>>(i%2*4)&15] * mx4Scales[group[len(group)-1]]
 }
