@@ -51,7 +51,9 @@ func selfTrials(spec format.Spec, turn int) []trial {
 		{pieces: wide, sum: format.Sum{Spec: spec, Terms: 3, Factor: 1}, feedback: 1, terms: 3, multiprocessors: 1},
 	}
 	if gpukernel.ScratchBytes(spec, spec, 1) == 0 { // Else another module would add the terms.
-		trials = append(trials, trial{pieces: pieces, sum: format.Sum{Spec: format.Exact(format.DType(turn % 3)), Terms: 3, Factor: 1}})
+		for _, dtype := range []format.DType{format.Float32, format.BFloat16 + format.DType(turn%2)} {
+			trials = append(trials, trial{pieces: pieces, sum: format.Sum{Spec: format.Exact(dtype), Terms: 3, Factor: 1}})
+		}
 	}
 	for i := range trials {
 		t := &trials[i]
