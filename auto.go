@@ -5,6 +5,7 @@ import (
 
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/internal/engine/auto"
+	"github.com/mxcomm/mxcomm/internal/engine/discover"
 	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 )
 
@@ -24,7 +25,5 @@ type AutoConfig struct {
 // attachAuto teaches a group the names auto and fp8. log, which may be nil,
 // gets the reason for each choice.
 func attachAuto(group *all2all.Group, cfg AutoConfig, log *slog.Logger) {
-	core := (*exchange.Group)(group)
-	resolver := &auto.Resolver{Group: core, MaxError: cfg.MaxError, PlanFile: cfg.PlanFile, Logger: log}
-	core.SetResolver(resolver.Resolve)
+	discover.Attach((*exchange.Group)(group), &auto.Resolver{MaxError: cfg.MaxError, PlanFile: cfg.PlanFile, Logger: log})
 }

@@ -12,6 +12,9 @@ import (
 	"strings"
 )
 
+// ErrNoRank is in the chain of Join's error when neither the Config nor a launcher gives this process a rank.
+var ErrNoRank = errors.New("this process has no rank: set RANK and WORLD_SIZE, with MASTER_ADDR and MASTER_PORT, or start it with torchrun, srun or mpirun")
+
 const (
 	defaultPort = 29500
 	// torchrunOffset moves the seed off the port of PyTorch's store, and off the
@@ -56,7 +59,7 @@ func (c Config) launch() (launch, error) {
 	}
 	if from.rank == "" {
 		if c.Rank == 0 && c.WorldSize == 0 {
-			return l, errors.New("this process has no rank: set RANK and WORLD_SIZE, with MASTER_ADDR and MASTER_PORT, or start it with torchrun, srun or mpirun")
+			return l, ErrNoRank
 		}
 		from = launchers[0]
 	}

@@ -3,6 +3,7 @@ package all2all
 import (
 	"context"
 
+	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 )
 
@@ -19,7 +20,12 @@ type Splits struct {
 // AllToAll sends each rank its split of src, and fills dst with the splits that
 // it is sent. The buffers may not overlap.
 func (g *Group) AllToAll(ctx context.Context, dst, src []float32, splits Splits, opts ...Option) error {
-	return g.core().AllToAll(ctx, exchange.Host{}, exchange.HostBuffer(dst), exchange.HostBuffer(src), exchange.Splits(splits), exchange.Apply(opts))
+	return g.AllToAllTensor(ctx, compress.Float32s(dst), compress.Float32s(src), splits, opts...)
+}
+
+// AllToAllTensor is AllToAll for tensors of any type.
+func (g *Group) AllToAllTensor(ctx context.Context, dst, src compress.Tensor, splits Splits, opts ...Option) error {
+	return g.core().AllToAll(ctx, exchange.Host{}, buffer(dst), buffer(src), exchange.Splits(splits), exchange.Apply(opts))
 }
 
 // Layout divides a matrix of samples by embedding columns among the ranks.
@@ -48,11 +54,21 @@ func (g *Group) Pooled(layout Layout, opts ...Option) (*Pooled, error) {
 // Forward turns src, of shape [sum(Batch), Dims[rank]], into dst, of shape
 // [Batch[rank], sum(Dims)].
 func (p *Pooled) Forward(ctx context.Context, dst, src []float32) error {
-	return p.core.Forward(ctx, exchange.Host{}, exchange.HostBuffer(dst), exchange.HostBuffer(src))
+	return p.ForwardTensor(ctx, compress.Float32s(dst), compress.Float32s(src))
+}
+
+// ForwardTensor is Forward for tensors of any type.
+func (p *Pooled) ForwardTensor(ctx context.Context, dst, src compress.Tensor) error {
+	return p.core.Forward(ctx, exchange.Host{}, buffer(dst), buffer(src))
 }
 
 // Backward turns src, of shape [Batch[rank], sum(Dims)], into dst, of shape
 // [sum(Batch), Dims[rank]].
 func (p *Pooled) Backward(ctx context.Context, dst, src []float32) error {
-	return p.core.Backward(ctx, exchange.Host{}, exchange.HostBuffer(dst), exchange.HostBuffer(src))
+	return p.BackwardTensor(ctx, compress.Float32s(dst), compress.Float32s(src))
+}
+
+// BackwardTensor is Backward for tensors of any type.
+func (p *Pooled) BackwardTensor(ctx context.Context, dst, src compress.Tensor) error {
+	return p.core.Backward(ctx, exchange.Host{}, buffer(dst), buffer(src))
 }

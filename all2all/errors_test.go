@@ -141,14 +141,10 @@ func TestBadArgumentsEndTheGroupAtOnce(t *testing.T) {
 		"itself 1 values":         func(g *all2all.Group) error { return g.AllToAll(ctx, buffer(4), buffer(2), even) },
 		"overlap":                 func(g *all2all.Group) error { b := buffer(4); return g.AllToAll(ctx, b, b, even) },
 		"destination overlap":     func(g *all2all.Group) error { b := buffer(5); return g.AllReduce(ctx, b[1:], b[:4]) },
-		"mx5":                     func(g *all2all.Group) error { return g.AllReduce(ctx, nil, nil, all2all.WithCodec("mx5")) },
 		"mxcomm.Join":             func(g *all2all.Group) error { return g.AllReduce(ctx, nil, nil, all2all.WithCodec(" Auto")) },
 		"is for pooled exchanges": func(g *all2all.Group) error { return g.AllReduce(ctx, nil, nil, all2all.WithBackwardCodec("none")) },
 		"over the limit":          func(g *all2all.Group) error { _, err := g.Share(ctx, make([]byte, 1<<20+1)); return err },
-		"name a group size": func(g *all2all.Group) error {
-			return g.AllGather(ctx, buffer(8<<20), buffer(4<<20), all2all.WithCodec("int8:row"))
-		},
-		"canceled": func(g *all2all.Group) error { return g.Barrier(canceled) },
+		"canceled":                func(g *all2all.Group) error { return g.Barrier(canceled) },
 	} {
 		links := transport.InProcess(2)
 		errs := grouptest.Run(links, all2all.Config{}, func(g *all2all.Group) error {
@@ -188,4 +184,25 @@ func TestCallsFromTwoGoroutinesAreRefused(t *testing.T) {
 	other := make(chan error)
 	go func() { other <- g.Barrier(t.Context()) }()
 	expect(t, []error{g.Barrier(t.Context()), <-other}, transport.Aborted, "another goroutine")
+}
+
+func TestAMistypedCodecLeavesTheGroupWorking(t *testing.T) {
+	grouptest.Must(t, 2, func(g *all2all.Group) error {
+		values := []float32{1234 + float32(g.Rank())}
+		for _, name := range []string{"mx5", "auto:lots", "fp8:3"}[:3*g.Rank()] {
+			for _, err := range []error{
+				g.AllReduce(t.Context(), values, values, all2all.WithCodec(name)),
+				g.AllToAll(t.Context(), nil, nil, all2all.Splits{}, all2all.WithCodec(name)),
+			} {
+				if err == nil || g.Err() != nil {
+					t.Errorf("%s: the call gave %v, and the group %v", name, err, g.Err())
+				}
+			}
+		}
+		err := g.AllReduce(t.Context(), values, values)
+		if values[0] != 2469 {
+			t.Errorf("1234 + 1235 = %v", values[0])
+		}
+		return err
+	})
 }

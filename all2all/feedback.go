@@ -15,6 +15,11 @@ func (f *Feedback) core() *exchange.Feedback { return (*exchange.Feedback)(f) }
 // that remainders kept under another scale follow. It starts at 1.
 func (f *Feedback) SetLossScale(scale float32) error { return f.core().SetLossScale(scale) }
 
+// Reset forgets what has been left out so far. Call it after a step that was
+// skipped for an overflow: its other gradients may have been huge, and their
+// rounding errors would be added to the next step.
+func (f *Feedback) Reset() error { return f.core().Reset() }
+
 // MarshalBinary returns the state as a versioned checkpoint, which every later
 // release loads. Each rank saves its own.
 func (f *Feedback) MarshalBinary() ([]byte, error) { return f.core().MarshalBinary() }

@@ -2,6 +2,7 @@ package all2all_test
 
 import (
 	"bytes"
+	"errors"
 	"math"
 	"os"
 	"slices"
@@ -142,5 +143,21 @@ func FuzzCheckpoint(f *testing.F) {
 		if err != nil || again.UnmarshalBinary(saved) != nil {
 			t.Fatalf("a state that loaded does not save and load again: %v", err)
 		}
+	})
+}
+
+func TestResetForgetsASkippedStep(t *testing.T) {
+	grouptest.Must(t, 2, func(g *all2all.Group) error {
+		var kept, fresh all2all.Feedback
+		step := func(f *all2all.Feedback, scale float32) ([]float32, error) {
+			values := grouptest.Scaled(grouptest.Gaussian(g.Rank(), 256), scale)
+			return values, g.AllReduce(t.Context(), values, values, all2all.WithFeedback(f, "w"))
+		}
+		_, spikeErr := step(&kept, 1000)
+		resetErr := kept.Reset()
+		got, gotErr := step(&kept, 1)
+		want, wantErr := step(&fresh, 1)
+		grouptest.Equal(t, "the next step", got, want)
+		return errors.Join(spikeErr, resetErr, gotErr, wantErr)
 	})
 }

@@ -5,7 +5,11 @@
 // Every rank makes the same calls in the same order, one at a time. A call
 // gives the right result, or by its deadline a *transport.Error that names the
 // rank at fault; the destination is then undefined, and the group stays failed.
+// Only a mistyped codec name is a plain error that leaves the group working.
 // Calls finish on return, and keep neither buffer.
+//
+// Each collective takes float32 slices, and has a twin that ends in Tensor for
+// bfloat16 and float16 too. Sums are in float32 whatever the type.
 //
 // A rank's own data passes through the codec like any other, so results do not
 // depend on where a piece was placed.
@@ -16,7 +20,10 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/mxcomm/mxcomm/compress"
+	"github.com/mxcomm/mxcomm/internal/codec/format"
 	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/kernels"
 	"github.com/mxcomm/mxcomm/transport"
 )
 
@@ -39,6 +46,8 @@ func NewGroup(t transport.Transport, cfg Config) *Group {
 }
 
 func (g *Group) core() *exchange.Group { return (*exchange.Group)(g) }
+
+func buffer(t compress.Tensor) kernels.Buffer { return kernels.Host(format.Tensor(t)) }
 
 // Rank is this rank's number, from 0.
 func (g *Group) Rank() int { return g.core().Link().Rank() }

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/mxcomm/mxcomm/all2all"
+	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
 )
 
@@ -27,8 +28,12 @@ func TestAllReduceRoundsTwice(t *testing.T) {
 		}
 		for i, n := range lengths {
 			all, codec := inputs(size, n), []string{"mx4:16", "mx4:8", "e4m3fn:32", "bf16"}[(i+size)%4]
-			sum := grouptest.Sum(codec, all)
-			want, wantMean := grouptest.RoundTrip(codec, sum), grouptest.RoundTrip(codec, grouptest.Scaled(sum, 1/float32(size)))
+			used := codec
+			if compress.MustParse(codec).Size(1, n) >= 4*n {
+				used = "none" // Encoding would not shrink it.
+			}
+			sum := grouptest.Sum(used, all)
+			want, wantMean := grouptest.RoundTrip(used, sum), grouptest.RoundTrip(used, grouptest.Scaled(sum, 1/float32(size)))
 			grouptest.Must(t, size, func(g *all2all.Group) error {
 				what := fmt.Sprintf("%d values on %d ranks, %s", n, size, codec)
 				dst := grouptest.Poison(n)
@@ -97,4 +102,15 @@ func TestAllReduceErrorAndBytesDoNotGrowWithRanks(t *testing.T) {
 			return err
 		})
 	}
+}
+
+func TestARowMayBeLongerThanAMessage(t *testing.T) {
+	all := inputs(2, 5<<20)
+	want := slices.Concat(grouptest.RoundTrip("int8:row", all[0]), grouptest.RoundTrip("int8:row", all[1]))
+	grouptest.Must(t, 2, func(g *all2all.Group) error {
+		dst := grouptest.Poison(len(want))
+		err := g.AllGather(t.Context(), dst, all[g.Rank()], all2all.WithCodec("int8:row"))
+		grouptest.Equal(t, "gathered", dst, want)
+		return err
+	})
 }

@@ -10,24 +10,22 @@ import (
 
 // AllToAll is [all2all.Group.AllToAll] on stream s.
 func (g *Group) AllToAll(ctx context.Context, s gpu.Stream, dst, src gpu.Tensor, splits all2all.Splits, opts ...all2all.Option) error {
-	return g.core.AllToAll(ctx, engine{g, s}, buffer(dst), buffer(src), exchange.Splits(splits), exchange.Apply(opts))
+	return g.group().AllToAll(ctx, g.on(s), buffer(dst), buffer(src), exchange.Splits(splits), exchange.Apply(opts))
 }
 
 // ReduceScatter is [all2all.Group.ReduceScatter] on stream s.
 func (g *Group) ReduceScatter(ctx context.Context, s gpu.Stream, dst, src gpu.Tensor, opts ...all2all.Option) error {
-	return g.core.ReduceScatter(ctx, engine{g, s}, buffer(dst), buffer(src), exchange.Apply(opts))
+	return g.group().ReduceScatter(ctx, g.on(s), buffer(dst), buffer(src), exchange.Apply(opts))
 }
 
 // AllGather is [all2all.Group.AllGather] on stream s.
 func (g *Group) AllGather(ctx context.Context, s gpu.Stream, dst, src gpu.Tensor, opts ...all2all.Option) error {
-	return g.core.AllGather(ctx, engine{g, s}, buffer(dst), buffer(src), exchange.Apply(opts))
+	return g.group().AllGather(ctx, g.on(s), buffer(dst), buffer(src), exchange.Apply(opts))
 }
 
-// AllReduce is [all2all.Group.AllReduce] on stream s. For a 16-bit dst the group
-// keeps a float32 buffer of 1/Size of the tensor; a call that has to enlarge it
-// waits for the GPU.
+// AllReduce is [all2all.Group.AllReduce] on stream s.
 func (g *Group) AllReduce(ctx context.Context, s gpu.Stream, dst, src gpu.Tensor, opts ...all2all.Option) error {
-	return g.core.AllReduce(ctx, engine{g, s}, buffer(dst), buffer(src), exchange.Apply(opts))
+	return g.group().AllReduce(ctx, g.on(s), buffer(dst), buffer(src), exchange.Apply(opts))
 }
 
 // Pooled is [all2all.Pooled] for tensors on the GPU.
@@ -38,7 +36,7 @@ type Pooled struct {
 
 // Pooled is [all2all.Group.Pooled] for tensors on the GPU.
 func (g *Group) Pooled(layout all2all.Layout, opts ...all2all.Option) (*Pooled, error) {
-	core, err := g.core.Pooled(layout.Batch, layout.Dims, exchange.Apply(opts))
+	core, err := g.group().Pooled(layout.Batch, layout.Dims, exchange.Apply(opts))
 	if err != nil {
 		return nil, err
 	}
@@ -47,10 +45,10 @@ func (g *Group) Pooled(layout all2all.Layout, opts ...all2all.Option) (*Pooled, 
 
 // Forward is [all2all.Pooled.Forward] on stream s.
 func (p *Pooled) Forward(ctx context.Context, s gpu.Stream, dst, src gpu.Tensor) error {
-	return p.core.Forward(ctx, engine{p.g, s}, buffer(dst), buffer(src))
+	return p.core.Forward(ctx, p.g.on(s), buffer(dst), buffer(src))
 }
 
 // Backward is [all2all.Pooled.Backward] on stream s.
 func (p *Pooled) Backward(ctx context.Context, s gpu.Stream, dst, src gpu.Tensor) error {
-	return p.core.Backward(ctx, engine{p.g, s}, buffer(dst), buffer(src))
+	return p.core.Backward(ctx, p.g.on(s), buffer(dst), buffer(src))
 }

@@ -13,11 +13,13 @@ import (
 	"github.com/mxcomm/mxcomm/all2all/device"
 	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/compress/gpu"
+	"github.com/mxcomm/mxcomm/internal/engine/ongpu"
 	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
 	"github.com/mxcomm/mxcomm/internal/gpu/nccl/nccltest"
 	"github.com/mxcomm/mxcomm/internal/raw"
 	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
+	"github.com/mxcomm/mxcomm/transport"
 )
 
 func must[T any](v T, err error) T {
@@ -177,7 +179,8 @@ func inProcess(t *testing.T, d *gpu.Device, route device.Route, size, large int)
 
 func TestStandInEqualsHost(t *testing.T) {
 	nccltest.Use(t)
-	device.ShrinkSlots(t, 16<<10)
+	defer func(old int) { ongpu.RoundBytes = old }(ongpu.RoundBytes)
+	ongpu.RoundBytes = 16 << 10 // so that small tensors take several rounds
 	for _, platform := range []string{"cuda", "hip"} {
 		d := open(t, platform)
 		live := drivertest.Setting(t, "allocations")
@@ -216,4 +219,34 @@ func TestStagedTalksToHostBuffers(t *testing.T) {
 		grouptest.Equal(t, "sum", dst, grouptest.RoundTrip("mx4:16", sum))
 		return nil
 	})
+}
+
+func TestClosingAGroupLeavesAnotherItsResiduals(t *testing.T) {
+	drivertest.Use(t)
+	d, ctx := open(t, "cuda"), t.Context()
+	live := drivertest.Setting(t, "allocations")
+	alone := func() *rank {
+		return newRank(t, all2all.NewGroup(transport.InProcess(1)[0], all2all.Config{}), d, device.Staged)
+	}
+	var onHost, onGPU all2all.Feedback
+	step := func(r *rank) {
+		r.compare("feedback", 1003, 1003,
+			func(dst, src []float32) error {
+				return r.host.AllReduce(ctx, dst, src, all2all.WithFeedback(&onHost, "w"))
+			},
+			func(dst, src gpu.Tensor) error {
+				return r.group.AllReduce(ctx, r.stream, dst, src, all2all.WithFeedback(&onGPU, "w"))
+			})
+	}
+	first, second := alone(), alone()
+	step(first)
+	step(second)
+	before := live.Load()
+	check(first.host.Close())
+	freed := before - live.Load()
+	step(second)
+	if taken := live.Load() - (before - freed); taken != 0 {
+		t.Errorf("the second group had to place its residual again, in %d allocations", taken)
+	}
+	check(errors.Join(second.host.Close(), d.DestroyStream(first.stream), d.DestroyStream(second.stream)))
 }

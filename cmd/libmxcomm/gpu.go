@@ -39,6 +39,14 @@ func openGPU(at place) (*gpu.Device, error) {
 	return d, err
 }
 
+// orHost returns nil for the CPU.
+func (at place) orHost() (*gpu.Device, error) {
+	if at.platform == C.MXCOMM_CPU {
+		return nil, nil
+	}
+	return openGPU(at)
+}
+
 func kernelAt(at place) (string, error) {
 	if at.platform == C.MXCOMM_CPU {
 		return compress.Kernel()

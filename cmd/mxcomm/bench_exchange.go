@@ -15,6 +15,7 @@ import (
 
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/internal/tool/launch"
 	"github.com/mxcomm/mxcomm/internal/tool/trial"
 )
@@ -74,7 +75,7 @@ func (f *benchExchangeFlags) run(cmd *cobra.Command) error {
 	err := cmp.Or(f.check(cmd), checkMemory(float64(f.max)*float64(max(1, f.local))))
 	for _, pair := range f.codecs {
 		forward, backward := codecPair(pair)
-		err = cmp.Or(err, exchange.CheckName(forward), exchange.CheckName(backward))
+		err = cmp.Or(err, plan.CheckName(forward), plan.CheckName(backward))
 	}
 	switch {
 	case err != nil:

@@ -98,7 +98,7 @@ func (f *jobFlags) asRank(ctx context.Context, body func(context.Context, *all2a
 		ctx = launch.WatchLauncher(ctx)
 	}
 	group, err := mxcomm.Join(ctx, mxcomm.Config{Timeout: f.timeout, Insecure: f.insecure})
-	if err != nil && strings.Contains(err.Error(), "has no rank") {
+	if errors.Is(err, mxcomm.ErrNoRank) {
 		return fmt.Errorf("%w; or add --local N to start N ranks here", err)
 	} else if err != nil {
 		return err

@@ -12,6 +12,7 @@ import (
 
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/internal/tool/tensorfile"
 	"github.com/mxcomm/mxcomm/internal/tool/trial"
 )
@@ -65,7 +66,7 @@ its own figures.`,
 }
 
 func (f *runFlags) run(cmd *cobra.Command) error {
-	if err := cmp.Or(f.check(cmd), exchange.CheckName(f.spec.Forward), exchange.CheckName(f.spec.Backward)); err != nil {
+	if err := cmp.Or(f.check(cmd), plan.CheckName(f.spec.Forward), plan.CheckName(f.spec.Backward)); err != nil {
 		return err
 	}
 	switch {
@@ -76,7 +77,7 @@ func (f *runFlags) run(cmd *cobra.Command) error {
 	case f.tensor != "" && f.input == "":
 		return errors.New("--tensor needs --input")
 	}
-	if exchange.ByJob(f.spec.Forward) || exchange.ByJob(f.spec.Backward) {
+	if plan.ByJob(f.spec.Forward) || plan.ByJob(f.spec.Backward) {
 		f.spec.Warmup = 1 // measuring the job is no part of a step
 	}
 	f.matrix, f.rows, f.cols = trial.Gaussian{}, f.batch.sumOr(defaultRows), f.dims.sumOr(defaultCols)

@@ -12,6 +12,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/mxcomm/mxcomm/internal/engine/auto"
+	"github.com/mxcomm/mxcomm/internal/engine/discover"
+	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/internal/engine/survey"
 	"github.com/mxcomm/mxcomm/internal/tool/bitrate"
 	"github.com/mxcomm/mxcomm/topology"
@@ -64,7 +66,7 @@ func (f *topologyFlags) run(cmd *cobra.Command, files []string) error {
 	}
 	limit, err := auto.MaxErrorFromEnv()
 	if f.maxError != "" {
-		limit, err = auto.ParseMaxError(f.maxError)
+		limit, err = plan.ParseMaxError(f.maxError)
 	}
 	if err != nil {
 		return err
@@ -131,7 +133,7 @@ func (f *topologyFlags) find(cmd *cobra.Command, files []string) (job *topology.
 
 // surveyHost puts a rank on each visible GPU, or else one in host memory.
 func surveyHost(ctx context.Context) (*topology.Job, error) {
-	job, err := survey.Host()
+	job, err := discover.Host()
 	if err != nil {
 		return nil, err
 	}
@@ -149,12 +151,12 @@ func surveyHost(ctx context.Context) (*topology.Job, error) {
 	}
 	slices.SortStableFunc(ranks, func(a, b topology.Rank) int { return job.Devices[*a.Device].Index - job.Devices[*b.Device].Index })
 	job.Ranks = ranks
-	job.Hosts[0].Probes = append(job.Hosts[0].Probes, survey.TryGPU(ctx, job.Devices[*ranks[0].Device], job.Codecs))
+	job.Hosts[0].Probes = append(job.Hosts[0].Probes, discover.TryGPU(ctx, job.Devices[*ranks[0].Device], job.Codecs))
 	return job, errors.Join(ctx.Err(), job.Connect())
 }
 
 func printPart(out io.Writer, device string) error {
-	part, err := survey.Host()
+	part, err := discover.Host()
 	if err != nil {
 		return err
 	}
@@ -164,7 +166,7 @@ func printPart(out io.Writer, device string) error {
 		if err != nil || index < 0 {
 			return fmt.Errorf("--part %q is not cpu, cuda:N or hip:N", device)
 		}
-		if err := survey.UseDevice(part, platform, index); err != nil {
+		if err := discover.UseDevice(part, platform, index); err != nil {
 			return err
 		}
 	}

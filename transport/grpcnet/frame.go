@@ -10,8 +10,9 @@ import (
 	"github.com/mxcomm/mxcomm/transport"
 )
 
-// version changes with any change to frames, controls or flow control.
-const version = "1"
+// version changes with any change to frames, controls, flow control or the
+// payloads of a call.
+const version = "2"
 
 // A frame is a payload, the name of the sender's call, and a trailer:
 //

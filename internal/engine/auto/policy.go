@@ -6,8 +6,7 @@ import (
 	"hash/fnv"
 	"slices"
 
-	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/codec/format"
 	"github.com/mxcomm/mxcomm/topology"
 )
 
@@ -16,16 +15,16 @@ type policy struct {
 	job     *topology.Job
 	plan    topology.Plan
 	names   []string // most precise first
-	codecs  []compress.Codec
+	codecs  []format.Spec
 	slowest int // the link whose choice serves a piece that every rank gets
 	text    string
 }
 
-func newPolicy(job *topology.Job, plan topology.Plan) (exchange.Policy, error) {
+func newPolicy(job *topology.Job, plan topology.Plan) (*policy, error) {
 	p := &policy{job: job, plan: plan, slowest: -1}
 	byError := slices.SortedStableFunc(slices.Values(job.Codecs), func(a, b topology.Codec) int { return cmp.Compare(a.Error, b.Error) })
 	for _, c := range byError {
-		codec, err := compress.Parse(c.Name)
+		codec, err := format.Parse(c.Name)
 		if err != nil {
 			return nil, fmt.Errorf("the plan: %w", err)
 		}
@@ -46,16 +45,16 @@ func newPolicy(job *topology.Job, plan topology.Plan) (exchange.Policy, error) {
 
 func (p *policy) String() string { return p.text }
 
-func (p *policy) Codec(from, to, rows, cols int) compress.Codec {
+func (p *policy) Codec(from, to, values, cols int) format.Spec {
 	link := p.slowest
 	if to >= 0 {
 		link = p.job.Between(from, to)
 	}
 	if link < 0 {
-		return compress.Codec{} // none
+		return format.Spec{} // none
 	}
 	// A plan knows nothing of widths. Where filling narrow rows to whole groups
 	// takes back what its codec saves, a more precise one is smaller or equal.
-	planned := slices.Index(p.names, p.plan.Codec(link, rows*cols))
-	return slices.MinFunc(p.codecs[:planned+1], func(a, b compress.Codec) int { return a.Size(1, cols) - b.Size(1, cols) })
+	planned := slices.Index(p.names, p.plan.Codec(link, values))
+	return slices.MinFunc(p.codecs[:planned+1], func(a, b format.Spec) int { return a.Size(1, cols) - b.Size(1, cols) })
 }

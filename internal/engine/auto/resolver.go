@@ -13,143 +13,141 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/internal/atomicfile"
-	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/topology"
 )
 
 // A Resolver answers one group's questions about codec names. Its zero fields
 // come from the environment.
 type Resolver struct {
-	Group    *exchange.Group
 	MaxError float64
 	PlanFile string
 	Logger   *slog.Logger
+	// Getenv stands in for os.Getenv, which in a shared library misses the changes of its host.
+	Getenv func(string) string
 
-	jobs   map[[2]string]*topology.Job // by the engine's kernel and route
+	opened bool
 	pinned *topology.Job
-	owner  *topology.Job // the job that PlanFile was written from
+	jobs   map[string]*topology.Job // by the kind of buffers
+	owner  *topology.Job            // the job that PlanFile was written from
 }
 
-// Resolve is an [exchange.Resolver].
-func (r *Resolver) Resolve(ctx context.Context, e exchange.Engine, name string) (exchange.Policy, error) {
-	if rest, ok := strings.CutPrefix(name, "fp8"); ok {
-		if _, err := compress.Parse(name); err != nil {
-			return nil, err
-		}
-		job, err := describe(ctx, r.Group, e, nil)
+// Resolve turns a name that starts with auto or fp8 into a policy. All ranks call it together.
+func (r *Resolver) Resolve(ctx context.Context, ranks Ranks, name string) (plan.Policy, error) {
+	if err := plan.CheckName(name); err != nil {
+		return nil, err
+	}
+	if rest, ok := strings.CutPrefix(plan.Normalize(name), "fp8"); ok {
+		job, err := describe(ctx, ranks, nil)
 		if err != nil {
 			return nil, err
 		}
-		codec, err := compress.Parse(job.FP8() + rest)
-		return exchange.Fixed(codec), err
+		codec, err := format.Parse(job.FP8() + rest)
+		return plan.Fixed(codec), err
 	}
 	limit, err := r.limit(name)
+	if _, err := ranks.Share(ctx, nil, err); err != nil {
+		return nil, err
+	}
+	job, err := r.job(ctx, ranks)
 	if err != nil {
 		return nil, err
 	}
-	job, err := r.job(ctx, e)
-	if err != nil {
-		return nil, err
-	}
-	plan, err := job.Plan(limit)
+	choices, err := job.Plan(limit)
 	if err != nil && job == r.pinned {
-		return nil, fmt.Errorf("the plan file has no plan for an error limit of %g, and %w", limit, err)
-	} else if err != nil {
+		err = fmt.Errorf("the plan file has no plan for an error limit of %g, and %w", limit, err)
+	}
+	if err == nil && ranks.Rank() == 0 {
+		r.explain(ctx, job, choices)
+		err = r.keep(job, choices)
+	}
+	if _, err := ranks.Share(ctx, nil, err); err != nil {
 		return nil, err
 	}
-	if err := r.keep(job, plan); err != nil {
-		return nil, err
+	return newPolicy(job, choices)
+}
+
+func (r *Resolver) explain(ctx context.Context, job *topology.Job, p topology.Plan) {
+	if r.Logger == nil {
+		return
 	}
-	if r.Logger != nil && r.Group.Link().Rank() == 0 {
-		for _, c := range plan.Choices {
-			l := job.Links[c.Link]
-			r.Logger.InfoContext(ctx, "auto chose a codec", "max_error", limit, "link", l.Class, "bandwidth", l.Bandwidth,
-				"min_values", c.MinValues, "codec", c.Codec, "reason", c.Reason, "pinned", job == r.pinned)
-		}
+	for _, c := range p.Choices {
+		l := job.Links[c.Link]
+		r.Logger.InfoContext(ctx, "auto chose a codec", "max_error", p.MaxError, "link", l.Class, "bandwidth", l.Bandwidth,
+			"min_values", c.MinValues, "codec", c.Codec, "reason", c.Reason, "pinned", job == r.pinned)
 	}
-	return newPolicy(job, plan)
+}
+
+func (r *Resolver) getenv(name string) string {
+	if r.Getenv != nil {
+		return r.Getenv(name)
+	}
+	return os.Getenv(name)
 }
 
 func (r *Resolver) limit(name string) (float64, error) {
-	if text, ok := strings.CutPrefix(name, "auto:"); ok {
-		return ParseMaxError(text)
+	if _, text, ok := strings.Cut(name, ":"); ok {
+		return plan.ParseMaxError(text)
 	}
-	switch {
-	case name != "auto":
-		return 0, fmt.Errorf("unknown codec %q: write auto, or auto:0.03 for an error limit", name)
-	case r.MaxError != 0:
+	if r.MaxError != 0 {
 		return r.MaxError, nil
 	}
-	return MaxErrorFromEnv()
+	return maxErrorFrom(r.getenv)
 }
 
 // job returns the pinned job if rank 0 has a plan file, and else the measured one.
-func (r *Resolver) job(ctx context.Context, e exchange.Engine) (*topology.Job, error) {
-	var err error
-	if r.jobs == nil {
-		r.jobs = map[[2]string]*topology.Job{}
-		r.PlanFile = cmp.Or(r.PlanFile, os.Getenv("MXCOMM_AUTO_PLAN"))
-		if r.pinned, err = r.sharePlanFile(ctx); err != nil {
+func (r *Resolver) job(ctx context.Context, ranks Ranks) (_ *topology.Job, err error) {
+	if !r.opened {
+		r.PlanFile = cmp.Or(r.PlanFile, r.getenv("MXCOMM_AUTO_PLAN"))
+		if r.pinned, err = r.sharePlanFile(ctx, ranks); err != nil {
 			return nil, err
 		}
+		r.opened, r.jobs = true, map[string]*topology.Job{}
 	}
 	if r.pinned != nil {
 		return r.pinned, nil
 	}
-	key := [2]string{e.Kernel(), e.Route()}
-	if r.jobs[key] == nil {
-		r.jobs[key], err = Survey(ctx, r.Group, e)
+	if r.jobs[ranks.Kind()] == nil {
+		r.jobs[ranks.Kind()], err = Survey(ctx, ranks)
 	}
-	return r.jobs[key], err
+	return r.jobs[ranks.Kind()], err
 }
 
 // sharePlanFile gives every rank the job in rank 0's file, or nil if it has none.
-func (r *Resolver) sharePlanFile(ctx context.Context) (*topology.Job, error) {
+func (r *Resolver) sharePlanFile(ctx context.Context, ranks Ranks) (*topology.Job, error) {
 	var data []byte
-	if r.Group.Link().Rank() == 0 && r.PlanFile != "" {
-		job, err := topology.Load(r.PlanFile)
-		switch size := r.Group.Link().Size(); {
-		case errors.Is(err, fs.ErrNotExist):
-			err = nil
-		case err != nil:
-		case len(job.Ranks) != size:
-			err = fmt.Errorf("%s is a plan for %d ranks, and the job has %d: delete it to plan anew", r.PlanFile, len(job.Ranks), size)
-		default:
-			data, err = json.Marshal(job)
-		}
-		if err != nil {
-			return nil, err
-		}
+	var err error
+	if ranks.Rank() == 0 && r.PlanFile != "" {
+		data, err = readPlanFile(r.PlanFile, ranks.Size())
 	}
-	var received []byte
-	for {
-		const piece = 1 << 20 // the most that Share takes
-		all, err := r.Group.Share(ctx, data[:min(piece, len(data))])
-		if err != nil {
-			return nil, err
-		}
-		data, received = data[min(piece, len(data)):], append(received, all[0]...)
-		if len(all[0]) < piece {
-			break
-		}
+	all, err := ranks.Share(ctx, data, err)
+	if err != nil || len(all[0]) == 0 {
+		return nil, err
 	}
-	if len(received) == 0 {
-		return nil, nil
-	}
-	return topology.Read(bytes.NewReader(received))
+	return topology.Read(bytes.NewReader(all[0]))
 }
 
-// keep adds a new plan to a measured job, and saves the first such job.
-func (r *Resolver) keep(job *topology.Job, plan topology.Plan) error {
-	if job == r.pinned || slices.ContainsFunc(job.Plans, func(p topology.Plan) bool { return p.MaxError == plan.MaxError }) {
+func readPlanFile(path string, ranks int) ([]byte, error) {
+	job, err := topology.Load(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, nil
+	case err != nil:
+		return nil, err
+	case len(job.Ranks) != ranks:
+		return nil, fmt.Errorf("%s is a plan for %d ranks, and the group has %d: delete it to plan anew", path, len(job.Ranks), ranks)
+	}
+	return json.Marshal(job)
+}
+
+// keep saves the first measured job, with each plan that is made for it.
+func (r *Resolver) keep(job *topology.Job, p topology.Plan) error {
+	if r.owner = cmp.Or(r.owner, job); job == r.pinned || job != r.owner || r.PlanFile == "" {
 		return nil
 	}
-	job.Plans = append(job.Plans, plan)
-	if r.owner = cmp.Or(r.owner, job); job != r.owner || r.PlanFile == "" || r.Group.Link().Rank() != 0 {
-		return nil
-	}
+	job.Plans = append(slices.DeleteFunc(job.Plans, func(old topology.Plan) bool { return old.MaxError == p.MaxError }), p)
 	data, err := json.MarshalIndent(job, "", "  ")
 	if err != nil {
 		return err

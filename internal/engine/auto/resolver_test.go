@@ -13,6 +13,7 @@ import (
 
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/internal/engine/auto"
+	"github.com/mxcomm/mxcomm/internal/engine/discover"
 	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 	"github.com/mxcomm/mxcomm/internal/engine/survey"
 	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
@@ -24,9 +25,9 @@ import (
 // run gives each rank a resolver, which setup may change.
 func run(links []transport.Transport, setup func(rank int, r *auto.Resolver), f func(*all2all.Group) error) []error {
 	return grouptest.Run(links, all2all.Config{}, func(g *all2all.Group) error {
-		r := &auto.Resolver{Group: (*exchange.Group)(g)}
+		r := new(auto.Resolver)
 		setup(g.Rank(), r)
-		r.Group.SetResolver(r.Resolve)
+		discover.Attach((*exchange.Group)(g), r)
 		return f(g)
 	})
 }
@@ -190,7 +191,7 @@ func TestEveryRankLearnsOfABadSetting(t *testing.T) {
 		ranks      int
 		setup      func(int, *auto.Resolver)
 	}{
-		{"auto", "a plan for 3 ranks, and the job has 2", 2, planFile(pinned)},
+		{"auto", "a plan for 3 ranks, and the group has 2", 2, planFile(pinned)},
 		{"auto", "broken.json: the JSON is cut short", 2, planFile(broken)},
 		{"auto", "cannot write /nowhere/plan.json", 2, planFile("/nowhere/plan.json")},
 		{"auto:lots", `"lots" is not a fraction`, 2, planFile("")},

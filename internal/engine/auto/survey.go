@@ -8,32 +8,26 @@ import (
 	"math"
 	"time"
 
-	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 	"github.com/mxcomm/mxcomm/internal/engine/survey"
 	"github.com/mxcomm/mxcomm/topology"
 )
 
-// Survey describes the running job as e's buffers see it, with the speed of its
-// codecs and links. All ranks call it together, and get the same answer.
-func Survey(ctx context.Context, g *exchange.Group, e exchange.Engine) (*topology.Job, error) {
+// Survey describes the running job, with the speed of its codecs and links. All
+// ranks call it together, and get the same answer.
+func Survey(ctx context.Context, r Ranks) (*topology.Job, error) {
 	codecs, err := survey.Codecs()
-	if err != nil {
+	// Ranks that share a host time their codecs at once, as they will use them.
+	if _, err := r.Share(ctx, nil, err); err != nil {
 		return nil, err
 	}
-	if err := g.Barrier(ctx, "timing the codecs"); err != nil {
-		return nil, err
-	}
-	if err := timeCodecs(ctx, e, codecs); err != nil {
-		return nil, err
-	}
-	job, err := describe(ctx, g, e, codecs)
+	job, err := describe(ctx, r, codecs)
 	if err != nil {
 		return nil, err
 	}
 	for i := range job.Links {
 		// A NIC's speed is only a ceiling: shapers, switches and TCP take their part.
 		if l := job.Links[i]; l.Bandwidth == 0 || l.Class == topology.OverNetwork {
-			if err := measure(ctx, g, e, job, i); err != nil {
+			if err := measure(ctx, r, job, i); err != nil {
 				return nil, err
 			}
 		}
@@ -41,21 +35,25 @@ func Survey(ctx context.Context, g *exchange.Group, e exchange.Engine) (*topolog
 	return job, nil
 }
 
-// describe shares each rank's part, and merges them.
-func describe(ctx context.Context, g *exchange.Group, e exchange.Engine, codecs []topology.Codec) (*topology.Job, error) {
-	part, err := survey.Host()
+// ownPart returns this rank's part of the job in JSON, with the speeds of the codecs, if any.
+func ownPart(ctx context.Context, r Ranks, codecs []topology.Codec) ([]byte, error) {
+	if codecs != nil {
+		if err := r.TimeCodecs(ctx, codecs); err != nil {
+			return nil, err
+		}
+	}
+	part, err := r.Describe()
 	if err != nil {
 		return nil, err
 	}
 	part.Codecs = codecs
-	if err := place(part, e); err != nil {
-		return nil, err
-	}
-	data, err := json.Marshal(part)
-	if err != nil {
-		return nil, err
-	}
-	all, err := g.Share(ctx, data)
+	return json.Marshal(part)
+}
+
+// describe shares each rank's part, and merges them.
+func describe(ctx context.Context, r Ranks, codecs []topology.Codec) (*topology.Job, error) {
+	data, err := ownPart(ctx, r, codecs)
+	all, err := r.Share(ctx, data, err)
 	if err != nil {
 		return nil, err
 	}
@@ -73,29 +71,26 @@ func describe(ctx context.Context, g *exchange.Group, e exchange.Engine, codecs 
 }
 
 const (
-	// A timed exchange grows until it lasts longEnough, which a shaper's burst
-	// cannot flatter, or until a rank sends mostValues.
-	longEnough               = 100 * time.Millisecond
-	fewestValues, mostValues = 64 << 10, 8 << 20
+	// A timed exchange grows until it lasts longEnough, which a shaper's burst cannot flatter.
+	longEnough   = 100 * time.Millisecond
+	fewestValues = 64 << 10
+	// MostValues bounds what a rank sends in one.
+	MostValues = 8 << 20
 )
 
 // measure times float32 exchanges over one link, among all its pairs at once.
-func measure(ctx context.Context, g *exchange.Group, e exchange.Engine, job *topology.Job, link int) error {
+func measure(ctx context.Context, r Ranks, job *topology.Job, link int) error {
 	l := &job.Links[link]
-	memory, err := e.Scratch(2 * mostValues)
-	if err != nil {
-		return err
-	}
 	fastest := func(tries, valuesPerPeer int) (time.Duration, error) {
-		splits, total := make([]int, len(job.Ranks)), 0
+		splits := make([]int, len(job.Ranks))
 		for peer := range splits {
-			if job.Between(g.Link().Rank(), peer) == link {
-				splits[peer], total = valuesPerPeer, total+valuesPerPeer
+			if job.Between(r.Rank(), peer) == link {
+				splits[peer] = valuesPerPeer
 			}
 		}
 		best := time.Duration(math.MaxInt64)
 		for range tries {
-			took, err := timeExchange(ctx, g, e, memory.Slice(mostValues, total), memory.Slice(0, total), splits)
+			took, err := timeExchange(ctx, r, splits)
 			if err != nil {
 				return 0, err
 			}
@@ -107,7 +102,7 @@ func measure(ctx context.Context, g *exchange.Group, e exchange.Engine, job *top
 	if err != nil {
 		return err
 	}
-	most := mostValues / l.Peers
+	most := MostValues / l.Peers
 	values := max(1, fewestValues/l.Peers)
 	for {
 		took, err := fastest(2, values)
@@ -124,15 +119,12 @@ func measure(ctx context.Context, g *exchange.Group, e exchange.Engine, job *top
 }
 
 // timeExchange returns the time of the slowest rank.
-func timeExchange(ctx context.Context, g *exchange.Group, e exchange.Engine, dst, src exchange.Buffer, splits []int) (time.Duration, error) {
+func timeExchange(ctx context.Context, r Ranks, splits []int) (time.Duration, error) {
 	start := time.Now()
-	if err := g.AllToAll(ctx, e, dst, src, exchange.Splits{Send: splits, Recv: splits}, exchange.Settings{Codec: "none"}); err != nil {
+	if err := r.Exchange(ctx, splits); err != nil {
 		return 0, err
 	}
-	if err := e.Wait(ctx); err != nil {
-		return 0, err
-	}
-	all, err := g.Share(ctx, binary.LittleEndian.AppendUint64(nil, uint64(time.Since(start))))
+	all, err := r.Share(ctx, binary.LittleEndian.AppendUint64(nil, uint64(time.Since(start))), nil)
 	slowest := time.Duration(2) // so that half of it is a time too
 	for rank, data := range all {
 		if len(data) != 8 {

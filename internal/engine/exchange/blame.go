@@ -9,9 +9,7 @@ import (
 	"github.com/mxcomm/mxcomm/transport"
 )
 
-// wait is what a rank was waiting for. The later ones say more about who is
-// at fault: a peer may stop reading because it waits for a third rank, but it
-// sends its first message before it waits for anyone.
+// wait is what a rank was waiting for.
 type wait int
 
 const (
@@ -36,18 +34,6 @@ func (c *Call) waited(err error, peer int, w wait) error {
 		return stall{peer, w}
 	}
 	return err
-}
-
-// weightiest picks, from the errors of a call's workers, the one to report.
-func weightiest(errs []error) error {
-	var worst error
-	for _, err := range errs {
-		var this, that stall
-		if worst == nil || errors.As(err, &this) && errors.As(worst, &that) && this.wait > that.wait {
-			worst = err
-		}
-	}
-	return worst
 }
 
 // settle ends the group over err, and returns the group's first failure.

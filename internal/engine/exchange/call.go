@@ -4,15 +4,39 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/fnv"
 	"log/slog"
-	"sync/atomic"
 	"time"
 
+	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/transport"
 )
 
 // knownTexts bounds the texts that a group remembers.
 const knownTexts = 64
+
+// subject is what all ranks must agree on in a call.
+type subject struct {
+	name string
+	// text starts with the name, and digest stands for it.
+	text   string
+	digest uint64
+	// calls is how many call numbers it takes: two for an all-reduce, one for each rounding.
+	calls int
+	// splits is set where only the two ends of a leg know its size.
+	splits *plan.Plan
+}
+
+// newSubject puts terms, if any, after the name in the text.
+func newSubject(name, terms string) subject {
+	text := name
+	if terms != "" {
+		text += " (" + terms + ")"
+	}
+	digest := fnv.New64a()
+	digest.Write([]byte(text))
+	return subject{name: name, text: text, digest: digest.Sum64(), calls: 1}
+}
 
 // Call is one collective in progress. In it every rank sends every other at
 // least one message, and the first has a header; so a call succeeds on a rank
@@ -20,14 +44,14 @@ const knownTexts = 64
 type Call struct {
 	g       *Group
 	ctx     context.Context // ends at the call's deadline
-	op      *Op
+	op      *subject
 	start   time.Time
 	first   header
-	balance atomic.Uint64 // the sum over the headers seen so far
+	balance uint64 // the sum over the peers' headers seen so far
 }
 
 // run makes op the group's next call. Any error ends the group.
-func (g *Group) run(ctx context.Context, op *Op, body func(*Call) error) error {
+func (g *Group) run(ctx context.Context, op *subject, body func(*Call) error) error {
 	if err := g.link.Err(); err != nil {
 		return err
 	}
@@ -49,6 +73,7 @@ func (g *Group) run(ctx context.Context, op *Op, body func(*Call) error) error {
 	if g.log.Enabled(ctx, slog.LevelDebug) {
 		g.log.DebugContext(ctx, "call finished", "rank", g.rank, "seq", g.seq, "call", excerpt(op.text, 0), "time", time.Since(c.start))
 	}
+	g.seq += uint64(op.calls - 1)
 	return nil
 }
 
@@ -58,8 +83,7 @@ func (c *Call) announce() {
 	g, op := c.g, c.op
 	g.seq++
 	g.link.Enter(transport.Call{Seq: g.seq, Name: op.name})
-	c.first = header{seq: g.seq, digest: op.digest, balance: op.balance}
-	c.balance.Store(op.balance)
+	c.first = header{seq: g.seq, digest: op.digest}
 	if len(g.known) > knownTexts {
 		clear(g.known)
 	}
@@ -71,50 +95,49 @@ func (c *Call) announce() {
 // Context ends at the call's deadline.
 func (c *Call) Context() context.Context { return c.ctx }
 
-// Step differs between calls and between ranks, for stochastic codecs.
-func (c *Call) Step() uint64 { return c.first.seq*transport.MaxRanks + uint64(c.g.rank) }
+// Name is the operation, such as "pooled forward".
+func (c *Call) Name() string { return c.op.name }
 
-// compose returns message k for peer, and the size bytes in it to fill.
-func (c *Call) compose(peer, k, size int) (*transport.Message, []byte) {
-	if k > 0 {
-		msg := transport.NewMessage(size)
-		return msg, msg.Data
+// send copies a payload for peer, after the call's header if it is the first.
+func (c *Call) send(peer int, first bool, payload []byte) error {
+	var msg *transport.Message
+	if h := c.first; first {
+		if c.op.splits != nil {
+			h.values = uint64(c.op.splits.Send.Count(peer))
+		}
+		msg = transport.NewMessage(headerSize + len(h.text) + len(payload))
+		h.appendTo(msg.Data[:0])
+	} else {
+		msg = transport.NewMessage(len(payload))
 	}
-	h := c.first
-	if c.op.Send != nil {
-		h.values = uint64(c.op.Send[peer].values())
-	}
-	msg := transport.NewMessage(headerSize + len(h.text) + size)
-	return msg, msg.Data[len(h.appendTo(msg.Data[:0])):]
-}
-
-func (c *Call) send(peer int, msg *transport.Message) error {
+	copy(msg.Data[len(msg.Data)-len(payload):], payload)
 	return c.waited(c.g.link.Send(c.ctx, peer, msg), peer, toSend)
 }
 
 // anySize lets receive accept a payload of any length.
 const anySize = -1
 
-// receive hands the payload of peer's message k, of size bytes, to use.
-func (c *Call) receive(peer, k, size int, use func(payload []byte) error) error {
+// receive hands peer's next payload, of size bytes, to use.
+func (c *Call) receive(peer int, first bool, size int, use func(payload []byte)) error {
 	msg, err := c.g.link.Recv(c.ctx, peer)
 	if err != nil {
-		if k == 0 {
+		if first {
 			return c.waited(err, peer, toStart)
 		}
 		return c.waited(err, peer, toReceive)
 	}
 	defer msg.Release()
 	payload := msg.Data
-	if k == 0 {
+	if first {
 		if payload, err = c.checkHeader(peer, payload); err != nil {
 			return err
 		}
 	}
 	if size != anySize && len(payload) != size {
-		return c.g.fail(transport.Corrupt, peer, fmt.Sprintf("%s: chunk %d has %d bytes, expected %d", c.op.name, k, len(payload), size))
+		return c.g.fail(transport.Corrupt, peer, fmt.Sprintf("%s: a chunk has %d bytes, expected %d", c.op.name, len(payload), size))
 	}
-	return use(payload)
+	use(payload)
+	return nil
 }
 
 func (c *Call) checkHeader(peer int, message []byte) (payload []byte, err error) {
@@ -131,11 +154,11 @@ func (c *Call) checkHeader(peer int, message []byte) (payload []byte, err error)
 		return nil, g.fail(transport.Mismatch, peer, fmt.Sprintf("call #%d of rank %d is %s, but call #%d of rank %d is %s",
 			g.seq, g.rank, ours, h.seq, peer, theirs))
 	}
-	if op.Recv != nil && h.values != uint64(op.Recv[peer].values()) {
+	if op.splits != nil && h.values != uint64(op.splits.Recv.Count(peer)) {
 		return nil, g.fail(transport.Mismatch, peer, fmt.Sprintf("%s: rank %d sends %d values to rank %d, which expects %d",
-			op.name, peer, h.values, g.rank, op.Recv[peer].values()))
+			op.name, peer, h.values, g.rank, op.splits.Recv.Count(peer)))
 	}
-	c.balance.Add(h.balance)
+	c.balance += h.balance
 	return payload, nil
 }
 
@@ -143,7 +166,7 @@ func (c *Call) checkHeader(peer int, message []byte) (payload []byte, err error)
 // split is not what it expects, but every rank can tell that one is not, and
 // waits for that receiver's word.
 func (c *Call) checkBalance() error {
-	if c.balance.Load() == 0 {
+	if c.balance+c.first.balance == 0 {
 		return nil
 	}
 	select {
@@ -160,28 +183,20 @@ func (c *Call) Agree() error {
 	return c.swap(nil, 0, func(int, []byte) {})
 }
 
-// swap sends data to every peer, and hands each peer's to use.
+// swap sends data to every peer, and hands each peer's to use. The order of
+// peers turns with the rank, so that no rank is everyone's first.
 func (c *Call) swap(data []byte, size int, use func(peer int, payload []byte)) error {
-	for step := 1; step < c.g.size; step++ {
-		msg, payload := c.compose(c.to(step), 0, len(data))
-		copy(payload, data)
-		if err := c.send(c.to(step), msg); err != nil {
+	rank, ranks := c.g.rank, c.g.size
+	for step := 1; step < ranks; step++ {
+		if err := c.send((rank+step)%ranks, true, data); err != nil {
 			return err
 		}
 	}
-	for step := 1; step < c.g.size; step++ {
-		err := c.receive(c.from(step), 0, size, func(payload []byte) error {
-			use(c.from(step), payload)
-			return nil
-		})
-		if err != nil {
+	for step := 1; step < ranks; step++ {
+		peer := (rank + ranks - step) % ranks
+		if err := c.receive(peer, true, size, func(payload []byte) { use(peer, payload) }); err != nil {
 			return err
 		}
 	}
 	return c.checkBalance()
 }
-
-// to and from rotate the order of peers by rank, so that no rank is everyone's
-// first.
-func (c *Call) to(step int) int   { return (c.g.rank + step) % c.g.size }
-func (c *Call) from(step int) int { return (c.g.rank + c.g.size - step) % c.g.size }

@@ -52,8 +52,8 @@ func (f *Feedback) MarshalBinary() ([]byte, error) {
 	m := manifest{Version: checkpointVersion, LossScale: cmp.Or(f.scale, 1)}
 	for i, key := range slices.Sorted(maps.Keys(f.residuals)) {
 		r := f.residuals[key]
-		if r.Away != nil {
-			if err := r.Away.Fetch(r.Values); err != nil {
+		if r.OnDevice != nil {
+			if err := r.OnDevice.Fetch(r.Values); err != nil {
 				return nil, fmt.Errorf("saving the error feedback of %q: %w", key, err)
 			}
 		}
@@ -78,12 +78,13 @@ func (f *Feedback) UnmarshalBinary(data []byte) error {
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for _, r := range f.residuals {
-		if err := r.Recall(); err != nil {
-			return fmt.Errorf("loading error feedback: %w", err)
-		}
+	for _, r := range residuals {
+		r.owner = f
 	}
-	f.scale, f.residuals = scale, residuals
+	if err := f.replace(residuals); err != nil {
+		return fmt.Errorf("loading error feedback: %w", err)
+	}
+	f.scale = scale
 	return nil
 }
 

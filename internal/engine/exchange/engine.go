@@ -2,24 +2,28 @@ package exchange
 
 import (
 	"context"
-	"time"
+
+	"github.com/mxcomm/mxcomm/internal/engine/kernels"
+	"github.com/mxcomm/mxcomm/internal/engine/plan"
 )
 
 // Engine is what differs between host and device buffers.
 type Engine interface {
-	// Move carries out the transfer, with c.Pipeline or after c.Agree.
-	Move(c *Call, t Transfer) error
-	// Route is empty if Move uses c.Pipeline, and otherwise says what it uses.
-	// Ranks must agree on it.
+	// Fit sets what a plan must know of the engine's link and kernels.
+	Fit(*plan.Call)
+	// Run takes the plan's steps, over c.Transport or after c.Agree.
+	Run(c *Call, p *plan.Plan, m *kernels.Memory) error
+	// Route is empty if Run uses the group's transport, and otherwise says what
+	// it uses. Ranks must agree on it.
 	Route() string
 	// Kernel names the codec kernels.
 	Kernel() string
-	// Wait returns when the work that Move left running has finished.
+	// Wait returns when the work that Run left running has finished.
 	Wait(ctx context.Context) error
 	// Scratch returns float32 memory that is good until it is next called.
-	Scratch(values int) (Buffer, error)
+	Scratch(values int) (kernels.Buffer, error)
 	// Place returns r's values in the engine's memory.
-	Place(r *Residual) (Buffer, error)
+	Place(r *Residual) (kernels.Buffer, error)
 }
 
 // Settings are the options of a collective.
@@ -37,32 +41,4 @@ func Apply[Option ~func(*Settings)](options []Option) Settings {
 		option(&s)
 	}
 	return s
-}
-
-// move runs one transfer as the group's next call.
-func (g *Group) move(ctx context.Context, e Engine, t Transfer) error {
-	return g.run(ctx, t.Op, func(c *Call) error {
-		if err := t.check(g.rank); err != nil {
-			return err
-		}
-		if err := e.Move(c, t); err != nil {
-			return err
-		}
-		g.count(t.Op, e.Kernel(), time.Since(c.start))
-		return nil
-	})
-}
-
-func (g *Group) count(op *Op, kernel string, took time.Duration) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.counts.Calls++
-	g.counts.Time += took
-	g.counts.Kernel = kernel
-	for peer, leg := range op.Send {
-		if peer != g.rank {
-			g.counts.RawBytes += 4 * int64(leg.values())
-			g.counts.EncodedBytes += int64(leg.Bytes())
-		}
-	}
 }

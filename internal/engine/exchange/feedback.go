@@ -2,10 +2,11 @@ package exchange
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"math"
 	"sync"
+
+	"github.com/mxcomm/mxcomm/internal/engine/kernels"
 )
 
 // Feedback holds what rounding has left out so far; see all2all.Feedback.
@@ -15,35 +16,47 @@ type Feedback struct {
 	residuals map[string]*Residual
 }
 
-// Residual is the rounding error of one tensor, indexed like the tensor.
+// Residual is the rounding error of one tensor, indexed like the tensor. Its
+// Feedback's lock guards it.
 type Residual struct {
-	// Values are stale while Away is set.
-	Values []float32
-	// Away is the copy in a device's memory, if an engine has made one.
-	Away Away
+	// Values are stale while OnDevice is set.
+	Values   []float32
+	OnDevice DeviceCopy
 
+	owner       *Feedback
 	scale       float32 // the loss scale that Values are in
 	rank, ranks int
 }
 
-// Away is a Residual's copy in device memory.
-type Away interface {
+// DeviceCopy is a Residual's values in the memory of an engine's device.
+type DeviceCopy interface {
 	// Fetch waits for the work that updates the copy, and reads it.
 	Fetch(dst []float32) error
 	Free() error
 }
 
-// Recall brings r back to host memory.
-func (r *Residual) Recall() error {
-	away := r.Away
-	if away == nil {
+// MoveToHost brings r's values back to host memory.
+func (r *Residual) MoveToHost() error {
+	device := r.OnDevice
+	if device == nil {
 		return nil
 	}
-	if err := away.Fetch(r.Values); err != nil {
+	if err := device.Fetch(r.Values); err != nil {
 		return err
 	}
-	r.Away = nil
-	return away.Free()
+	r.OnDevice = nil
+	return device.Free()
+}
+
+// Evict is MoveToHost outside a call, and only if the values are still in this
+// copy: another group may have taken them over.
+func (r *Residual) Evict(from DeviceCopy) error {
+	r.owner.mu.Lock()
+	defer r.owner.mu.Unlock()
+	if r.OnDevice != from {
+		return nil
+	}
+	return r.MoveToHost()
 }
 
 // SetLossScale sets the scale of the tensors that come next.
@@ -57,33 +70,43 @@ func (f *Feedback) SetLossScale(scale float32) error {
 	return nil
 }
 
-// feed runs t with the error feedback that s asks for, and then next, if any,
-// with the same residual.
-func (g *Group) feed(ctx context.Context, e Engine, t Transfer, s Settings, next func(residual Buffer) error) error {
-	if f := s.Feedback; f != nil {
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		r, err := f.residual(s.Key, t.Src.Len, g)
-		if err == nil {
-			t.Residual, err = e.Place(r)
+// Reset forgets all residuals.
+func (f *Feedback) Reset() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.replace(nil)
+}
+
+// replace frees the residuals, and takes others. The caller holds f.mu.
+func (f *Feedback) replace(residuals map[string]*Residual) error {
+	for _, r := range f.residuals {
+		if err := r.MoveToHost(); err != nil {
+			return err
 		}
-		if err != nil {
-			return g.Abort(t.name, err)
-		}
-		scale := cmp.Or(f.scale, 1)
-		t.ResidualFactor, r.scale = scale/r.scale, scale
 	}
-	if err := g.move(ctx, e, t); err != nil || next == nil {
+	f.residuals = residuals
+	return nil
+}
+
+// lend gives a call the residual of a key. The caller holds f.mu until the call ends.
+func (f *Feedback) lend(key string, g *Group, e Engine, m *kernels.Memory) error {
+	r, err := f.residual(key, m.Src.Len, g)
+	if err != nil {
 		return err
 	}
-	return next(t.Residual)
+	if m.Residual, err = e.Place(r); err != nil {
+		return err
+	}
+	scale := cmp.Or(f.scale, 1)
+	m.ResidualFactor, r.scale = scale/r.scale, scale
+	return nil
 }
 
 func (f *Feedback) residual(key string, values int, g *Group) (*Residual, error) {
 	r := f.residuals[key]
 	switch {
 	case r == nil:
-		r = &Residual{Values: make([]float32, values), scale: 1, rank: g.rank, ranks: g.size}
+		r = &Residual{Values: make([]float32, values), owner: f, scale: 1, rank: g.rank, ranks: g.size}
 		if f.residuals == nil {
 			f.residuals = map[string]*Residual{}
 		}

@@ -1,7 +1,7 @@
-// Package exchange runs collectives over a transport: it lays a call out as
-// pieces, checks that all ranks make the same call, and pipelines the pieces
-// in chunks. Packages all2all and all2all/device are its two public faces, and
-// differ only in the Engine that they supply.
+// Package exchange runs collectives for a Go group: it has each call planned,
+// checks that all ranks make the same one, and moves its rounds. Packages all2all
+// and all2all/device are its two public faces, and differ only in the Engine
+// that they supply.
 package exchange
 
 import (
@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/transport"
 )
 
@@ -32,7 +33,7 @@ type Group struct {
 
 	mu       sync.Mutex // guards the fields below
 	resolver Resolver
-	policies map[policyKey]Policy
+	policies map[policyKey]plan.Policy
 	closers  []func() error
 	counts   Counts
 }
@@ -52,7 +53,7 @@ func New(link transport.Transport, timeout time.Duration, log *slog.Logger) *Gro
 		timeout:  cmp.Or(timeout, defaultTimeout),
 		log:      cmp.Or(log, slog.New(slog.DiscardHandler)),
 		known:    map[uint64]string{},
-		policies: map[policyKey]Policy{},
+		policies: map[policyKey]plan.Policy{},
 	}
 }
 

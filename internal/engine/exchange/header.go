@@ -14,8 +14,8 @@ const headerSize = 4*8 + 4
 type header struct {
 	seq     uint64
 	digest  uint64 // of the call's text
-	balance uint64 // see Op
-	values  uint64 // that the sender has for this peer
+	balance uint64 // see plan.Plan
+	values  uint64 // that the sender of an all-to-all has for this peer
 	text    string // empty when the group has agreed on this digest lately
 }
 

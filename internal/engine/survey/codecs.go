@@ -1,3 +1,4 @@
+// Package survey measures the size, error and speed of the codecs that auto chooses from.
 package survey
 
 import (

@@ -11,18 +11,6 @@ import (
 	"github.com/mxcomm/mxcomm/topology"
 )
 
-// TryGPU opens a GPU, which tests its kernels, and times the codecs on it.
-func TryGPU(ctx context.Context, d topology.Device, codecs []topology.Codec) topology.Probe {
-	device, err := gpu.Open(d.Platform, d.Index)
-	if err == nil {
-		err = errors.Join(TimeGPU(ctx, device, codecs), device.Close())
-	}
-	if err != nil {
-		return outcome("gpu kernels", 0, err)
-	}
-	return topology.Probe{Name: "gpu kernels", State: topology.Found, Detail: device.Kernel()}
-}
-
 // TimeGPU fills in the codecs' speeds on a device. It borrows 128 MiB there.
 func TimeGPU(ctx context.Context, device *gpu.Device, codecs []topology.Codec) (err error) {
 	const fewest, most, rounds = 1 << 12, 1 << 24, 3

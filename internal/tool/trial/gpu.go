@@ -7,6 +7,8 @@ import (
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/all2all/device"
 	"github.com/mxcomm/mxcomm/compress/gpu"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/ongpu"
 	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
@@ -33,6 +35,9 @@ const (
 
 // stream is the default one: a trial is alone on its device.
 const stream gpu.Stream = 0
+
+// Engine implements Site.
+func (g GPU) Engine() exchange.Engine { return (*ongpu.Group)(g.Group).Engine(stream) }
 
 func (g GPU) prepare(t Tensors, l all2all.Layout, opts []all2all.Option) (stepper, error) {
 	pooled, err := g.Group.Pooled(l, opts...)

@@ -4,10 +4,14 @@ import (
 	"context"
 
 	"github.com/mxcomm/mxcomm/all2all"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 )
 
 // Host is the site of host memory.
 type Host struct{ Group *all2all.Group }
+
+// Engine implements Site.
+func (Host) Engine() exchange.Engine { return exchange.Host{} }
 
 func (h Host) prepare(t Tensors, l all2all.Layout, opts []all2all.Option) (stepper, error) {
 	pooled, err := h.Group.Pooled(l, opts...)

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/mxcomm/mxcomm/all2all"
+	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 )
 
@@ -42,6 +43,8 @@ func Load(m Matrix, l all2all.Layout, rank int) (Tensors, error) {
 
 // Site is where a trial's tensors live: host memory or a GPU.
 type Site interface {
+	// Engine runs collectives there.
+	Engine() exchange.Engine
 	prepare(t Tensors, l all2all.Layout, opts []all2all.Option) (stepper, error)
 }
 
@@ -87,8 +90,8 @@ func Run(ctx context.Context, g *all2all.Group, site Site, s Spec, t Tensors) (R
 		joined := piece{Offset: col, Rows: s.Layout.Batch[rank], Cols: dims, Stride: cols}
 		owned := piece{Offset: row * width, Rows: rows, Cols: width, Stride: width}
 		err = errors.Join(err,
-			r.Forward.check(forward.Codec(peer, rank, joined.Rows, joined.Cols), t.Out, t.Rows, joined),
-			r.Backward.check(backward.Codec(peer, rank, owned.Rows, owned.Cols), t.Grads, t.Columns, owned))
+			r.Forward.check(compress.Codec(forward.Codec(peer, rank, joined.Rows*joined.Cols, joined.Cols)), t.Out, t.Rows, joined),
+			r.Backward.check(compress.Codec(backward.Codec(peer, rank, owned.Rows*owned.Cols, owned.Cols)), t.Grads, t.Columns, owned))
 		row, col = row+rows, col+dims
 	}
 	return r, err

@@ -1,11 +1,14 @@
-package survey
+package discover
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"strings"
 
+	"github.com/mxcomm/mxcomm/compress/gpu"
+	"github.com/mxcomm/mxcomm/internal/engine/survey"
 	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 	"github.com/mxcomm/mxcomm/nvml"
 	"github.com/mxcomm/mxcomm/rocm"
@@ -98,4 +101,16 @@ func likeness(d topology.Device, expectedIndex int, info driver.Info) int {
 func wholeGPU(pci string) string {
 	slot, _, _ := strings.Cut(pci, ".")
 	return slot + ".0"
+}
+
+// TryGPU opens a GPU, which tests its kernels, and times the codecs on it.
+func TryGPU(ctx context.Context, d topology.Device, codecs []topology.Codec) topology.Probe {
+	device, err := gpu.Open(d.Platform, d.Index)
+	if err == nil {
+		err = errors.Join(survey.TimeGPU(ctx, device, codecs), device.Close())
+	}
+	if err != nil {
+		return outcome("gpu kernels", 0, err)
+	}
+	return topology.Probe{Name: "gpu kernels", State: topology.Found, Detail: device.Kernel()}
 }

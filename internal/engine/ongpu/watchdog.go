@@ -1,4 +1,4 @@
-package device
+package ongpu
 
 import (
 	"cmp"
@@ -54,12 +54,12 @@ func startWatchdog(d *direct) *watchdog {
 
 // over watches a call from before enqueue puts it on the streams, since a full
 // stream can block that.
-func (w *watchdog) over(c *exchange.Call, job work, enqueue func() error) error {
-	started, err := w.mark(driver.Stream(job.stream))
+func (w *watchdog) over(c *exchange.Call, stream driver.Stream, enqueue func() error) error {
+	started, err := w.mark(stream)
 	if err != nil {
 		return err
 	}
-	call := &enqueued{name: job.Name(), started: started}
+	call := &enqueued{name: c.Name(), started: started}
 	call.deadline, _ = c.Context().Deadline()
 	w.mu.Lock()
 	w.pending = append(w.pending, call)

@@ -1,4 +1,4 @@
-package survey
+package discover
 
 import (
 	"net"

@@ -1,6 +1,6 @@
-// Package survey finds out what a rank has: its host, its GPUs, and how fast
-// they encode.
-package survey
+// Package discover finds out what a rank has: its host, its GPUs and its NICs.
+// The shared library cannot hold the vendors' libraries that this needs.
+package discover
 
 import (
 	"crypto/sha256"

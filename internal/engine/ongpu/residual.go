@@ -1,4 +1,4 @@
-package device
+package ongpu
 
 import (
 	"cmp"
@@ -6,6 +6,7 @@ import (
 	"errors"
 
 	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/kernels"
 	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 	"github.com/mxcomm/mxcomm/internal/raw"
 )
@@ -17,26 +18,26 @@ type residual struct {
 	block
 }
 
-func (e engine) Place(r *exchange.Residual) (exchange.Buffer, error) {
+func (e engine) Place(r *exchange.Residual) (kernels.Buffer, error) {
 	g := e.g
-	here, ok := r.Away.(*residual)
+	here, ok := r.OnDevice.(*residual)
 	if !ok || here.g != g {
-		if err := r.Recall(); err != nil {
-			return exchange.Buffer{}, err
+		if err := r.MoveToHost(); err != nil {
+			return kernels.Buffer{}, err
 		}
 		here = &residual{g: g}
 		err := g.using(func() error {
 			if err := here.grow(g.context, 4*len(r.Values)); err != nil {
 				return err
 			}
-			r.Away, g.residuals[r] = here, true
+			r.OnDevice, g.residuals[r] = here, here
 			return g.copyAlone(func(s driver.Stream) error { return g.context.Upload(s, here.addr, raw.Bytes(r.Values)) })
 		})
 		if err != nil {
-			return exchange.Buffer{}, err
+			return kernels.Buffer{}, err
 		}
 	}
-	return exchange.Buffer{Addr: here.addr, Len: len(r.Values)}, nil
+	return kernels.Buffer{Addr: here.addr, Len: len(r.Values)}, nil
 }
 
 func (r *residual) Fetch(dst []float32) error {

@@ -1,0 +1,72 @@
+/* Plans and the codec auto, for the Python package. Unlike mxcomm.h this is no
+ * public interface: it changes with that package, which is built with it.
+ *
+ * Errors are as in mxcomm.h. A handle lives until mxcomm_release.
+ */
+#ifndef MXCOMM_ENGINE_H
+#define MXCOMM_ENGINE_H
+
+#include "mxcomm.h"
+
+enum { MXCOMM_EXCHANGE, MXCOMM_POOLED, MXCOMM_REDUCE_SCATTER, MXCOMM_ALL_GATHER, MXCOMM_ALL_REDUCE, MXCOMM_BUCKET };
+
+/* What plan.Call and plan.Link describe. */
+typedef struct {
+  int64_t collective, rank, ranks;
+  uint64_t policy; /* a handle */
+  uint64_t salt;
+  int64_t source, target; /* types */
+  int64_t verbatim;       /* 0, or the bytes of a value that no kernel reads */
+  int64_t min_bytes, feedback, on_gpu;
+  int64_t round_bytes, min_chunk, max_chunk, pair_chunk, lag, ahead, collectives;
+  double factor;
+} mxcomm_call;
+
+/* What the steps of a plan work on. */
+typedef struct {
+  void *dst, *src, *residual, *workspace, *stream;
+  int64_t dst_length, src_length; /* in values */
+  uint64_t steps[2], seed;
+  double residual_factor;
+  int32_t platform, device;
+} mxcomm_memory;
+
+/* A plan's table lives as long as its handle. table.go lists its words. */
+typedef struct {
+  uint64_t handle;
+  int64_t *table, words;
+} mxcomm_planned;
+
+/* Answers a question of resolver.go, with text that lives until the next one.
+ * NULL means that the caller has failed, and knows why. */
+typedef const char *(*mxcomm_ask)(const char *question, const char *text);
+
+/* Plans a call on two layouts, of so many words each, which layout.go reads. */
+char *mxcomm_plan(const mxcomm_call *call, const int64_t *send, int64_t send_words,
+                  const int64_t *recv, int64_t recv_words, mxcomm_planned *planned);
+
+/* Runs the kernels of one step. */
+char *mxcomm_step(uint64_t plan, int64_t step, const mxcomm_memory *memory);
+
+/* Gives, in JSON, what a plan sends and, with `legs`, what each peer must agree to. */
+char *mxcomm_account(uint64_t plan, int32_t legs, char **text);
+
+/* Gives a handle of the policy of one codec. */
+char *mxcomm_fixed(const char *codec, uint64_t *policy);
+
+/* Checks the name of a codec, or of a choice that the ranks make together. */
+char *mxcomm_check_name(const char *name);
+
+/* Gives a handle of what one group has found out, with its plan file, which may be "". */
+uint64_t mxcomm_resolver(const char *plan_file);
+
+/* Gives a handle of the policy for auto or fp8. All ranks call it together. */
+char *mxcomm_resolve(uint64_t resolver, const char *name, int32_t rank, int32_t ranks,
+                     int32_t platform, int32_t device, mxcomm_ask ask, uint64_t *policy);
+
+void mxcomm_release(uint64_t handle);
+
+/* Limits the threads of each call on the CPU. */
+void mxcomm_threads(int32_t threads);
+
+#endif

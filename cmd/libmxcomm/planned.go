@@ -1,0 +1,144 @@
+package main
+
+// #include "engine.h"
+import "C"
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"unsafe"
+
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+	"github.com/mxcomm/mxcomm/internal/codec/gpucodec"
+	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
+	"github.com/mxcomm/mxcomm/internal/engine/kernels"
+	"github.com/mxcomm/mxcomm/internal/engine/plan"
+)
+
+// planned is a plan for the Python package, which moves its rounds.
+type planned struct {
+	*plan.Plan
+	collective, rank, ranks int
+	source, target          format.DType
+	table                   unsafe.Pointer
+}
+
+func newPlanned(call *C.mxcomm_call, sendWords, recvWords []int) (*planned, error) {
+	p := &planned{collective: int(call.collective), rank: int(call.rank), ranks: int(call.ranks), source: format.DType(call.source), target: format.DType(call.target)}
+	c := plan.Call{
+		Rank: p.rank, Ranks: p.ranks, Policy: value[plan.Policy](call.policy), Salt: uint64(call.salt),
+		Exact: format.Exact(p.source), Target: p.target, MinBytes: int(call.min_bytes), Factor: float32(call.factor), Feedback: call.feedback != 0,
+		Link: plan.Link{
+			RoundBytes: int(call.round_bytes), MinChunk: int(call.min_chunk), MaxChunk: int(call.max_chunk), PairChunk: int(call.pair_chunk),
+			Lag: int(call.lag), Ahead: int(call.ahead), Collectives: call.collectives != 0,
+		},
+	}
+	if call.on_gpu != 0 {
+		c.Scratch = gpukernel.ScratchBytes
+	}
+	send, sendErr := readLayout(sendWords, c.Ranks)
+	recv, recvErr := readLayout(recvWords, c.Ranks)
+	if err := cmp.Or(sendErr, recvErr); err != nil {
+		return nil, err
+	}
+	if call.verbatim != 0 {
+		p.Plan = plan.Verbatim(c, send.Layout, recv.Layout, int(call.verbatim))
+	} else if p.lay(c, send, recv); c.Feedback && !p.Encodes {
+		// Residuals wait for a call that rounds.
+		c.Feedback = false
+		p.lay(c, send, recv)
+	}
+	return p, nil
+}
+
+func (p *planned) lay(c plan.Call, send, recv layout) {
+	switch p.collective {
+	case C.MXCOMM_EXCHANGE:
+		p.Plan = plan.Exchange(c, send.Layout, recv.Layout)
+	case C.MXCOMM_POOLED:
+		batch, dims := send.sizes, recv.sizes
+		if send.kind == columns {
+			batch, dims = dims, batch
+		}
+		p.Plan = plan.Pooled(c, send.Layout, recv.Layout, batch, dims)
+	case C.MXCOMM_REDUCE_SCATTER:
+		p.Plan = plan.ReduceScatter(c, send.Layout, send.features())
+	case C.MXCOMM_ALL_GATHER:
+		p.Plan = plan.AllGather(c, recv.Layout, recv.features())
+	case C.MXCOMM_ALL_REDUCE:
+		p.Plan = plan.AllReduce(c, send.Values)
+	default:
+		p.Plan = plan.Bucket(c, send.sizes, send.more)
+	}
+}
+
+func (p *planned) step(index int, memory *C.mxcomm_memory) error {
+	if int(memory.src_length) != p.Send.Values || int(memory.dst_length) != p.Recv.Values {
+		return fmt.Errorf("the call is from %d values to %d, and its tensors have %d and %d", p.Send.Values, p.Recv.Values, memory.src_length, memory.dst_length)
+	}
+	gpu, err := place{memory.platform, memory.device}.orHost()
+	if err != nil {
+		return err
+	}
+	buffer := func(start unsafe.Pointer, length int, dtype format.DType) kernels.Buffer {
+		if gpu != nil || start == nil {
+			return kernels.Buffer{Addr: uintptr(start), Len: length, DType: dtype}
+		}
+		return kernels.Host(format.View(unsafe.Slice((*byte)(start), length*dtype.Size()), dtype))
+	}
+	m := kernels.Memory{
+		Dst: buffer(memory.dst, p.Recv.Values, p.target), Src: buffer(memory.src, p.Send.Values, p.source),
+		Residual: buffer(memory.residual, p.Send.Values, format.Float32), ResidualFactor: float32(memory.residual_factor),
+		Steps: [2]uint64{uint64(memory.steps[0]), uint64(memory.steps[1])}, Seed: uint64(memory.seed),
+	}
+	for i := range p.Steps[index].Ops {
+		switch op := &p.Steps[index].Ops[i]; {
+		case op.Feedback && memory.residual == nil:
+			err = errors.New("the call needs a residual")
+		case gpu != nil:
+			err = m.OnGPU(op, (*gpucodec.Device)(gpu), uintptr(memory.stream), uintptr(memory.workspace))
+		default:
+			err = m.OnHost(op, unsafe.Slice((*byte)(memory.workspace), p.Workspace))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// account is what statistics and errors need of a plan.
+type account struct {
+	Codec string `json:"codec"`
+	// Pieces of the source are encoded for other ranks, or in a group of one for this.
+	Pieces [][4]int `json:"pieces"`
+	// These are by rank.
+	Sends   []string `json:"sends"`
+	Expects []string `json:"expects"`
+}
+
+func (p *planned) account(legs bool) account {
+	a := account{Codec: p.Codec.String(), Pieces: [][4]int{}}
+	exchanges := p.collective <= C.MXCOMM_POOLED
+	for rank := range p.ranks {
+		if exchanges && rank == p.rank && p.ranks > 1 {
+			continue
+		}
+		for _, piece := range p.Send.Of(rank) {
+			a.Pieces = append(a.Pieces, [4]int{piece.Offset, piece.Rows, piece.Cols, piece.Stride})
+		}
+	}
+	if !legs {
+		return a
+	}
+	for rank := range p.ranks {
+		sends, expects := p.Send.Describe(rank), p.Recv.Describe(rank)
+		if !exchanges {
+			sends = fmt.Sprintf("a share of %d values as %v (layout %08x)", max(p.Send.Values, p.Recv.Values), p.Codec, uint32(p.Shards))
+			expects = sends
+		}
+		a.Sends, a.Expects = append(a.Sends, sends), append(a.Expects, expects)
+	}
+	return a
+}

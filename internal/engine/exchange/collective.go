@@ -1,0 +1,102 @@
+package exchange
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/mxcomm/mxcomm/internal/engine/kernels"
+	"github.com/mxcomm/mxcomm/internal/engine/plan"
+	"github.com/mxcomm/mxcomm/transport"
+)
+
+// ForwardCodec is the default for activations, BackwardCodec for gradients.
+const ForwardCodec, BackwardCodec = "mx4:8", "mx4:16"
+
+var (
+	errOverlap  = errors.New("the source and the destination overlap")
+	errBackward = errors.New("WithBackwardCodec is for pooled exchanges; this call takes WithCodec")
+)
+
+// collective is a planned call, which fits any buffers of its lengths.
+type collective struct {
+	subject
+	plan *plan.Plan
+	// With inPlace set, the rank's own piece may be the same memory in both buffers.
+	inPlace bool
+}
+
+// prepare resolves a call's codec, and returns what it is planned from and its
+// subject, which holds all that decides its bytes and results.
+func (g *Group) prepare(ctx context.Context, e Engine, name, shape string, s Settings) (plan.Call, subject, error) {
+	if s.BackwardCodec != "" {
+		return plan.Call{}, subject{}, g.Abort(name, errBackward)
+	}
+	policy, err := g.Policy(ctx, e, s.Codec)
+	if err != nil {
+		return plan.Call{}, subject{}, err
+	}
+	c := plan.Call{Rank: g.rank, Ranks: g.size, Policy: policy, Factor: 1, Feedback: s.Feedback != nil}
+	e.Fit(&c)
+	terms := "codec " + policy.String()
+	if s.Mean {
+		c.Factor, terms = 1/float32(g.size), terms+", mean"
+	}
+	if route := e.Route(); route != "" {
+		terms += ", over " + route
+	}
+	return c, newSubject(name, terms+", "+shape), nil
+}
+
+// carryOut makes a collective the group's next call, with the error feedback that s asks for.
+func (g *Group) carryOut(ctx context.Context, e Engine, op *collective, dst, src kernels.Buffer, s Settings) error {
+	return g.run(ctx, &op.subject, func(c *Call) error {
+		if err := op.check(g.rank, dst, src); err != nil {
+			return err
+		}
+		c.first.balance = op.plan.Balance
+		step := c.first.seq*transport.MaxRanks + uint64(g.rank)
+		m := &kernels.Memory{Dst: dst, Src: src, Steps: [2]uint64{step, step + uint64(op.calls-1)*transport.MaxRanks}}
+		if f := s.Feedback; f != nil {
+			f.mu.Lock()
+			defer f.mu.Unlock()
+			if err := f.lend(s.Key, g, e, m); err != nil {
+				return err
+			}
+		}
+		if err := e.Run(c, op.plan, m); err != nil {
+			return err
+		}
+		g.count(op, e.Kernel(), time.Since(c.start))
+		return nil
+	})
+}
+
+// check refuses buffers of the wrong size, and those in which decoding would
+// overwrite values that are yet to be encoded.
+func (op *collective) check(rank int, dst, src kernels.Buffer) error {
+	if src.Len != op.plan.Send.Values {
+		return fmt.Errorf("the source has %d values, and %s needs %d", src.Len, excerpt(op.text, 0), op.plan.Send.Values)
+	}
+	if dst.Len != op.plan.Recv.Values {
+		return fmt.Errorf("the destination has %d values, and %s needs %d", dst.Len, excerpt(op.text, 0), op.plan.Recv.Values)
+	}
+	if !dst.Overlaps(src) {
+		return nil
+	}
+	if op.inPlace && dst.DType == src.DType && dst.At(op.plan.Recv.Origin(rank)) == src.At(op.plan.Send.Origin(rank)) {
+		return nil
+	}
+	return errOverlap
+}
+
+func (g *Group) count(op *collective, kernel string, took time.Duration) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.counts.Calls += int64(op.calls)
+	g.counts.Time += took
+	g.counts.Kernel = kernel
+	g.counts.RawBytes += 4 * int64(op.plan.Values)
+	g.counts.EncodedBytes += int64(op.plan.Bytes)
+}

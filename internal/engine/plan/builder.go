@@ -1,0 +1,112 @@
+package plan
+
+// slotAlign keeps every slot on a boundary that suits any kernel or link.
+const slotAlign = 256
+
+// builder lays out a plan's workspace and orders its steps.
+//
+// Every chunk passes through the same stages, with a round between each two.
+// A stage runs Link.Lag chunks behind the one before it, so that the kernels
+// have work while a round travels.
+type builder struct {
+	Call
+	plan   *Plan
+	chunks int
+}
+
+// stage gives the ops of chunk k that follow one round, and the next round if there is one.
+type stage func(k int) ([]Op, *Round)
+
+func (b *builder) schedule(stages ...stage) *Plan {
+	p, lag := b.plan, b.Link.Lag
+	p.Steps = make([]Step, 0, len(stages)*b.chunks)
+	flying := make([]*Round, 0, (len(stages)-1)*b.chunks)
+	for tick := range b.chunks + lag*(len(stages)-1) {
+		for s, stage := range stages {
+			k := tick - s*lag
+			if k < 0 || k >= b.chunks {
+				continue
+			}
+			var step Step
+			if s > 0 {
+				step.Await, flying = flying[0], flying[1:]
+			}
+			if step.Ops, step.Start = stage(k); step.Start != nil {
+				flying = append(flying, step.Start)
+				p.Bytes += b.sent(step.Start)
+			}
+			p.Steps = append(p.Steps, step)
+		}
+	}
+	return p
+}
+
+func (b *builder) sent(r *Round) (bytes int) {
+	if r.Shape == Gather {
+		return r.In.Bytes - r.Out.Bytes
+	}
+	for i := range r.Send {
+		if m := &r.Send[i]; m.Peer != b.Rank {
+			bytes += m.Bytes
+		}
+	}
+	return bytes
+}
+
+// ring is a slot in the workspace for each chunk that is in use at one time.
+type ring struct{ start, size, slots int }
+
+func (r ring) at(k int) int { return r.start + k%r.slots*r.size }
+
+func (b *builder) ring(bytes, slots int) ring {
+	r := ring{b.plan.Workspace, roundUp(bytes, slotAlign), min(slots, b.chunks)}
+	b.plan.Workspace += r.size * r.slots
+	return r
+}
+
+// outbox holds what a round sends.
+func (b *builder) outbox(bytes int) ring { return b.ring(bytes, b.Link.Lag+1) }
+
+// inbox holds what a round receives, until so many rounds have ended.
+func (b *builder) inbox(bytes, rounds int) ring {
+	return b.ring(bytes, rounds*b.Link.Lag+1+b.Link.Ahead)
+}
+
+// shape returns s where the link has collectives.
+func (b *builder) shape(s Shape) Shape {
+	if b.Link.Collectives {
+		return s
+	}
+	return Pairs
+}
+
+// nowhere is the place of a part that does not arrive.
+const nowhere = -1
+
+// send encodes chunk k for its ranks, back to back from out. Where no collective
+// would copy it, the rank's own part goes straight to its place among the arrivals.
+func (b *builder) send(r *Round, ops *opList, c *chunks, k, out, own int) {
+	parts := c.at(k)
+	r.Out.At, r.Send = out, make([]Message, 0, len(parts))
+	for i := range parts {
+		p := &parts[i]
+		if p.rank == b.Rank && r.Shape == Pairs && own != nowhere {
+			ops.add(c, p, own)
+			continue
+		}
+		at := out + r.Out.Bytes
+		ops.add(c, p, at)
+		r.Send = append(r.Send, Message{p.rank, Span{at, p.bytes}})
+		r.Out.Bytes += p.bytes
+	}
+}
+
+// expect adds a message that follows the round's earlier arrivals, and returns its place.
+func (b *builder) expect(r *Round, peer, bytes int) int {
+	at := r.In.At + r.In.Bytes
+	if bytes > 0 && (peer != b.Rank || r.Shape != Pairs) {
+		r.Recv = append(r.Recv, Message{peer, Span{at, bytes}})
+	}
+	r.In.Bytes += bytes
+	return at
+}

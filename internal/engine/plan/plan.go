@@ -1,0 +1,168 @@
+// Package plan turns one rank's part in a collective into data: a list of
+// steps, each of which waits for a round of messages, runs kernels, and starts
+// another round. It touches no tensor and no network. Go's groups and the
+// PyTorch package both run these plans.
+//
+// Encoded bytes lie in one workspace, whose slots later rounds use again. Its
+// size therefore follows the link's rounds, and not the tensor.
+package plan
+
+import "github.com/mxcomm/mxcomm/internal/codec/format"
+
+// Call is what a plan depends on, besides the collective and its layout.
+type Call struct {
+	Rank, Ranks int
+	Link        Link
+	Policy      Policy
+	// Exact stands in for the codec none, and carries what is not worth encoding.
+	Exact format.Spec
+	// A message or shard that takes fewer than MinBytes under Exact is not encoded.
+	MinBytes int
+	// Target is the type of the destination.
+	Target format.DType
+	// Factor multiplies the result.
+	Factor   float32
+	Feedback bool
+	// Salt enters the balance, so that ranks with different salts disagree.
+	Salt uint64
+	// Scratch is the bytes that the kernels need to encode a sum of so many
+	// values. Nil means none.
+	Scratch func(to, from format.Spec, values int) int
+}
+
+// Link says which rounds suit a way of moving bytes.
+type Link struct {
+	// A round has a chunk for each rank. Chunks shrink as a group grows, to keep
+	// a round near RoundBytes, but stay between MinChunk and MaxChunk.
+	RoundBytes, MinChunk, MaxChunk int
+	// Lag is how many more chunks are encoded before one is waited for, at least 1.
+	Lag int
+	// Ahead is how many rounds early the link may begin to receive.
+	Ahead int
+	// Collectives is set where a round in which all ranks take part costs less
+	// as an AllToAll or a Gather. PairChunk is then the least chunk that
+	// repays a round of Pairs.
+	Collectives bool
+	PairChunk   int
+}
+
+func (l Link) chunk(ranks int) int { return max(min(l.RoundBytes/ranks, l.MaxChunk), l.MinChunk, 1) }
+
+// Plan is one rank's part in one collective.
+type Plan struct {
+	Steps []Step
+	// Workspace is the bytes that the steps need.
+	Workspace int
+	// Send divides the source and Recv the destination. A tensor that is one
+	// shard has its pieces at this rank.
+	Send, Recv Side
+	// Balance adds up to zero over the ranks if all expect what they are sent.
+	Balance uint64
+	// Shards is a digest of a reduction's layout.
+	Shards uint64
+	// Codec is that of the largest message, and Encodes says whether the policy
+	// chose it or it only stands in for none.
+	Codec   format.Spec
+	Encodes bool
+	// Values go to other ranks, as Bytes.
+	Values, Bytes int
+}
+
+// Step is done in the order of its fields, any of which may be empty. Rounds
+// are awaited in the order in which they start.
+type Step struct {
+	Await *Round
+	Ops   []Op
+	Start *Round
+}
+
+// Span is a run of bytes in the workspace.
+type Span struct{ At, Bytes int }
+
+// Message is bytes to or from one rank. None is empty.
+type Message struct {
+	Peer int
+	Span
+}
+
+// Shape says which ranks take part in a round.
+type Shape int
+
+const (
+	// Pairs involves only the ranks that have a message for each other.
+	Pairs Shape = iota
+	// AllToAll involves all ranks. The messages fill Out and In, in rank order,
+	// and include the rank's own.
+	AllToAll
+	// Gather involves all ranks. In has an equal slot for each, and Out is this rank's.
+	Gather
+)
+
+// Round is at most one message to and from each rank. Two ranks start the
+// rounds that they share in the same order.
+type Round struct {
+	Shape      Shape
+	Send, Recv []Message
+	Out, In    Span
+}
+
+// Op is one call of a kernel. It encodes pieces of the source, or decodes into
+// pieces of the destination, unless it has a Sum.
+type Op struct {
+	Decode bool
+	Codec  format.Spec
+	Pieces []format.Piece
+	// Encoded holds the pieces' bytes: back to back, unless Offsets say where in
+	// it each piece's start.
+	Encoded Span
+	Offsets []int
+
+	// A decode adds Terms encodings, which lie one after another, and multiplies
+	// by Factor. Saturate keeps a finite result finite in the destination's type.
+	Terms    int
+	Factor   float32
+	Saturate bool
+
+	// An encode with terms in its Sum takes its values from those, in Summands.
+	Sum               format.Sum
+	Summands, Scratch Span
+	// Rounding counts the earlier ones in the call, which draw other random numbers.
+	Rounding int
+	// With Feedback, value i of the pieces has its residual at Origin+i. Rescale
+	// is set in the call's first use of the residual, which follows the loss scale.
+	Feedback, Rescale bool
+	Origin            int
+}
+
+// Runner does a plan's work.
+type Runner interface {
+	// Run carries out an op, or enqueues it.
+	Run(*Op) error
+	// Start begins to move a round's bytes, once the ops before it are done.
+	Start(*Round) error
+	// Await holds later ops back until a round has arrived, and has left the workspace.
+	Await(*Round) error
+}
+
+// Run takes the plan's steps.
+func (p *Plan) Run(r Runner) error {
+	for i := range p.Steps {
+		step := &p.Steps[i]
+		if step.Await != nil {
+			if err := r.Await(step.Await); err != nil {
+				return err
+			}
+		}
+		for j := range step.Ops {
+			if err := r.Run(&step.Ops[j]); err != nil {
+				return err
+			}
+		}
+		if step.Start != nil {
+			if err := r.Start(step.Start); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

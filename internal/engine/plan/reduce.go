@@ -1,0 +1,219 @@
+package plan
+
+import (
+	"slices"
+
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+)
+
+// ReduceScatter plans to leave in the destination the sum of every rank's copy
+// of this rank's shard. Features, if any, are the widths of columns that no
+// group of the codec may span.
+func ReduceScatter(c Call, shards Layout, features []int) *Plan {
+	r := newReduction(c, shards.largest(), true, func(codec format.Spec) Layout { return shards.features(features, codec) })
+	r.plan.Send, r.plan.Recv = r.shards, r.ownSide()
+	r.plan.Values = count(shards.pieces) - r.shards.Count(c.Rank)
+	stages, terms := r.scatter()
+	return r.schedule(append(stages, func(k int) ([]Op, *Round) {
+		ops := r.onOwn(k, Op{Decode: true, Terms: terms.count, Factor: c.Factor}, terms.at(k))
+		for i := range ops {
+			ops[i].Encoded.Bytes *= terms.count
+		}
+		return ops, nil
+	})...)
+}
+
+// AllGather plans to fill the destination with every rank's source, its shard.
+// Each is encoded once, so every rank decodes the same bytes.
+func AllGather(c Call, shards Layout, features []int) *Plan {
+	r := newReduction(c, shards.largest(), true, func(codec format.Spec) Layout { return shards.features(features, codec) })
+	r.plan.Send, r.plan.Recv = r.ownSide(), r.shards
+	r.plan.Values = (c.Ranks - 1) * r.shards.Count(c.Rank)
+	encode := func(k, at int) []Op { return r.onOwn(k, Op{Rounding: 1, Feedback: c.Feedback, Rescale: true}, at) }
+	return r.schedule(r.gather(encode, decoding(c.Factor))...)
+}
+
+// AllReduce plans to leave in the destination the sum of all ranks' sources,
+// of so many values. Each rank sums a shard and spreads it, so a value is
+// rounded twice.
+func AllReduce(c Call, values int) *Plan {
+	return allReduce(c, values, true, func(codec format.Spec) Layout { return balanced([]int{values}, c.Ranks, codec) })
+}
+
+// Bucket is AllReduce for segments of these lengths, such as the gradients of
+// several parameters. No value's result depends on the other segments. Names are
+// a hash for each, which only error feedback needs.
+func Bucket(c Call, segments, names []int) *Plan {
+	return allReduce(c, sum(segments), false, func(codec format.Spec) Layout {
+		if c.Feedback {
+			return pinned(segments, names, c.Ranks)
+		}
+		return balanced(segments, c.Ranks, codec)
+	})
+}
+
+func allReduce(c Call, values int, thrifty bool, layout func(format.Spec) Layout) *Plan {
+	r := newReduction(c, ceilDiv(values, c.Ranks), thrifty, layout)
+	r.plan.Send, r.plan.Recv = r.shards, r.shards
+	r.plan.Values = values + (c.Ranks-2)*r.shards.Count(c.Rank)
+
+	// The owner of a shard puts its part of the residual through the second
+	// rounding as well, so that one residual serves both. The sum must then be in
+	// the source's units, and the factor waits for the last decode.
+	early, late := c.Factor, float32(1)
+	if c.Feedback {
+		early, late = late, early
+	}
+	stages, terms := r.scatter()
+	sum, decodes := format.Sum{Spec: r.codec, Terms: terms.count, Factor: early}, decoding(late)
+	if r.codec.Kind() == format.MX4 && c.Target == format.Float16 {
+		// Only the owner can tell a sum that overflows from one that is rounded up too far.
+		const overflow = 65520
+		sum.Limit, decodes.like.Saturate = overflow/max(late, -late), true
+	}
+	scratch := r.scratch(r.codec, func(parts []part) int { return count(r.cut.of(r.own(parts))) })
+	return r.schedule(append(stages, r.gather(func(k, at int) []Op {
+		summands := Span{terms.at(k), terms.count * r.own(r.cut.at(k)).bytes}
+		return r.onOwn(k, Op{Sum: sum, Summands: summands, Scratch: scratch, Rounding: 1, Feedback: c.Feedback, Origin: r.origin}, at)
+	}, decodes)...)...)
+}
+
+// reduction plans the collectives on a tensor that has one shard for each rank,
+// and one codec.
+type reduction struct {
+	builder
+	codec  format.Spec
+	shards Side
+	cut    *chunks
+	origin int // of this rank's shard
+}
+
+// newReduction chooses the codec for shards of so many values. With thrifty set
+// it is the exact one if encoding would not shrink the tensor.
+func newReduction(c Call, values int, thrifty bool, layout func(format.Spec) Layout) *reduction {
+	codec, encodes := c.codec(0, Everyone, values, values), c.chosen(0, Everyone, values, values).Kind() != format.None
+	shards := layout(codec)
+	if thrifty && codec != c.Exact && shards.bytes(codec) >= shards.bytes(c.Exact) {
+		codec, encodes = c.Exact, false
+		shards = layout(codec)
+	}
+	r := &reduction{
+		builder: builder{Call: c, plan: &Plan{Codec: codec, Encodes: encodes}},
+		codec:   codec, shards: Side{Layout: shards, codecs: []format.Spec{codec}}, origin: shards.Origin(c.Rank),
+	}
+	r.plan.Shards = shards.digest() + uint64(codec.Kind())
+	for peer := range c.Ranks {
+		r.plan.Balance += c.weigh(c.Rank, peer, r.plan.Shards) - c.weigh(peer, c.Rank, r.plan.Shards)
+	}
+	r.cut = cut(&r.shards, limit{bytes: c.Link.chunk(c.Ranks)})
+	r.chunks = len(r.cut.parts)
+	r.Link.Collectives = c.Link.Collectives && shards.Values > 0
+	return r
+}
+
+func (l Layout) largest() (values int) {
+	for rank := range l.ends {
+		values = max(values, l.Count(rank))
+	}
+	return values
+}
+
+// own returns this rank's part of a chunk, which may be empty.
+func (r *reduction) own(parts []part) *part {
+	if i, found := slices.BinarySearchFunc(parts, r.Rank, func(p part, rank int) int { return p.rank - rank }); found {
+		return &parts[i]
+	}
+	return new(part)
+}
+
+// local moves pieces of this rank's shard to a tensor that starts with it.
+func (r *reduction) local(pieces []format.Piece) []format.Piece {
+	pieces = slices.Clone(pieces)
+	for i := range pieces {
+		pieces[i].Offset -= r.origin
+	}
+	return pieces
+}
+
+// ownSide describes a tensor that is this rank's shard.
+func (r *reduction) ownSide() Side {
+	own := Layout{Values: r.shards.Count(r.Rank), pieces: r.local(r.shards.Of(r.Rank)), ends: make([]int, r.Ranks)}
+	for rank := r.Rank; rank < r.Ranks; rank++ {
+		own.ends[rank] = len(own.pieces)
+	}
+	return Side{Layout: own, codecs: r.shards.codecs}
+}
+
+// onOwn applies an op to chunk k of this rank's shard, whose bytes are at a place.
+func (r *reduction) onOwn(k int, like Op, at int) []Op {
+	ops := opList{like: like}
+	if own := r.own(r.cut.at(k)); own.bytes > 0 {
+		ops.addPieces(&r.codec, r.local(r.cut.of(own)), Span{at, own.bytes})
+	}
+	return ops.done()
+}
+
+// scratch reserves what the kernels need to encode sums, from a codec, of so many values a chunk.
+func (r *reduction) scratch(from format.Spec, values func([]part) int) Span {
+	if r.Scratch == nil {
+		return Span{}
+	}
+	slot := r.ring(r.Scratch(r.codec, from, r.cut.peak(values)), 1)
+	return Span{slot.start, slot.size}
+}
+
+// terms is where the copies of this rank's shard arrive, in the order of their sum.
+type terms struct {
+	ring
+	count int
+}
+
+// scatter returns the stages that bring every shard's terms to its owner.
+func (r *reduction) scatter() ([]stage, terms) {
+	outbox := r.outbox(r.cut.peak(totalBytes))
+	inbox := r.inbox(r.Ranks*r.cut.peak(func(parts []part) int { return r.own(parts).bytes }), 1)
+	return []stage{func(k int) ([]Op, *Round) {
+		round, bytes := &Round{Shape: r.shape(AllToAll), In: Span{At: inbox.at(k)}}, r.own(r.cut.at(k)).bytes
+		for peer := range r.Ranks {
+			r.expect(round, peer, bytes)
+		}
+		ops := r.encoding()
+		r.send(round, &ops, r.cut, k, outbox.at(k), inbox.at(k)+r.Rank*bytes)
+		return ops.done(), round
+	}}, terms{inbox, r.Ranks}
+}
+
+func widest(parts []part) (bytes int) {
+	for i := range parts {
+		bytes = max(bytes, parts[i].bytes)
+	}
+	return bytes
+}
+
+// gather returns the stages that encode this rank's shard to a place, bring
+// every shard to every rank, and decode them.
+func (r *reduction) gather(encode func(k, at int) []Op, decodes opList) []stage {
+	inbox := r.inbox(r.Ranks*r.cut.peak(widest), 1)
+	return []stage{func(k int) ([]Op, *Round) {
+		start, slot, own := inbox.at(k), widest(r.cut.at(k)), r.own(r.cut.at(k))
+		round := &Round{Shape: r.shape(Gather), In: Span{start, r.Ranks * slot}, Out: Span{start + r.Rank*slot, slot}}
+		for _, p := range r.cut.at(k) {
+			if p.rank != r.Rank {
+				round.Recv = append(round.Recv, Message{p.rank, Span{start + p.rank*slot, p.bytes}})
+			}
+		}
+		for peer := range r.Ranks {
+			if peer != r.Rank && own.bytes > 0 {
+				round.Send = append(round.Send, Message{peer, Span{round.Out.At, own.bytes}})
+			}
+		}
+		return encode(k, round.Out.At), round
+	}, func(k int) ([]Op, *Round) {
+		ops, slot := decodes, widest(r.cut.at(k))
+		for i := range r.cut.at(k) {
+			p := &r.cut.at(k)[i]
+			ops.add(r.cut, p, inbox.at(k)+p.rank*slot)
+		}
+		return ops.done(), nil
+	}}
+}
