@@ -33,6 +33,8 @@ func Pooled(c Call, send, recv Layout, batch, dims []int) *Plan {
 func exchange(c Call, send, recv Layout, l limit, shared int) *Plan {
 	b := &builder{Call: c, plan: c.pair(send, recv)}
 	outs, ins := cut(&b.plan.Send, l), cut(&b.plan.Recv, l)
+	defer spareParts.give(outs.parts[0])
+	defer spareParts.give(ins.parts[0])
 	b.chunks = max(len(outs.parts), len(ins.parts))
 	if c.Link.Collectives {
 		b.chunks = max(b.chunks, shared)
@@ -42,7 +44,7 @@ func exchange(c Call, send, recv Layout, l limit, shared int) *Plan {
 	outbox, inbox := b.outbox(outs.peak(totalBytes)), b.inbox(ins.peak(totalBytes), 1)
 	return b.schedule(func(k int) ([]Op, *Round) {
 		arrivals, own := ins.at(k), nowhere
-		r := &Round{In: Span{At: inbox.at(k)}, Recv: make([]Message, 0, len(arrivals))}
+		r := &Round{In: Span{At: inbox.at(k)}, Recv: b.messages(k, len(arrivals))}
 		if k < shared {
 			r.Shape = b.shape(AllToAll)
 		}

@@ -23,7 +23,7 @@ func BenchmarkExchange(b *testing.B) {
 			}
 			b.ReportAllocs()
 			for b.Loop() {
-				plan.Exchange(c, plan.Rows(counts, 1, 7168), plan.Rows(counts, 1, 7168))
+				plan.Exchange(c, plan.Rows(counts, 1, 7168), plan.Rows(counts, 1, 7168)).Recycle()
 			}
 		})
 	}

@@ -80,6 +80,14 @@ func (b *builder) shape(s Shape) Shape {
 	return Pairs
 }
 
+// messages returns room for those of chunk k. Most calls have only the first chunk.
+func (b *builder) messages(k, count int) []Message {
+	if k == 0 {
+		return spareMessages.take(b.Ranks)
+	}
+	return make([]Message, 0, count)
+}
+
 // nowhere is the place of a part that does not arrive.
 const nowhere = -1
 
@@ -87,7 +95,7 @@ const nowhere = -1
 // would copy it, the rank's own part goes straight to its place among the arrivals.
 func (b *builder) send(r *Round, ops *opList, c *chunks, k, out, own int) {
 	parts := c.at(k)
-	r.Out.At, r.Send = out, make([]Message, 0, len(parts))
+	r.Out.At, r.Send = out, b.messages(k, len(parts))
 	for i := range parts {
 		p := &parts[i]
 		if p.rank == b.Rank && r.Shape == Pairs && own != nowhere {

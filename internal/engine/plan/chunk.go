@@ -52,7 +52,7 @@ type limit struct {
 // its codec and the shapes of its pieces decide.
 func cut(s *Side, l limit) *chunks {
 	c := &chunks{[][]part{nil}, slices.Clip(s.pieces), s.codecs}
-	whole := make([]part, 0, len(s.ends))
+	whole := spareParts.take(len(s.ends))
 	var cols, rowBytes, first int // Most legs have rows of one width.
 	for rank, end := range s.ends {
 		pieces, codec, bytes := s.pieces[first:end], s.index(rank), 0

@@ -18,7 +18,7 @@ type Layout struct {
 }
 
 func newLayout(ranks int) Layout {
-	return Layout{pieces: make([]format.Piece, 0, ranks), ends: make([]int, 0, ranks)}
+	return Layout{pieces: sparePieces.take(ranks), ends: spareEnds.take(ranks)}
 }
 
 // Of returns a rank's pieces.
