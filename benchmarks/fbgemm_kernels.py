@@ -22,7 +22,9 @@ from fbgemm_gpu.triton.quantize import triton_dequantize_mx4, triton_quantize_mx
 from torch import Tensor
 
 import mxcomm
-from mxcomm._native import Piece, decode_pieces, encode_pieces, encoded_size, kernel, view
+from mxcomm._native.codec import describe
+from mxcomm._native.tensors import Piece, view
+from pieces import decode_pieces, encode_pieces
 
 # Values and group size, from production All2All traffic.
 SHAPES = [(1_409_400_832, 16), (2_329_119_232, 8), (2_381_231_104, 8), (2_421_580_288, 8), (1_409_286_144, 8)]
@@ -80,7 +82,10 @@ class Benchmark:
         self.all_same = True
         src = gaussian(4 * VALUES)
         self.bytes_per_ms = 2 * src.nbytes / milliseconds(partial(torch.empty_like(src).copy_, src))
-        print(f"{torch.cuda.get_device_name()}, {kernel('cuda')}, copy {self.bytes_per_ms / 1e9:.2f} TB/s")
+        print(
+            f"{torch.cuda.get_device_name()}, {mxcomm.kernel('cuda')},",
+            f"copy {self.bytes_per_ms / 1e9:.2f} TB/s",
+        )
 
     def verdict(self, same: bool) -> str:
         self.all_same &= same
@@ -169,7 +174,7 @@ class Benchmark:
 
         same = all(map(same_bits, ours(), theirs()))
         moved = sum(
-            embeddings.nbytes + encoded_size(codec, ranks * batch, width) for codec in ("mx4:8", "mx4:16")
+            embeddings.nbytes + describe(codec).size(ranks * batch, width) for codec in ("mx4:8", "mx4:16")
         )
         mine, peer = milliseconds(ours), milliseconds(theirs)
         print(f"8 ranks of 8192 x 4096: floor {2 * moved / self.bytes_per_ms:.3f}  mxcomm {mine:.3f}", end="")

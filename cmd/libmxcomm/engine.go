@@ -1,7 +1,6 @@
 package main
 
 /*
-#include <stdlib.h>
 #include "engine.h"
 
 // cgo drops const. With these, the C compiler holds the exports to the header.
@@ -32,16 +31,17 @@ func words(start *C.const_word, count C.int64_t) []int {
 }
 
 //export mxcomm_plan
-func mxcomm_plan(call *C.const_call, send *C.const_word, sendWords C.int64_t, recv *C.const_word, recvWords C.int64_t, out *C.mxcomm_planned) *C.char {
+func mxcomm_plan(call *C.const_call, send *C.const_word, sendWords C.int64_t, recv *C.const_word, recvWords C.int64_t, out *C.int64_t, room C.int64_t) *C.char {
 	return guard(func() error {
 		p, err := newPlanned(call, words(send, sendWords), words(recv, recvWords))
 		if err != nil {
 			return err
 		}
-		length := tableWords(p.Plan, int(call.ranks))
-		p.table = C.calloc(C.size_t(length), 8)
-		fillTable(unsafe.Slice((*int)(p.table), length), p.Plan, int(call.ranks))
-		out.handle, out.table, out.words = newHandle(p), (*C.int64_t)(p.table), C.int64_t(length)
+		table := unsafe.Slice((*int)(unsafe.Pointer(out)), room)
+		table[0], table[1] = int(newHandle(p)), tableWords(p.Plan, p.ranks)
+		if table[1] <= len(table) {
+			fillTable(table[2:], p.Plan, p.ranks)
+		}
 		return nil
 	})
 }
@@ -96,11 +96,13 @@ func mxcomm_resolve(resolver C.uint64_t, name *C.const_char, rank, ranks, platfo
 }
 
 //export mxcomm_release
-func mxcomm_release(handle C.uint64_t) {
-	if p, ok := value[any](handle).(*planned); ok {
-		C.free(p.table)
+func mxcomm_release(handles *C.const_word, count C.int64_t) {
+	for _, handle := range words(handles, count) {
+		if p, ok := cgo.Handle(handle).Value().(*planned); ok && p.collective <= C.MXCOMM_POOLED {
+			p.Recycle()
+		}
+		cgo.Handle(handle).Delete()
 	}
-	cgo.Handle(handle).Delete()
 }
 
 //export mxcomm_threads

@@ -31,19 +31,15 @@ typedef struct {
   int32_t platform, device;
 } mxcomm_memory;
 
-/* A plan's table lives as long as its handle. table.go lists its words. */
-typedef struct {
-  uint64_t handle;
-  int64_t *table, words;
-} mxcomm_planned;
-
 /* Answers a question of resolver.go, with text that lives until the next one.
  * NULL means that the caller has failed, and knows why. */
 typedef const char *(*mxcomm_ask)(const char *question, const char *text);
 
-/* Plans a call on two layouts, of so many words each, which layout.go reads. */
+/* Plans a call on two layouts, of so many words each, which layout.go reads. The
+ * table gets the plan's handle and its own length, and if it has room the rest,
+ * which table.go lists. */
 char *mxcomm_plan(const mxcomm_call *call, const int64_t *send, int64_t send_words,
-                  const int64_t *recv, int64_t recv_words, mxcomm_planned *planned);
+                  const int64_t *recv, int64_t recv_words, int64_t *table, int64_t room);
 
 /* Runs the kernels of one step. */
 char *mxcomm_step(uint64_t plan, int64_t step, const mxcomm_memory *memory);
@@ -64,7 +60,7 @@ uint64_t mxcomm_resolver(const char *plan_file);
 char *mxcomm_resolve(uint64_t resolver, const char *name, int32_t rank, int32_t ranks,
                      int32_t platform, int32_t device, mxcomm_ask ask, uint64_t *policy);
 
-void mxcomm_release(uint64_t handle);
+void mxcomm_release(const int64_t *handles, int64_t count);
 
 /* Limits the threads of each call on the CPU. */
 void mxcomm_threads(int32_t threads);

@@ -21,7 +21,6 @@ type planned struct {
 	*plan.Plan
 	collective, rank, ranks int
 	source, target          format.DType
-	table                   unsafe.Pointer
 }
 
 func newPlanned(call *C.mxcomm_call, sendWords, recvWords []int) (*planned, error) {

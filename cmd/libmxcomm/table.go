@@ -3,8 +3,8 @@ package main
 import "github.com/mxcomm/mxcomm/internal/engine/plan"
 
 // A table tells Python what it needs to move a plan's rounds. Its head is the
-// workspace's bytes, the balance, whether the plan encodes, and the values and
-// bytes that go to other ranks. Then each step has
+// handle, the table's length, the workspace's bytes, the balance, whether the plan
+// encodes, and the values and bytes that go to other ranks. Then each step has
 //
 //	whether it awaits a round, whether it has ops, and the shape of the round that it starts, or -1
 //
@@ -15,7 +15,7 @@ import "github.com/mxcomm/mxcomm/internal/engine/plan"
 // which follow: what is sent and what is received. For an AllToAll they hold each
 // rank's bytes, for Pairs the peer, start and end of each message, and for a
 // Gather nothing.
-const tableHead, stepHead, roundHead = 5, 3, 6
+const tableHead, stepHead, roundHead = 7, 3, 6
 
 func listWords(r *plan.Round, messages []plan.Message, ranks int) int {
 	return [...]int{plan.Pairs: 3 * len(messages), plan.AllToAll: ranks, plan.Gather: 0}[r.Shape]
@@ -31,7 +31,7 @@ func tableWords(p *plan.Plan, ranks int) int {
 	return length
 }
 
-// fillTable writes to a table of zeros.
+// fillTable writes all but the first two words, over zeros.
 func fillTable(table []int, p *plan.Plan, ranks int) {
 	put := func(words ...int) { table = table[copy(table, words):] }
 	put(p.Workspace, int(p.Balance), flag(p.Encodes), p.Values, p.Bytes)

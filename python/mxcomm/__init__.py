@@ -1,16 +1,16 @@
 """Compressed collective communication for PyTorch."""
 
-from . import ddp, fsdp
-from ._agreement import MismatchError
-from ._all_to_all import all_to_all, all_to_all_single, pooled_all_to_all
-from ._autograd import Pending
-from ._codec import decode, encode
-from ._feedback import ErrorFeedback
-from ._native import kernel
-from ._reduce import all_gather_into_tensor, all_reduce, reduce_scatter_tensor
-from ._settings import Settings, configure
-from ._stats import CollectiveStats, Stats, stats
-from ._traffic import save_traffic
+from . import _released, ddp, fsdp  # noqa: F401
+from ._core.feedback import ErrorFeedback
+from ._links.agreement import MismatchError
+from ._native.codec import kernel
+from ._observe.stats import CollectiveStats, Stats, stats
+from ._observe.traffic import save_traffic
+from ._ops.all_to_all import all_to_all, all_to_all_single, pooled_all_to_all
+from ._ops.autograd import Pending
+from ._ops.codec import decode, encode
+from ._ops.reduce import all_gather_into_tensor, all_reduce, reduce_scatter_tensor
+from ._policy.settings import Settings, configure
 
 __all__ = [
     "CollectiveStats",
@@ -34,3 +34,7 @@ __all__ = [
     "save_traffic",
     "stats",
 ]
+
+# Pickles then name these, and no private module.
+for _public in (CollectiveStats, ErrorFeedback, MismatchError, Settings, Stats):
+    _public.__module__ = __name__

@@ -1,5 +1,6 @@
 """Long-lived rank processes, and other help for tests."""
 
+import contextlib
 import datetime
 import importlib.util
 import multiprocessing
@@ -10,13 +11,19 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import mxcomm
-from mxcomm import _channel, _settings, _stats, _traffic
+from mxcomm._compat import groups
+from mxcomm._core import group
+from mxcomm._links.backend import BackendLink
+from mxcomm._links.gloo import GlooLink
+from mxcomm._observe import stats, traffic
+from mxcomm._policy import settings
 
 ROOT = Path(__file__).parents[2]
 
@@ -54,11 +61,44 @@ def assert_same(actual, expected):
 
 def reset():
     """Restores the settings, statistics and call counts of a fresh process."""
-    _settings._current = mxcomm.Settings()
-    _stats._tallies.clear()
-    _traffic._request = None
-    for channel in _channel._channels.values():
-        channel._calls.clear()
+    settings._current = mxcomm.Settings()
+    stats._tallies.clear()
+    traffic._request = None
+    forget()
+
+
+def forget():
+    """Drops what the groups have counted, planned and resolved."""
+    for each in group._groups.values():
+        each.resolver = None
+        for kept in each._calls, each.kinds, each.policies:
+            kept.clear()
+
+
+@contextlib.contextmanager
+def route(collectives, chunk=4096):
+    """Makes chunks short, and with `collectives` sends CPU tensors the way that GPU tensors go."""
+    link, backends = group.Group.link, {}
+
+    def chosen(self, device):
+        if not collectives or device.type != "cpu":
+            return link(self, device)
+        able = groups.Abilities(tagged=False, batches=False, hollow=False)
+        return backends.setdefault(self, BackendLink(self.process_group, device, able))
+
+    def short(kind):
+        return kind.rounds._replace(
+            min_chunk=chunk, max_chunk=chunk, pair_chunk=0, ahead=min(kind.rounds.ahead, 2)
+        )
+
+    forget()
+    with (
+        mock.patch.object(group.Group, "link", chosen),
+        mock.patch.object(GlooLink, "rounds", short(GlooLink)),
+        mock.patch.object(BackendLink, "rounds", short(BackendLink)),
+    ):
+        yield
+    forget()
 
 
 class Ranks:
@@ -107,7 +147,8 @@ class Ranks:
 
 
 def _serve(pipe, rank, size, backend, timeout, store):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    os.environ["LOCAL_RANK"] = "0" if backend == "nccl" else str(rank)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     # NCCL accepts two ranks on one GPU if it takes them for different hosts.
     os.environ["NCCL_HOSTID"] = f"rank{rank}"

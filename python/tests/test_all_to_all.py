@@ -2,13 +2,14 @@ import datetime
 import random
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
 
 import mxcomm
-from mxcomm import _channel, _greeting, _plan
-from support import assert_same, gaussian, round_trip
+from mxcomm._links import gloo
+from support import assert_same, gaussian, round_trip, route
 
 CODECS = [
     *("none", "bf16", "fp16", "mx4:8", "mx4:16:floor", "mx4:32:ceil", "mx4:nearest", "int8:64", "int8:row"),
@@ -96,13 +97,8 @@ def test_splits(ranks, splits, tail):
 
 def check_random_exchanges(tagged):
     draw, size = random.Random(1), dist.get_world_size()
-    _plan.plan.cache_clear()
-    assert len(_channel.of(None).greetings.outgoing[0]) == _greeting.ROOM  # made before the patch
-    with (
-        mock.patch.object(_plan, "CHUNK_VALUES", 100),
-        mock.patch.object(_greeting, "ROOM", 128),
-        mock.patch.object(_channel.Channel, "is_tagged", lambda self, device: tagged),
-    ):
+    check_splits([[1] * size] * size, [], "none")  # The link outlives the patch, so it is made before.
+    with route(not tagged, chunk=128), mock.patch.object(gloo, "ROOM", 104):
         for _ in range(25):
             codec, async_op = draw.choice(CODECS), draw.random() < 0.5
             batch = [draw.choice([0, 1, 5, 40]) for _ in range(size)]
@@ -111,16 +107,15 @@ def check_random_exchanges(tagged):
             tail = draw.choice([[], [9], [300]])
             splits = [[draw.choice([0, 3, 20 if tail else 1000]) for _ in range(size)] for _ in range(size)]
             check_splits(splits, tail, codec, async_op=async_op)
-    _plan.plan.cache_clear()
 
 
-@pytest.mark.parametrize("tagged", [True, False], ids=["in chunks", "whole"])
+@pytest.mark.parametrize("tagged", [True, False], ids=["gloo", "collectives"])
 def test_random_exchanges(ranks, tagged):
     ranks(3).run(check_random_exchanges, tagged)
 
 
-@pytest.mark.parametrize("values", [_greeting.ROOM // 4, _greeting.ROOM // 4 + 1])
-def test_messages_at_the_size_of_a_greeting(ranks, values):
+@pytest.mark.parametrize("values", [gloo.ROOM // 4, gloo.ROOM // 4 + 1])
+def test_messages_at_the_size_of_a_header(ranks, values):
     ranks(2).run(check_splits, [[1, values], [values - 1, 0]], [], "none")
 
 
@@ -268,3 +263,42 @@ def check_compiled():
 
 def test_a_compiled_model_can_hold_a_collective(ranks):
     ranks(2).run(check_compiled)
+
+
+def check_overlap_through_two_storages():
+    memory, rank = numpy.zeros((2304, 1024), "float32"), dist.get_rank()
+    x, y = torch.from_numpy(memory[:2048]), torch.from_numpy(memory[256:])
+    for call, dst, src in [
+        (mxcomm.all_to_all_single, y, x),
+        (mxcomm.all_to_all_single, x, x),
+        (mxcomm.reduce_scatter_tensor, y[512:1536], x),
+        (mxcomm.all_gather_into_tensor, y, x[512:1536]),
+    ]:
+        x.copy_(gaussian(2048, 1024, seed=rank))
+        with route(False, chunk=1 << 15):
+            call(expected := torch.empty_like(dst), src.clone())
+            call(dst, src)
+        assert_same(dst, expected)
+
+
+def test_overlap_is_found_by_address(ranks):
+    ranks(2).run(check_overlap_through_two_storages)
+
+
+def check_largest_float16():
+    def full(value):
+        return torch.full((4, 64), value, dtype=torch.float16)
+
+    assert (mxcomm.all_to_all(full(60_000)) == 65_504).all()
+    assert mxcomm.stats()["all_to_all.forward"].rel_error == pytest.approx(0.092, abs=0.001)
+    mxcomm.all_reduce(mean := full(65_504), dist.ReduceOp.AVG)
+    mxcomm.all_reduce(overflow := full(40_000))
+    mxcomm.reduce_scatter_tensor(part := full(0)[:2], full(40_000))
+    assert (mean == 65_504).all() and not overflow.isfinite().any() and not part.isfinite().any()
+    # A cast stays a cast, and the statistics show it.
+    mxcomm.all_to_all_single(out := full(0), full(65_504), codec="bf16")
+    assert out.isinf().all() and mxcomm.stats()["all_to_all_single"].rel_error == torch.inf
+
+
+def test_one_rounding_never_overflows_and_a_real_sum_does(ranks):
+    ranks(2).run(check_largest_float16)

@@ -3,6 +3,7 @@ import logging
 import os
 import shutil
 import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -10,10 +11,8 @@ import torch
 import torch.distributed as dist
 
 import mxcomm
-from mxcomm import _auto, _survey
-from support import ROOT, assert_same, gaussian, needs_gpu, round_trip
-
-CPU = torch.device("cpu")
+from mxcomm._policy import hardware
+from support import ROOT, assert_same, gaussian, lacking, needs_gpu, round_trip
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +24,7 @@ def path(tmp_path_factory):
     return f"{folder}{os.pathsep}{os.environ['PATH']}"
 
 
-def afresh(environment, function, *args):
-    _auto._known.clear()
+def within(environment, function, *args):
     with mock.patch.dict(os.environ, {name: str(value) for name, value in environment.items()}):
         return function(*args)
 
@@ -80,19 +78,26 @@ def follow_pinned_plan():
 def test_a_pinned_plan_is_followed(ranks, path, tmp_path):
     plan = write_plan(tmp_path / "plan.json")
     before = plan.read_text()
-    totals = ranks(3).run(afresh, {"PATH": path, "MXCOMM_AUTO_PLAN": plan}, follow_pinned_plan)
+    totals = ranks(3).run(within, {"PATH": path, "MXCOMM_AUTO_PLAN": plan}, follow_pinned_plan)
     exact = sum(gaussian(3 * 4096, seed=rank) for rank in range(3))
     assert 0.1 < (totals[0] - exact).norm() / exact.norm() < 0.2
     assert all(torch.equal(total, totals[0]) for total in totals)
     assert plan.read_text() == before
 
 
+def chosen(name, values, device="cpu", group=None):
+    """Returns the codec of a message of this many values between two ranks."""
+    x = torch.zeros(2 * values, device=device)
+    mxcomm.all_to_all_single(torch.empty_like(x), x, group=group, codec=name)
+    return mxcomm.stats()["all_to_all_single"].codec
+
+
 def measure_and_exchange(device):
-    log = logging.getLogger("mxcomm")
-    with mock.patch.object(log, "info") as info:
-        policy = _auto.resolve("auto", dist.group.WORLD, torch.device(device))
-    check_exchange("auto", 512, 512, policy.codec(0, 1, 512 * 512, 512), device=device)
-    return [policy.codec(0, 1, 1 << power) for power in range(30)], info.call_count
+    with mock.patch.object(logging.getLogger("mxcomm"), "info") as info:
+        codec = chosen("auto", 512 * 512, device)
+    assert mxcomm.stats()["all_to_all_single"].calls == 1
+    check_exchange("auto", 512, 512, codec, device=device)
+    return [chosen("auto", 1 << power, device) for power in range(22)], info.call_count
 
 
 @pytest.mark.parametrize(
@@ -102,48 +107,45 @@ def measure_and_exchange(device):
 def test_a_measured_plan_is_saved_and_repeated(ranks, path, tmp_path, backend, device, link):
     plan = tmp_path / "plan.json"
     environment = {"PATH": path, "MXCOMM_AUTO_PLAN": plan, "MXCOMM_AUTO_MAX_ERROR": "0.01"}
-    (first, explained), (second, _) = ranks(2, backend).run(afresh, environment, measure_and_exchange, device)
+    (first, explained), (second, _) = ranks(2, backend).run(within, environment, measure_and_exchange, device)
     saved = plan.read_text()
     job = json.loads(saved)
     assert [entry["class"] for entry in job["links"] if entry["measured"]] == [link]
     assert [entry["max_error"] for entry in job["plans"]] == [0.01]
     assert explained == len(job["plans"][0]["choices"])
     assert first == second and not any(codec.startswith("mx4") for codec in first)
-    assert ranks(2, backend).run(afresh, environment, measure_and_exchange, device)[1][0] == first
+    assert ranks(2, backend).run(within, environment, measure_and_exchange, device)[1][0] == first
     assert plan.read_text() == saved
 
 
 def resolve_on_subgroup():
     group = dist.new_group([0, 2])
-    return None if dist.get_rank() == 1 else _auto.resolve("auto:0", group, CPU).codec(0, 1, 1 << 20)
+    return None if dist.get_rank() == 1 else chosen("auto:0", 1 << 20, group=group)
 
 
 def test_a_subgroup_has_its_own_file(ranks, path, tmp_path):
     environment = {"PATH": path, "MXCOMM_AUTO_PLAN": write_plan(tmp_path / "plan.json")}
-    assert ranks(3).run(afresh, environment, resolve_on_subgroup) == ["none", None, "none"]
+    assert ranks(3).run(within, environment, resolve_on_subgroup) == ["none", None, "none"]
     (own,) = tmp_path.glob("plan-ranks-*.json")
     assert len(json.loads(own.read_text())["ranks"]) == 2
 
 
 def resolve_fp8(archs):
-    probe = _survey.topology
+    describe, rank = hardware.describe, dist.get_rank()
 
-    def with_gpu(*arguments, **options):
-        job = probe(*arguments, **options)
-        if arguments and arguments[0].startswith("--part"):
-            rank = dist.get_rank()
-            job["devices"] = [{"host": 0, "index": rank, "uuid": str(rank), "arch": archs[rank]}]
-        return job
+    def with_gpu(device):
+        devices = [{"host": 0, "index": rank, "uuid": str(rank), "arch": archs[rank]}]
+        return json.dumps(json.loads(describe(device)) | {"devices": devices})
 
-    with mock.patch.object(_survey, "topology", with_gpu):
-        return _auto.resolve("FP8:16", dist.group.WORLD, CPU).codec(0, 0, 64)
+    with mock.patch.object(hardware, "describe", with_gpu):
+        return chosen("FP8:16", 64)
 
 
 @pytest.mark.parametrize(
     ("archs", "codec"), [(["gfx942", "gfx942"], "e4m3fnuz:16"), (["gfx942", "sm_90"], "e4m3fn:16")]
 )
 def test_fp8_follows_the_devices(ranks, path, archs, codec):
-    assert ranks(2).run(afresh, {"PATH": path}, resolve_fp8, archs) == [codec] * 2
+    assert ranks(2).run(within, {"PATH": path}, resolve_fp8, archs) == [codec] * 2
 
 
 def fail(name, on_second):
@@ -163,7 +165,7 @@ def fail(name, on_second):
         ("auto", "broken.json", {}, "cut short"),
         ("auto", "nowhere/plan.json", {}, "cannot write"),
         ("auto:lots", "new.json", {}, "is not a fraction"),
-        ("automatic", "new.json", {}, "unknown codec"),
+        ("automatic", "new.json", {}, "unknown format"),
         ("fp8:3", "new.json", {}, "fp8:3"),
         ("auto", "new.json", {"MXCOMM_AUTO_MAX_ERROR": "0.5"}, "0.5"),
         ("auto", "new.json", {"MXCOMM_KERNEL": "abacus"}, "failed on rank 1"),
@@ -173,6 +175,26 @@ def test_every_rank_learns_of_a_bad_setting(ranks, path, tmp_path, name, plan, o
     write_plan(tmp_path / "three.json")
     (tmp_path / "broken.json").write_text("{")
     environment = {"PATH": path, "MXCOMM_AUTO_PLAN": tmp_path / plan}
-    for message in ranks(2).run(afresh, environment, fail, name, on_second):
+    for message in ranks(2).run(within, environment, fail, name, on_second):
         assert words in message
     assert sorted(file.name for file in tmp_path.iterdir()) == ["broken.json", "three.json"]
+
+
+def test_the_probe_is_pointed_to_the_rocm_libraries_that_pytorch_loaded(tmp_path):
+    folder = tmp_path / "site packages"
+    folder.mkdir()
+    (source := folder / "empty.c").write_text("")
+    names = {"MXCOMM_HIP_LIBRARY": "libamdhip64.so.7", "MXCOMM_ROCM_SMI_LIBRARY": "libamd_smi.so.26"}
+    if not shutil.which("cc"):
+        lacking("a C compiler")
+    for name in names.values():
+        subprocess.run(["cc", "-shared", "-o", folder / name, source], check=True)
+    code = (
+        "import ctypes, json, sys, torch; from mxcomm._compat import rocm; assert not rocm.environment();"
+        "[ctypes.CDLL(path) for path in sys.argv[1:]]; torch.version.hip = '7';"
+        "print(json.dumps(rocm.environment()))"
+    )
+    found = subprocess.check_output(
+        [sys.executable, "-c", code, *(folder / name for name in names.values())], cwd=ROOT / "python"
+    )
+    assert json.loads(found) == {variable: str(folder / name) for variable, name in names.items()}

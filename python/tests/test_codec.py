@@ -1,4 +1,5 @@
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,8 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import mxcomm
-from mxcomm import _native
-from mxcomm._native import Piece
+from mxcomm._native import tensors
 from support import ROOT, assert_same, gaussian, round_trip
 from test_all_to_all import CODECS
 
@@ -69,17 +69,6 @@ def test_a_seed_and_step_fix_the_draws():
     assert not torch.equal(mxcomm.encode(x, codec, step=1), mxcomm.encode(x, codec, step=2))
 
 
-def test_options_reach_the_kernels():
-    x, residual, pieces = gaussian(4, 16), gaussian(4, 16, seed=1), [Piece(0, 4, 16, 16)]
-    fed = x + 0.5 * residual
-    data = _native.encode_pieces("mx4:8", x, pieces, residual=residual, residual_factor=0.5)
-    decoded = round_trip(fed, "mx4:8")
-    assert_same(residual, fed - decoded)
-    out = x.clone()
-    _native.decode_pieces("mx4:8", out, data.repeat(3), pieces, factor=0.25, add=True, terms=3)
-    assert_same(out, x + 0.75 * decoded)
-
-
 @pytest.mark.parametrize("codec", ["mx4:8", "e5m2:row"])
 def test_one_compiled_graph_serves_all_shapes(codec):
     torch.compiler.reset()
@@ -136,10 +125,18 @@ FIVE = torch.zeros(5, dtype=torch.uint8)
         (lambda: mxcomm.decode(FIVE, "mx4:8", [-1, -8]), ValueError, "negative"),
         (lambda: mxcomm.decode(FIVE.float(), "mx4:8", [8]), TypeError, "uint8"),
         (lambda: mxcomm.decode(FIVE, "mx4:8", [8], torch.int32), TypeError, "not torch.int32"),
-        (lambda: _native.encode_pieces("mx4:8", torch.ones(8), [Piece(1, 1, 8, 8)]), RuntimeError, "piece"),
-        (lambda: _native.decode_pieces("mx4:8", torch.ones(8), FIVE.to("meta"), []), ValueError, "on meta"),
     ],
 )
 def test_bad_input_raises(call, kind, message):
     with pytest.raises(kind, match=re.escape(message)):
         call()
+
+
+def test_cpu_kernels_follow_pytorchs_threads():
+    told, before, library = [], torch.get_num_threads(), tensors.library()
+    stock = library.mxcomm_threads
+    with mock.patch.object(library, "mxcomm_threads", lambda n: (told.append(n), stock(n))):
+        for threads in (3, 3, 1, before):
+            torch.set_num_threads(threads)
+            mxcomm.encode(torch.ones(8))
+    assert told[:2] == [3, 1]

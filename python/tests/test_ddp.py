@@ -1,5 +1,6 @@
 import copy
 import itertools
+import pickle
 import threading
 from unittest import mock
 
@@ -10,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import mxcomm
-from mxcomm import _reduce_transfer
+from mxcomm._core.run import Run
 from support import assert_same, gaussian, needs_gpu, round_trip
 
 
@@ -96,19 +97,19 @@ def check_overlap():
     for step in range(2):  # DDP then has several buckets.
         loss(model, step).backward()
     backward_went_on, reduced = threading.Event(), threading.Event()
-    all_reduce = _reduce_transfer.Transfer.all_reduce
+    run = Run.go
 
     def held_back(*args):
         assert backward_went_on.wait(60), "the hook blocks backward"
-        rest = all_reduce(*args)
-        return lambda: (rest(), reduced.set())
+        run(*args)
+        reduced.set()
 
     def at_first_layer(grad):
         backward_went_on.set()
         assert reduced.wait(60), "no bucket is reduced before backward ends"
 
     model.module[0].weight.register_hook(at_first_layer)
-    with mock.patch.object(_reduce_transfer.Transfer, "all_reduce", held_back):
+    with mock.patch.object(Run, "go", held_back):
         loss(model, 2).backward()
 
 
@@ -282,10 +283,10 @@ def check_late_disagreement():
     mxcomm.ddp.register(model)
     for step in range(3):
         loss(model, step).backward()
-    mxcomm.configure(enabled=dist.get_rank() == 0)
-    with pytest.raises(RuntimeError, match="enabled is True on rank 0 and False on rank 1"):
+    mxcomm.configure(min_bytes=dist.get_rank())
+    with pytest.raises(RuntimeError, match="min_bytes is 0 on rank 0 and 1 on rank 1"):
         loss(model, 3).backward()
-    mxcomm.configure(enabled=True)
+    mxcomm.configure(min_bytes=0)
     check_gradients()
 
 
@@ -308,3 +309,37 @@ def test_two_nccl_ranks(ranks):
     for feedback in (False, True):
         job.run(check_join, feedback, "cuda")
         job.run(train_through_an_infinity, feedback, "cuda")
+
+
+def check_python_reducer():
+    from torch._dynamo import compiled_autograd
+
+    mxcomm.configure(warmup=1)
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        twin, model = network(), DistributedDataParallel(network())
+        mxcomm.ddp.register(model)
+        compiled = torch.compile(model, backend="eager")
+        for step, codec in enumerate(["none", "mx4:16"]):
+            by_rank = [local_gradients(twin, lambda m: loss(m, step, r)) for r in range(2)]  # noqa: B023
+            with compiled_autograd._enable(torch.compile(backend="eager")):
+                actual = local_gradients(compiled, lambda m: loss(m, step))  # noqa: B023
+            assert_same(actual, expected_mean(by_rank, codec))
+    torch.compiler.reset()
+
+
+def test_the_hook_under_the_python_reducer(ranks):
+    ranks(2).run(check_python_reducer)
+
+
+def check_pickled_subgroup():
+    group = dist.new_group([0, 2])
+    if dist.get_rank() != 1:
+        state = pickle.loads(pickle.dumps(mxcomm.ddp.State(process_group=group)))
+        twin, model = network(), DistributedDataParallel(network(), process_group=group)
+        model.register_comm_hook(copy.deepcopy(state), mxcomm.ddp.hook)
+        by_rank = [local_gradients(twin, lambda m: loss(m, 0, r)) for r in (0, 2)]  # noqa: B023
+        assert_same(local_gradients(model, lambda m: loss(m, 0)), expected_mean(by_rank))
+
+
+def test_a_subgroups_state_can_be_pickled(ranks):
+    ranks(3).run(check_pickled_subgroup)

@@ -9,8 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import mxcomm
-from mxcomm import _channel
-from support import Ranks, assert_same, gaussian, round_trip
+from support import Ranks, assert_same, gaussian, round_trip, route
 
 
 def exchange(shape=(6, 16), dtype=torch.float32, codec="mx4:8", splits=None, async_op=False, **settings):
@@ -26,19 +25,18 @@ def exchange(shape=(6, 16), dtype=torch.float32, codec="mx4:8", splits=None, asy
         assert (out == 7).all()
         raise
     finally:
-        mxcomm.configure(enabled=True, warmup=0, min_bytes=0)
+        mxcomm.configure(check="always", warmup=0, min_bytes=0)
     return out
 
 
 def check_mismatch(odd, message, tagged):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_channel.Channel, "is_tagged", lambda self, device: tagged)
+    with route(not tagged):
         with pytest.raises(mxcomm.MismatchError, match=message):
             exchange(**odd if dist.get_rank() == 1 else {})
         assert (exchange() == 1).all()
 
 
-@pytest.mark.parametrize("tagged", [True, False], ids=["in chunks", "whole"])
+@pytest.mark.parametrize("tagged", [True, False], ids=["gloo", "collectives"])
 @pytest.mark.parametrize(
     ("odd", "message"),
     [
@@ -52,7 +50,7 @@ def check_mismatch(odd, message, tagged):
         ({"dtype": torch.int32}, "torch.int32 on rank 1"),
         ({"codec": "mx4:8:floor"}, "codec is mx4:8 on rank 0 and mx4:8:floor on rank 1"),
         ({"codec": "auto"}, "auto on rank 1"),
-        ({"enabled": False}, "enabled is True on rank 0 and False on rank 1"),
+        ({"check": "first"}, "check is always on rank 0 and first on rank 1"),
         ({"warmup": 3}, "warmup is 0 on rank 0 and 3 on rank 1"),
         ({"min_bytes": 1}, "min_bytes is 0 on rank 0 and 1 on rank 1"),
     ],
@@ -77,7 +75,6 @@ def check_bad_arguments():
         (lambda: mxcomm.all_to_all(x, [2, 2], [1, 2]), "sum to 3, but the input has 4 rows"),
         (lambda: mxcomm.all_to_all(x, [5, -1]), "none negative"),
         (lambda: mxcomm.all_to_all(x, [4]), "must be 2 sizes"),
-        (lambda: mxcomm.all_to_all(x.double()), "does not compress torch.float64"),
         (lambda: mxcomm.all_to_all(x, backward_codec="mx3"), "mx3"),
         (lambda: mxcomm.pooled_all_to_all(x, [2, 2], [9, 9]), r"shape \[4, 9\] on rank ., not \[4, 8\]"),
     ]:
@@ -104,7 +101,7 @@ def check_lost_peer(dies):
         if dies:
             signal.setitimer(signal.ITIMER_REAL, 2)
         return
-    with pytest.raises(RuntimeError, match="by peer" if dies else "Timed out"):
+    with pytest.raises(RuntimeError, match="rank 1 has stopped.*" + ("by peer" if dies else "Timed out")):
         mxcomm.all_to_all(x, group=group, async_op=True).wait()
     with pytest.raises(RuntimeError, match="an earlier exchange on this process group failed"):
         mxcomm.all_to_all(x, group=group)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import mxcomm
-from support import assert_same, gaussian, needs_gpu, round_trip
+from support import assert_same, gaussian, needs_gpu, round_trip, route
 from test_ddp import gradients, local_gradients, loss, network
 from test_reduce import everyones
 
@@ -174,8 +174,9 @@ def test_a_bad_checkpoint_is_refused_and_changes_nothing(change, message):
 
 def check_misuse():
     feedback = mxcomm.ErrorFeedback()
-    with pytest.raises(ValueError, match=f"rank 0 of 1, but this is rank {dist.get_rank()} of 2"):
+    with pytest.warns(match=f"rank 0 of 1, but this is rank {dist.get_rank()} of 2"):
         feedback.load_state_dict(torch.load(VERSION_1, weights_only=True))
+    assert not feedback.state_dict()["residuals"]
     mxcomm.all_reduce(gaussian(40), feedback=feedback, key="bias")
     before = feedback.state_dict()
     with pytest.raises(ValueError, match="'bias' has 40 values, but its tensor now has 41"):
@@ -183,7 +184,7 @@ def check_misuse():
     assert_same(feedback.state_dict(), before)
 
 
-def test_another_ranks_state_or_another_size_is_refused(ranks):
+def test_another_ranks_state_is_dropped_and_another_size_is_refused(ranks):
     ranks(2).run(check_misuse)
 
 
@@ -194,3 +195,48 @@ def test_two_nccl_ranks(ranks):
     job.run(check_resume, "cuda")
     for collective in ("all_reduce", "reduce_scatter"):
         assert job.run(cumulative_errors, collective, "cuda") == ranks(2).run(cumulative_errors, collective)
+
+
+def error_after_a_skipped_step(rebuilt):
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.ParameterList(torch.zeros(256) for _ in range(2))
+
+        def forward(self, gradients):
+            return sum(
+                (weight * gradient).sum() for weight, gradient in zip(self.weights, gradients, strict=True)
+            )
+
+    model, scaler = DistributedDataParallel(Pair()), torch.amp.GradScaler("cpu")
+    mxcomm.ddp.register(model, feedback=mxcomm.ErrorFeedback(scaler))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    # DDP rebuilds its buckets after the first step, which moves the residuals.
+    for step, spike in enumerate([False] * (0 if rebuilt else 2) + [True, False]):
+        gradients = gaussian(2, 256, seed=step) * torch.tensor([[1000], [torch.inf]] if spike else 1)
+        optimizer.zero_grad()
+        scaler.scale(model(gradients)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return ((model.module.weights[0].grad - gradients[0]).norm() / gradients[0].norm()).item()
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_a_skipped_steps_residuals_are_dropped(ranks, rebuilt):
+    assert max(ranks(2).run(error_after_a_skipped_step, rebuilt)) < 0.2
+
+
+def check_refused_call():
+    feedback, rank = mxcomm.ErrorFeedback(scaler := Scale(1024.0)), dist.get_rank()
+    mxcomm.all_reduce(gaussian(256) * 1024, feedback=feedback, key="w")
+    before, scaler.value = feedback.state_dict(), 1.0
+    for collectives, key in (False, "w"), (False, "new"), (True, "w"):
+        with route(collectives), pytest.raises(mxcomm.MismatchError):
+            mxcomm.all_reduce(gaussian(256), codec=["mx4:8", "mx4:32"][rank], feedback=feedback, key=key)
+        assert_same(feedback.state_dict(), before)
+    feedback.reset()
+    assert not feedback.state_dict()["residuals"]
+
+
+def test_a_refused_call_changes_no_residual(ranks):
+    ranks(2).run(check_refused_call)

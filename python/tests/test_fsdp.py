@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mxcomm
@@ -119,3 +119,84 @@ def test_two_nccl_ranks(ranks):
     job.run(check_every_unit, "cuda", torch.bfloat16)
     job.run(check_exact_cases, "cuda")
     job.run(check_feedback, "cuda")
+
+
+class Unequal(nn.Module):
+    """Its gradients are a thousand times apart, and the second parameter may have none."""
+
+    def __init__(self, dtypes=(torch.float32,) * 3):
+        super().__init__()
+        self.weights = nn.ParameterList(
+            torch.zeros(n, dtype=t) for n, t in zip((2008, 14, 24), dtypes, strict=True)
+        )
+
+    def forward(self, used=(0, 1, 2)):
+        return sum((self.weights[i] * [1024, 32, 1][i]).sum() for i in used)
+
+
+def check_neighbours(model, used=(0, 1, 2)):
+    model.zero_grad()
+    model(used).backward()
+    for i in used:
+        assert (model.weights[i].grad.full_tensor() == [1024, 32, 1][i]).all()
+
+
+def check_groups_by_parameter(feedback):
+    model = fully_shard(Unequal(), mesh=init_device_mesh("cpu", (2,)))
+    mxcomm.fsdp.register(model, feedback=mxcomm.ErrorFeedback() if feedback else None)
+    for used in (0, 1, 2), (0, 2), (0, 1, 2):
+        check_neighbours(model, used)
+    assert mxcomm.stats()["fsdp"].codec == "mx4:16"
+
+
+@pytest.mark.parametrize("feedback", [False, True])
+def test_no_group_spans_two_parameters(ranks, feedback):
+    ranks(2).run(check_groups_by_parameter, feedback)
+
+
+def check_mixed_types():
+    model = Unequal((torch.float32, torch.bfloat16, torch.float32))
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    mxcomm.fsdp.register(
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy),
+        feedback=mxcomm.ErrorFeedback(),
+    )
+    for _ in range(2):
+        check_neighbours(model)
+
+
+@pytest.mark.skipif(
+    torch.__version__ < "2.16", reason="needs PyTorch 2.16, whose FSDP orders a buffer by type"
+)
+def test_a_buffer_in_the_order_of_its_types(ranks):
+    ranks(2).run(check_mixed_types)
+
+
+def check_meshes_by_parameter():
+    from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, ShardPlacementResult
+    from torch.distributed.tensor import Shard
+
+    model, experts = Unequal(), FSDPMeshInfo(DeviceMesh.from_group(dist.new_group(), "cpu"), 0)
+
+    def place(parameter):
+        return ShardPlacementResult(Shard(0), experts) if len(parameter) == 24 else None
+
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,), mesh_dim_names=("dp",)), shard_placement_fn=place)
+    mxcomm.fsdp.register(model, feedback=mxcomm.ErrorFeedback())
+    check_neighbours(model)
+    assert mxcomm.stats()["fsdp"].calls == 2
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs PyTorch 2.13, for a mesh of a parameter's own")
+def test_parameters_with_meshes_of_their_own(ranks):
+    ranks(2).run(check_meshes_by_parameter)
+
+
+def check_replicas_alone():
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    with pytest.warns(match="mxcomm compresses nothing"):
+        mxcomm.fsdp.register(sharded(mesh=mesh))
+
+
+def test_replicas_alone_are_said_to_stay_uncompressed(ranks):
+    ranks(2).run(check_replicas_alone)

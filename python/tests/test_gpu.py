@@ -141,3 +141,46 @@ def test_ranks_that_disagree_get_an_error():
         job.run(check_mismatches)
     finally:
         job.close()
+
+
+def check_one_rank_receives_everything():
+    rank, rows = dist.get_rank(), [100, 30_000, 9_000]  # Ranks 1 and 2 need different numbers of rounds.
+    x = gaussian(rows[rank], 2048, seed=rank).cuda()
+    receives, sends = rows if rank == 0 else [0, 0, 0], [rows[rank], 0, 0]
+    for check in "always", "first", "first":
+        mxcomm.configure(check=check)
+        out = x.new_zeros(sum(receives), 2048)
+        mxcomm.all_to_all_single(out, x, receives, sends)
+        dist.all_reduce(one := torch.ones(1, device="cuda"))
+        assert one.item() == 3
+    if rank == 0:
+        expected = torch.cat([gaussian(count, 2048, seed=peer) for peer, count in enumerate(rows)]).cuda()
+        assert torch.equal(out, round_trip(expected, "mx4:8"))
+
+
+def test_a_large_exchange_in_which_one_rank_receives_everything(ranks):
+    ranks(3, "nccl").run(check_one_rank_receives_everything)
+
+
+def encodes_beside_transfers():
+    x = torch.randn(1 << 17, 2048, dtype=torch.bfloat16, device="cuda")
+    mxcomm.all_to_all_single(out := torch.empty_like(x), x)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        mxcomm.all_to_all_single(out, x)
+        torch.cuda.synchronize()
+    assert torch.cuda.max_memory_allocated() - before <= 129 << 20
+
+    def spans(word):
+        return [event.time_range for event in profile.events() if word in event.name and event.device_time]
+
+    encodes, transfers = spans("mx4_encode"), spans("SendRecv")
+    beside = [e for e in encodes if any(t.start < e.end and e.start < t.end for t in transfers)]
+    return len(beside), len(encodes), len(transfers)
+
+
+def test_an_encode_runs_beside_a_transfer_in_bounded_memory(ranks):
+    for beside, encodes, transfers in ranks(2, "nccl").run(encodes_beside_transfers):
+        print(f"{beside} of {encodes} encodes ran beside one of {transfers} transfers")
+        assert beside > 0 and encodes == transfers > 2

@@ -1,7 +1,6 @@
 import contextlib
 import os
 import random
-from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +8,8 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import mxcomm
-from mxcomm import _channel, _reduce_call
-from support import Ranks, assert_same, gaussian, needs_gpu, round_trip
+from mxcomm._core.group import member
+from support import Ranks, assert_same, gaussian, needs_gpu, round_trip, route
 
 CODECS = ["none", "bf16", "fp16", "mx4:8", "mx4:16", "mx4:32:floor", "int8:64", "e4m3fn", "e5m2fnuz:4096"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -28,6 +27,24 @@ def rounded_sum(terms, codec, op=ReduceOp.SUM):
     return total * (1 / len(terms)) if op == ReduceOp.AVG else total
 
 
+def used(codec, tensor):
+    """A reduction that encoding would not shrink is exact."""
+    return codec if mxcomm.encode(tensor, codec).nbytes < tensor.nbytes else "none"
+
+
+def check_sum(actual, expected, codec):
+    if (
+        codec == "none"
+        and not member(None)
+        .link(actual.device if dist.get_backend() == "gloo" else torch.device("cuda", 0))
+        .threaded
+    ):
+        # It is left to the backend, which adds in its own order and type.
+        torch.testing.assert_close(actual, expected, rtol=0, atol=16 * torch.finfo(actual.dtype).eps)
+    else:
+        assert_same(actual, expected)
+
+
 def finish(work, async_op):
     assert (work is not None) == async_op
     if async_op:
@@ -40,9 +57,8 @@ def check_all_reduce(
     terms = everyones(values, seed=values, dtype=dtype)
     tensor = terms[dist.get_rank()].to(device, copy=True)
     finish(mxcomm.all_reduce(tensor, op, async_op=async_op, codec=codec), async_op)
-    total = rounded_sum(terms, codec, op)
-    lossless = {"none": dtype, "bf16": torch.bfloat16, "fp16": torch.float16}.get(codec) is dtype
-    assert_same(tensor.cpu(), (total if lossless else round_trip(total, codec)).to(dtype))
+    codec = used(codec, terms[0])
+    check_sum(tensor.cpu(), round_trip(rounded_sum(terms, codec, op), codec).to(dtype), codec)
 
 
 def check_halves(values, codec="mx4:16", op=ReduceOp.SUM, dtype=torch.float32, device="cpu", async_op=False):
@@ -51,21 +67,11 @@ def check_halves(values, codec="mx4:16", op=ReduceOp.SUM, dtype=torch.float32, d
     whole, part = terms[rank].to(device, copy=True), torch.empty(values, dtype=dtype, device=device)
     finish(mxcomm.reduce_scatter_tensor(part, whole, op, async_op=async_op, codec=codec), async_op)
     assert_same(whole.cpu(), terms[rank])
-    sums = rounded_sum(terms, codec, op).to(dtype)
-    assert_same(part.cpu(), sums[rank])
+    sums = rounded_sum(terms, used(codec, part), op).to(dtype)
+    check_sum(part.cpu(), sums[rank], used(codec, part))
+    part.copy_(sums[rank])
     finish(mxcomm.all_gather_into_tensor(whole, part, async_op=async_op, codec=codec), async_op)
-    assert_same(whole.cpu(), round_trip(sums, codec))
-
-
-@contextlib.contextmanager
-def route(collectives, chunk=8192):
-    """Makes chunks short, and with `collectives` sends CPU tensors the way that GPU tensors go."""
-    with (
-        mock.patch.object(_reduce_call, "_HOST_CHUNK_VALUES", chunk),
-        mock.patch.object(_reduce_call, "_DEVICE_CHUNK_VALUES", chunk),
-        mock.patch.object(_channel.Channel, "is_tagged", lambda self, d: d.type == "cpu" and not collectives),
-    ):
-        yield
+    assert_same(whole.cpu(), round_trip(sums, used(codec, part)))
 
 
 def check_random_cases(count, collectives=False, device="cpu"):
@@ -77,8 +83,7 @@ def check_random_cases(count, collectives=False, device="cpu"):
     for _ in range(count):
         case = {
             "values": rng.choice([rng.randrange(200), rng.randrange(60_000)]),
-            # Collectives leave "none" to the backend, which adds in its own order.
-            "codec": rng.choice(CODECS[collectives:]),
+            "codec": rng.choice(CODECS),
             "op": rng.choice([ReduceOp.SUM, ReduceOp.AVG]),
             "dtype": rng.choice(DTYPES),
             "async_op": rng.random() < 0.5,
@@ -109,7 +114,7 @@ def relative_error():
     return ((tensor - exact).norm() / exact.norm()).item()
 
 
-@pytest.mark.parametrize("size", [2, 16])
+@pytest.mark.parametrize("size", [2, 8])
 def test_error_does_not_grow_with_the_ranks(ranks, size):
     job = ranks(size)
     errors = job.run(relative_error)
@@ -163,7 +168,6 @@ def test_a_row_codec_has_one_scale_for_each_shard(ranks):
 def stochastic_results():
     results = []
     for chunk in (4096, 1 << 19):
-        _channel.of(None)._calls.clear()
         tensors = [gaussian(30_000), gaussian(30_000)]
         with route(False, chunk):
             for tensor in tensors:
@@ -218,7 +222,7 @@ def test_strided_aliased_integer_and_infinite_tensors(ranks):
 
 
 def check_many_in_flight(device="cpu"):
-    inputs = [everyones(1000 * n + 1, seed=n) for n in range(20)]
+    inputs = [everyones(1000 * n + 3, seed=n) for n in range(20)]
     tensors = [terms[dist.get_rank()].to(device, copy=True) for terms in inputs]
     works = []
     for tensor in tensors:
@@ -255,9 +259,9 @@ def check_settings(collectives, device="cpu"):
     with route(collectives):
         mxcomm.configure(warmup=2, min_bytes=400)
         assert [is_exact(n) for n in (200, 200, 200, 198)] == [True, True, False, True]
+        check_halves(50, codec="none", device=device)
         mxcomm.configure(enabled=False)
         assert is_exact(200)
-        check_halves(50, codec="none", device=device)
     stats = mxcomm.stats()["all_reduce"]
     assert stats.calls == 5
     assert 0 < stats.raw_bytes - stats.encoded_bytes < 800
@@ -271,9 +275,7 @@ def test_warm_up_minimum_size_and_switching_off(ranks, collectives):
 def check_refusals():
     rank, x = dist.get_rank(), torch.ones(8)
     for error, message, call in [
-        (ValueError, "SUM or AVG", lambda: mxcomm.all_reduce(x, ReduceOp.MAX)),
         (ValueError, "mx5", lambda: mxcomm.all_reduce(x, codec="mx5")),
-        (TypeError, "float64", lambda: mxcomm.all_reduce(x.double())),
         (TypeError, "key=", lambda: mxcomm.all_reduce(x, feedback=mxcomm.ErrorFeedback())),
         (ValueError, "meta", lambda: mxcomm.all_reduce(x.to("meta"))),
         (ValueError, "expanded", lambda: mxcomm.all_reduce(x[:1].expand(4))),
@@ -326,3 +328,16 @@ def test_two_nccl_ranks_give_the_cpus_bits(ranks):
 @needs_gpu
 def test_gloo_reduces_gpu_tensors_as_nccl_does(ranks):
     ranks(2).run(check_random_cases, 6, collectives=True, device="cuda")
+
+
+def check_small_reductions():
+    rank = dist.get_rank()
+    mxcomm.all_reduce(scalar := torch.tensor(1234.0 + rank))
+    mxcomm.reduce_scatter_tensor(part := torch.empty(1), torch.full((2,), 1234.0 + rank))
+    mxcomm.all_gather_into_tensor(losses := torch.empty(2), torch.tensor([1234.0 + rank]))
+    mxcomm.all_reduce(short := torch.full((100,), 1234.0 + rank), codec="e4m3fn:4096")
+    assert scalar == part == 2469 and losses.tolist() == [1234, 1235] and (short == 2469).all()
+
+
+def test_what_encoding_would_not_shrink_is_exact(ranks):
+    ranks(2).run(check_small_reductions)

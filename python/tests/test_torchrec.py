@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import mxcomm
-from support import assert_same, gaussian, need_module, round_trip
+from support import assert_same, gaussian, need_module, needs_gpu, round_trip
 
 need_module("torchrec")
 
@@ -24,7 +24,7 @@ class Lookup(torch.nn.Module):
         return [found[key] for key in sorted(found.keys())]
 
 
-def shard(dims, sharding="table_wise", sequence=False, registry=None):
+def shard(dims, sharding="table_wise", sequence=False, registry=None, device="cpu"):
     """Returns a model with Gaussian tables of these widths, which lie on the ranks in turn."""
     import torchrec
     from torch.distributed.optim import _apply_optimizer_in_backward
@@ -49,9 +49,12 @@ def shard(dims, sharding="table_wise", sequence=False, registry=None):
         "table_row_wise": lambda i: sharding_plan.table_row_wise(host_index=0),
     }
     placement = {f"t{i}": choices[sharding](i) for i in range(len(dims))}
-    plan = sharding_plan.construct_module_sharding_plan(tables, placement, sharder, 2, 2, "cpu")
+    plan = sharding_plan.construct_module_sharding_plan(tables, placement, sharder, 2, 2, device)
+    for table in plan.values() if device == "cuda" else ():
+        for part in table.sharding_spec.shards:  # The ranks share one GPU.
+            part.placement._device = torch.device("cuda", 0)
     model = torchrec.distributed.DistributedModelParallel(
-        Lookup(tables), device=torch.device("cpu"), plan=ShardingPlan({"tables": plan}), sharders=[sharder]
+        Lookup(tables), device=torch.device(device), plan=ShardingPlan({"tables": plan}), sharders=[sharder]
     )
     for i, part, window in local_shards(model):
         part.copy_(gaussian(ROWS, dims[i], seed=i)[window])
@@ -87,9 +90,9 @@ def step(model, batches, lengths=None):
         lengths=torch.cat(bags),
         **options,
     )
-    outputs = model(features)
+    outputs = model(features.to(model.device))
     sum(
-        (out * gaussian(*out.shape, seed=100 + 10 * rank + i)).sum() for i, out in enumerate(outputs)
+        (out * gaussian(*out.shape, seed=100 + 10 * rank + i).to(out)).sum() for i, out in enumerate(outputs)
     ).backward()
     return [out.detach() for out in outputs], [part.clone() for _, part, _ in local_shards(model)]
 
@@ -306,3 +309,72 @@ def check_config_translation():
 
 def test_every_precision_of_a_config_has_a_codec(ranks):
     ranks(2).run(check_config_translation)
+
+
+def check_backward_hook():
+    from torchrec.distributed import dist_data
+    from torchrec.distributed.comm_ops import Request
+
+    from mxcomm.torchrec import _fused, _scheme
+
+    _fused.install()
+    exchange = dist_data.PooledEmbeddingsAllToAll(
+        dist.group.WORLD, [8, 8], codecs=_fused.Fused(_scheme.parse("mx4:8", None))
+    )
+    x, order = gaussian(4, 8).requires_grad_(), []
+    x.register_hook(lambda _: order.append("arrived"))
+    awaitable = exchange(x)
+    # This is how TorchRec's pipelines find the place for their hook.
+    request = awaitable._tensor_awaitable
+    assert isinstance(request, Request)
+    request.dummy_tensor.register_hook(lambda _: order.append("in flight"))
+    awaitable.wait().sum().backward()
+    assert order == ["in flight", "arrived"]
+
+
+def test_a_pipelines_backward_hook_runs_while_the_gradients_travel(ranks):
+    ranks(2).run(check_backward_hook)
+
+
+def check_moved_functions():
+    from torchrec.distributed import comm_ops, dist_data
+
+    import mxcomm.torchrec
+
+    model = shard([16, 16])
+    mxcomm.torchrec.compress(model)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist_data, "alltoall_pooled", comm_ops.alltoall_pooled)
+        with pytest.warns(match="mxcomm compresses nothing"):
+            step(model, [[4, 4]] * 2)
+        patch.delattr(dist_data, "alltoall_pooled")
+        with pytest.raises(RuntimeError, match="no longer call alltoall_pooled"):
+            mxcomm.torchrec._fused.install.__wrapped__()
+
+
+def test_it_is_said_if_torchrec_goes_around_the_functions_that_are_wrapped(ranks):
+    ranks(2).run(check_moved_functions)
+
+
+def check_on_gpus():
+    import mxcomm.torchrec
+
+    for dims, batches, how in [
+        ([12, 20], [[3, 3], [4, 4]], {}),
+        ([12, 12], [[3, 5], [5, 3]], {}),
+        ([16] * 3, [[3] * 3, [4] * 3], {"sequence": True}),
+        ([12, 20], [[4, 4]] * 2, {"sharding": "row_wise"}),
+    ]:
+        model, stock = (shard(dims, device="cuda", **how) for _ in range(2))
+        mxcomm.torchrec.compress(model)
+        (outputs, tables), (exact_outputs, exact_tables) = step(model, batches), step(stock, batches)
+        assert_same(outputs, [round_trip(out, "mx4:8") for out in exact_outputs])
+        for (i, _, window), table, exact in zip(local_shards(model), tables, exact_tables, strict=True):
+            change = exact.cpu() - gaussian(ROWS, dims[i], seed=i)[window]
+            assert 0.01 < (table - exact).norm() / change.norm() < 0.2
+    assert all(s.kernel != mxcomm.kernel("cpu") for s in mxcomm.stats().values()) and len(mxcomm.stats()) == 6
+
+
+@needs_gpu
+def test_two_nccl_ranks(ranks):
+    ranks(2, "nccl").run(check_on_gpus)

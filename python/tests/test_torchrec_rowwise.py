@@ -2,14 +2,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mxcomm import _channel, _torchrec_rowwise
-from mxcomm._autograd import Direction
-from support import assert_same, gaussian, need_module, needs_gpu, round_trip
-from test_reduce import everyones, rounded_sum, route
+from support import assert_same, gaussian, need_module, needs_gpu, round_trip, route
+from test_reduce import everyones, rounded_sum
+
+need_module("torchrec")
 
 
 def check_blocks(blocks, sizes, dtype=torch.float32, codecs=("mx4:8", "mx4:16"), device="cpu"):
     """blocks[rank] lists the shapes of the matrices that the rank receives."""
+    from mxcomm.torchrec import _fused, _scheme
+
     rank, world = dist.get_rank(), dist.get_world_size()
     terms = [[everyones(*shape, seed=i, dtype=dtype) for i, shape in enumerate(own)] for own in blocks]
     grads = [[gaussian(*shape, seed=50 + r, dtype=dtype) for shape in own] for r, own in enumerate(blocks)]
@@ -18,8 +20,8 @@ def check_blocks(blocks, sizes, dtype=torch.float32, codecs=("mx4:8", "mx4:16"),
         return torch.cat([m.flatten() if "embedding_dims" in sizes else m for m in matrices])
 
     x = join(block[rank] for own in terms for block in own).to(device).requires_grad_()
-    ways = Direction(codecs[0]), Direction(codecs[1], 1 / world)
-    y = _torchrec_rowwise.start(x, _channel.of(None), *ways, dtype, **sizes).wait()
+    fused = _fused.Fused(_scheme.parse(*codecs))
+    y = _fused._exchange(_fused._row_wise, None, x, None, fused, **sizes).wait()
     assert_same(y.detach().cpu(), join(rounded_sum(block, codecs[0]) for block in terms[rank]).to(dtype))
     y.backward(join(grads[rank]).to(device))
     expected = join(round_trip(grad.float(), codecs[1]) for own in grads for grad in own) * (1 / world)
@@ -29,7 +31,7 @@ def check_blocks(blocks, sizes, dtype=torch.float32, codecs=("mx4:8", "mx4:16"),
 def check_shapes(collectives, device="cpu"):
     world = dist.get_world_size()
     with route(collectives, chunk=4096):
-        for dtype, codecs in [(torch.float32, ("mx4:8", "mx4:16")), (torch.bfloat16, ("int8:row", "e5m2"))]:
+        for dtype, codecs in [(torch.float32, ("mx4:8", "mx4:16")), (torch.bfloat16, ("int8:row", "mx4:8"))]:
             how = {"dtype": dtype, "codecs": codecs, "device": device}
             check_blocks([[(3, 12)]] * world, {}, **how)
             check_blocks([[(3, 0)]] * world, {}, **how)
@@ -81,5 +83,23 @@ def check_model(sharding, batches):
 @pytest.mark.parametrize("sharding", ["row_wise", "table_row_wise"])
 @pytest.mark.parametrize("batches", [[[4, 4], [4, 4]], [[3, 3], [5, 5]], [[3, 5], [4, 2]]], ids=str)
 def test_a_sharded_model_gets_the_embeddings_and_gradients_of_whole_tables(ranks, sharding, batches):
-    need_module("torchrec")
     ranks(2).run(check_model, sharding, batches)
+
+
+def check_narrow_neighbours(sharding, used_before):
+    import mxcomm.torchrec
+    from test_torchrec import local_shards, shard, step
+
+    model, stock, batches = shard([4, 4, 12], sharding), shard([4, 4, 12], "table_wise"), [[4] * 3] * 2
+    for each in model, stock:
+        if used_before:
+            step(each, batches)
+        for i, part, window in local_shards(each):
+            part.copy_(gaussian(50, [4, 4, 12][i], seed=i)[window] * (1000 if i == 0 else 1))
+    mxcomm.torchrec.compress(model)
+    assert_same(step(model, batches)[0], [round_trip(out, "mx4:8") for out in step(stock, batches)[0]])
+
+
+@pytest.mark.parametrize("used_before", [False, True])
+def test_no_group_spans_two_features(ranks, used_before):
+    ranks(2).run(check_narrow_neighbours, "row_wise", used_before)

@@ -1,0 +1,160 @@
+"""Times whole collectives on one GPU, as one rank of a large group whose wire costs nothing.
+
+    python benchmarks/whole_call.py [--ranks 8 72 256]
+
+The group is PyTorch's fake one, so what remains is mxcomm's own time: on the host, and in its kernels. That
+group's all-gather makes a copy for each rank, which no real one does, so another of its calls stands in.
+Results are checked first, on a group that answers as if every peer held this rank's values. The exit status
+is 1 if any differs.
+"""
+
+import argparse
+import collections
+import itertools
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import mxcomm
+from mxcomm._compat import groups
+
+ROWS, WIDTH = 1024, 7168
+
+
+def gaussian(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def round_trip(x: Tensor, codec: str) -> Tensor:
+    return mxcomm.decode(mxcomm.encode(x, codec), codec, x.shape)
+
+
+def new_splits(ranks: int) -> Iterator[list[int]]:
+    """Routes each row to a random rank, anew for every call."""
+    draw = random.Random(ranks)
+    while True:
+        counts = [0] * ranks
+        for rank in draw.choices(range(ranks), k=ROWS):
+            counts[rank] += 1
+        yield counts
+
+
+def host_microseconds(calls: list[Callable[[], object]]) -> float:
+    """Returns the median time of a call. The GPU is kept from falling behind, which would block launches."""
+    times = []
+    for index, call in enumerate(calls):
+        if index % 20 == 0:
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[len(times) // 5 :]) * 1e6
+
+
+def kernel_microseconds(call: Callable[[], object], repeats: int = 10) -> dict[str, float]:
+    """Returns the time of each kernel or copy in one call, by the profiler."""
+    call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(repeats):
+            call()
+        torch.cuda.synchronize()
+    times: dict[str, float] = collections.defaultdict(float)
+    for event in profile.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            times[event.name] += event.time_range.elapsed_us() / repeats
+    return times
+
+
+class Mirror:
+    """Makes the fake group's all-to-all hand back what it is given, or this rank's share of it from all."""
+
+    def __init__(self, ranks: int, same_share: bool) -> None:
+        self.ranks, self.same_share, self.stock = ranks, same_share, dist.ProcessGroup.alltoall_base
+
+    def __call__(self, dst: Tensor, src: Tensor, receives: list[int], sends: list[int]) -> Any:
+        dst.copy_(src[: sends[0]].repeat(self.ranks) if self.same_share else src)
+        return dist.group.WORLD.allreduce([dst[:0]])
+
+
+def is_right(ranks: int, values: int) -> bool:
+    x, splits = gaussian(ROWS, WIDTH), next(new_splits(ranks))
+    with mock.patch.object(dist.ProcessGroup, "alltoall_base", Mirror(ranks, False)):
+        mxcomm.all_to_all_single(out := torch.empty_like(x), x, splits, splits)
+    # With equal shards, the fake all-gather's copies of this rank's are right too.
+    shard = gaussian(values // ranks // 16 * 16)
+    term = total = round_trip(shard, "mx4:16")
+    for _ in range(ranks - 1):
+        total = total + term
+    with mock.patch.object(dist.ProcessGroup, "alltoall_base", Mirror(ranks, True)):
+        mxcomm.all_reduce(whole := shard.repeat(ranks))
+    expected = round_trip(total, "mx4:16").bfloat16().expand(ranks, -1)
+    return torch.equal(out, round_trip(x, "mx4:8").bfloat16()) and torch.equal(
+        whole.view(ranks, -1), expected
+    )
+
+
+def time_hosts(ranks: int) -> None:
+    x, out, bucket = gaussian(ROWS, WIDTH), gaussian(ROWS, WIDTH), gaussian(25 << 19)
+    splits = list(itertools.islice(new_splits(ranks), 1001))
+    pairs = [(receives, [receives[0], *sends]) for receives in splits for sends in [receives[:0:-1]]]
+    for name, ours, stock, arguments in [
+        (
+            "all_to_all_single",
+            mxcomm.all_to_all_single,
+            dist.all_to_all_single,
+            [(out, x, *p) for p in pairs],
+        ),
+        ("all_reduce, 25 MiB", mxcomm.all_reduce, dist.all_reduce, [(bucket,)] * 1000),
+    ]:
+        times = []
+        for function, check in (ours, "first"), (ours, "always"), (stock, "always"):
+            mxcomm.configure(check=check)
+            times.append(host_microseconds([partial(function, *each) for each in arguments]))
+        print(f"  host, {name:19} first {times[0]:6.1f} us, always {times[1]:6.1f}, PyTorch {times[2]:5.1f}")
+
+
+def time_kernels(ranks: int, mebibytes: int) -> None:
+    source = gaussian(mebibytes << 19)
+    tensor = torch.empty_like(source)
+    copy = sum(kernel_microseconds(lambda: tensor.copy_(source)).values())
+    # The copy brings back random values. The terms that "arrive" are what this call leaves in the workspace.
+    with mock.patch.object(dist.ProcessGroup, "alltoall_base", Mirror(ranks, True)):
+        mxcomm.all_reduce(tensor.copy_(source))
+    times = kernel_microseconds(lambda: mxcomm.all_reduce(tensor.copy_(source)))
+    ours = {name: took for name, took in times.items() if name.startswith("mx4")}
+    total, parts = sum(ours.values()), ", ".join(f"{name} {took:.1f}" for name, took in sorted(ours.items()))
+    print(f"  kernels, {mebibytes:3} MiB {total:6.1f} us = {total / copy:.2f} copies of {copy:.1f} ({parts})")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 72, 256])
+    print(f"{torch.cuda.get_device_name()}, {mxcomm.kernel('cuda')}, torch {torch.__version__}, bfloat16")
+    all_right = True
+    for ranks in parser.parse_args().ranks:
+        dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+        mxcomm.configure(sample_every=100, check="first")
+        right = all(is_right(ranks, mebibytes << 19) for mebibytes in (25, 512))
+        all_right &= right
+        print(f"{ranks} ranks: results {'right' if right else 'WRONG'}")
+        with mock.patch.object(groups, "all_gather_bytes", lambda group, dst, src: group.allreduce([src])):
+            time_hosts(ranks)
+        mxcomm.configure(sample_every=0, check="first")
+        for mebibytes in (25, 512):
+            time_kernels(ranks, mebibytes)
+        dist.destroy_process_group()
+    sys.exit(0 if all_right else 1)
+
+
+if __name__ == "__main__":
+    main()

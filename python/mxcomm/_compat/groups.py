@@ -1,0 +1,105 @@
+"""Process groups and their backends."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.device_mesh import DeviceMesh
+
+AnyGroup = dist.ProcessGroup | DeviceMesh | tuple[DeviceMesh, int] | str | None
+"""The ways in which PyTorch's calls name a group. None is the default group."""
+
+# PyTorch 2.13 renamed these, and warns of the old names.
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class _NoDefaultGroup(ValueError, RuntimeError):
+    """PyTorch's own calls raise the first."""
+
+
+def resolve(group: AnyGroup) -> dist.ProcessGroup | None:
+    """Returns the process group, or None if this rank is not in it."""
+    if group is None:
+        if (world := c10d._world.default_pg) is None:
+            raise _NoDefaultGroup("mxcomm: call torch.distributed.init_process_group first")
+        return world
+    if isinstance(group, dist.ProcessGroup | torch._C._distributed_c10d.Backend):
+        return group
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        return None
+    if isinstance(group, str):
+        return c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    mesh, dim = group if isinstance(group, tuple) and len(group) == 2 else (group, None)
+    if not isinstance(mesh, DeviceMesh) or (dim is None and mesh.ndim > 1):
+        raise ValueError(f"mxcomm: {group!r} is no process group, and no single dimension of a mesh")
+    return None if mesh.get_coordinate() is None else mesh.get_group(dim)
+
+
+class Abilities(NamedTuple):
+    """What a group's backend for one device can do."""
+
+    tagged: bool
+    """It matches messages in host memory by tag, from any thread, and takes one shorter than its box."""
+    batches: bool
+    """It can start many sends and receives as one. On a GPU, waiting then holds a stream and not the host."""
+    hollow: bool
+    """No rank is at the other end, as in a dry run."""
+
+
+def abilities(group: Any, device: torch.device) -> Abilities:
+    backend = group
+    if type(group) is dist.ProcessGroup:
+        try:
+            backend = group._get_backend(device)
+        except RuntimeError:
+            raise ValueError(f"mxcomm: the process group has no backend for tensors on {device}") from None
+    backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+    hollow = isinstance(backend, torch._C._distributed_c10d.FakeProcessGroup)
+    batches = backend is not group and getattr(backend, "supports_coalescing", False)
+    return Abilities(isinstance(backend, getattr(dist, "ProcessGroupGloo", ())), batches, hollow)
+
+
+def all_gather_bytes(group: Any, dst: torch.Tensor, src: torch.Tensor) -> dist.Work:
+    return group._allgather_base(dst, src)  # type: ignore[no-any-return]
+
+
+def batch(group: Any, device: torch.device, post: Callable[[], object]) -> dist.Work:
+    """Starts, as one, the sends and receives that `post` makes."""
+    group._start_coalescing(device)
+    try:
+        post()
+    finally:
+        work: dist.Work = group._end_coalescing(device)
+    return work
+
+
+def store(group: Any) -> dist.Store | None:
+    """A bare backend has none."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return group.get_group_store()  # type: ignore[no-any-return]
+    return None
+
+
+def global_ranks(group: dist.ProcessGroup) -> list[int] | None:
+    """Is None for a group that was made without the default one."""
+    ranks = c10d._world.pg_group_ranks.get(group)
+    return None if ranks is None else list(ranks)
+
+
+def find(name: str, ranks: list[int] | None) -> dist.ProcessGroup:
+    """Returns this job's group of these ranks; of several, the one of this name."""
+    groups = [group for group in c10d._world.pg_group_ranks if global_ranks(group) == ranks]
+    if not groups:
+        raise RuntimeError(f"mxcomm: the state was saved for a group of ranks {ranks}: make that group first")
+    return next((group for group in groups if group.group_name == name), groups[-1])
+
+
+def premultiplier(op: object) -> float | None:
+    """Returns the factor of a PREMUL_SUM, which FSDP's set_gradient_divide_factor asks for."""
+    # isinstance is true of the plain constants too, and PyTorch 2.11 shows the factor only here.
+    factor = op.__getstate__()[1] if type(op) is dist.ReduceOp else None  # type: ignore[index]
+    return factor if isinstance(factor, float) and factor else None

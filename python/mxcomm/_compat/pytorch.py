@@ -1,0 +1,56 @@
+"""Streams, tracing and autograd."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def not_compiled(function: F) -> F:
+    """Is `torch.compiler.disable`, but imports the compiler only at the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def raw_stream(tensor: Tensor) -> int:
+    """Returns the current stream of a tensor's device, as the driver knows it."""
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
+
+
+def assert_on_device(flag: Tensor, message: str) -> None:
+    torch._assert_async(flag, message)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Says whether a call must go through the dispatcher, which costs as much as the rest of it."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) is not Tensor
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
+
+
+def arrived(tensor: Tensor) -> Tensor:
+    """Returns the memory behind a functional collective's result, once that is there; else the tensor."""
+    if type(tensor) is Tensor:
+        return tensor
+    functional = sys.modules.get("torch.distributed._functional_collectives")
+    if functional is not None and isinstance(tensor, functional.AsyncCollectiveTensor):
+        return tensor.trigger_wait()  # type: ignore[no-any-return]
+    return tensor
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def may_be_recomputed() -> bool:
+    """Is true in both runs of a checkpointed forward pass, and in few other places."""
+    # The reentrant form runs it inside an autograd function, and the other under hooks.
+    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return in_function or hooks is not None or in_backward()

@@ -1,0 +1,1 @@
+"""The object for each process group, and the one path that every call takes."""

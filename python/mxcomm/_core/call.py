@@ -1,0 +1,102 @@
+"""Starts a call: checks its tensors, has it planned, and launches its run."""
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._compat import pytorch
+from .._links.link import Check
+from .._native import plan as plans
+from .._native import tensors
+from .._native.layout import Layout
+from .._observe import stats
+from .._policy import settings
+from . import control
+from .group import Group
+from .kind import Collective, Kind
+from .run import Residual, Run, Stock
+
+_MOST_KINDS = 1024
+
+
+def start(
+    group: Group,
+    what: Collective,
+    send: Layout,
+    recv: Layout,
+    dst: Tensor,
+    src: Tensor,
+    async_op: bool,
+    *,
+    step: int | None = None,
+    forward: bool = True,
+    residual: Residual | None = None,
+    stock: Stock | None = None,
+    overlaps: bool = False,
+    vouched: bool = False,
+) -> dist.Work | None:
+    """Fills `dst` from the ranks' `src`.
+
+    Args:
+        step: counts towards the warm-up in place of calls, where a step of training makes many.
+        forward: activation checkpointing may make this call a second time.
+        stock: serves if nothing is encoded, since a GPU library's own reduction is then faster.
+        overlaps: the call shares no memory or residual with its neighbours, and may run beside them.
+        vouched: an earlier call's check holds for this one, where a check has a price.
+    """
+    # Bad memory is refused before the peers commit themselves.
+    src = _checked(src)
+    dst = src if what.pattern >= plans.ALL_REDUCE else _checked(dst)
+    kind = _kind(group, what, dst, src)
+    if not dst.is_contiguous() and any(
+        n > 1 and not step for n, step in zip(dst.shape, dst.stride(), strict=True)
+    ):
+        raise ValueError("mxcomm cannot write to an expanded tensor, whose values share memory")
+    if not src.is_contiguous() and kind.exchanges and not kind.verbatim:
+        send, src = _in_its_place(send, src)
+    if not src.is_cuda:
+        tensors.follow_threads()
+
+    number, seed = group.count(what.name, forward and kind.repeatable)
+    plan = kind.plan(send, recv, number if step is None else step)
+    if not plan.encodes:
+        residual = None
+    if plan.encodes or kind.link.threaded:
+        stock = None
+    draws = (number * group.size + group.rank) * (1 if kind.exchanges else 2)
+    run = Run(
+        kind, plan, dst, src, Check.FIRST if vouched else kind.check, True, draws, seed, residual, stock
+    )
+    return group.launch(kind.link, run.go, dst, src, async_op, overlaps)
+
+
+def observe(group: Group, what: Collective, send: Layout, recv: Layout, src: Tensor) -> None:
+    """Shows the statistics a call that is left to PyTorch."""
+    src = tensors.packed(_checked(src))
+    plan = _kind(group, what._replace(codec="none"), src, src).plan(send, recv, 0)
+    stats.record(what.name, stats.Unencoded(plan, src.itemsize), src, 0)
+
+
+def _checked(tensor: Tensor) -> Tensor:
+    tensors.check_memory(tensor := pytorch.arrived(tensor))
+    if tensor.is_contiguous():
+        tensors.address(tensor)
+    return tensor
+
+
+def _kind(group: Group, what: Collective, dst: Tensor, src: Tensor) -> Kind:
+    key = what, (src.dtype, dst.dtype), src.device, settings.current()
+    if (kind := group.kinds.get(key)) is None:
+        encodes = settings.current().enabled and src.dtype in tensors.DTYPES
+        policy = control.policy(group, what.codec if encodes else "none", src.device)
+        if len(group.kinds) >= _MOST_KINDS:
+            group.kinds.clear()
+        kind = group.kinds[key] = Kind(group, *key, policy)
+    return kind
+
+
+def _in_its_place(send: Layout, src: Tensor) -> tuple[Layout, Tensor]:
+    """Lets the kernels read some columns of a matrix where they lie."""
+    if src.dim() != 2 or src.stride(1) != 1 or src.stride(0) < src.shape[1]:
+        return send, src
+    (rows, cols), stride = src.shape, src.stride(0)
+    return send._replace(stride=stride), _checked(src.detach().as_strided([(rows - 1) * stride + cols], [1]))

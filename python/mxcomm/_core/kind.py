@@ -1,0 +1,71 @@
+"""What calls have in common whatever their sizes, worked out once."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from .._links.agreement import Facts
+from .._links.link import Check
+from .._native import plan as plans
+from .._native import tensors
+from .._native.layout import Layout
+from .._native.plan import Plan, Policy
+from .._policy import names
+from .._policy.settings import Settings
+from .group import Group
+
+
+class Collective(NamedTuple):
+    """What a call does."""
+
+    name: str
+    """In statistics and errors. Calls of one name are counted together."""
+    pattern: int
+    codec: str
+    factor: float = 1.0
+    feedback: bool = False
+
+
+class Kind:
+    """One collective on a group, for one pair of types, one device and one set of options."""
+
+    def __init__(
+        self,
+        group: Group,
+        what: Collective,
+        types: tuple[torch.dtype, torch.dtype],
+        device: torch.device,
+        options: Settings,
+        policy: Policy,
+        **facts: Any,
+    ) -> None:
+        """`policy` holds after the warm-up. Ranks must also agree on any further `facts`."""
+        (src, dst), codec = types, names.spelling(what.codec)
+        self.group, self.what, self.options = group, what, options
+        self.link, self.place = group.link(device), tensors.locate(device)
+        self.exchanges = what.pattern in (plans.EXCHANGE, plans.POOLED)
+        self.verbatim = src not in tensors.DTYPES
+        self.repeatable = options.enabled and (options.warmup > 0 or "stochastic" in codec)
+        self.check = Check[options.check.upper()]
+
+        facts |= {"collective": what.name, "codec": codec, "factor": what.factor, "feedback": what.feedback}
+        shared = {option: value for option, value in vars(options).items() if option != "sample_every"}
+        self.facts = Facts({"dtype": src} | facts | shared)
+
+        codes = (0, 0, src.itemsize) if self.verbatim else (tensors.DTYPES[src], tensors.dtype_code(dst), 0)
+        rest = self.facts.digest, *codes, options.min_bytes, what.feedback, self.place[0], *self.link.rounds
+        self._policies = plans.fixed("none"), policy  # The calls hold only their handles.
+        self._calls = [
+            plans.CALL.pack(what.pattern, group.rank, group.size, each.handle, *rest, what.factor)
+            for each in self._policies
+        ]
+        # A model has hundreds of buckets, which come again. An exchange's splits seldom do.
+        self._plans = functools.lru_cache(maxsize=8 if self.exchanges else 1024)(Plan)
+
+    def plan(self, send: Layout, recv: Layout, earlier: int) -> Plan:
+        """Plans the call that follows so many earlier ones."""
+        words = send.words()
+        return self._plans(
+            self._calls[earlier >= self.options.warmup], words, words if recv == send else recv.words()
+        )

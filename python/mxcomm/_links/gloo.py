@@ -1,0 +1,205 @@
+"""The link through gloo's tagged sends and receives, which go on beside the caller's own collectives.
+
+gloo aborts the process on a message that is too long, and is silent about one that is too short. So a call
+starts with a header to each peer, of a known greatest size: the rank's balance, and any data that fits.
+"""
+
+import collections
+import contextlib
+import ctypes
+import datetime
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._compat import groups
+from .._native.plan import Plan, Round, Rounds, messages
+from . import blame
+from .agreement import Facts
+from .link import Check, Link, Transfer
+
+# Messages of one tag match in order. Two calls may be in flight, and take turns with the next two tags.
+_HEADER_TAG = 0x6D780001
+_UNUSED_TAG = _HEADER_TAG + 3
+_BALANCE = 8
+ROOM = 1 << 15
+"""The most data in a header."""
+
+Message = tuple[int, int, int]
+Posted = list[tuple[int, dist.Work]]
+
+
+class GlooLink(Link):
+    # A peer sends a chunk only once it hears of the receive, and that notice queues behind our own data. So
+    # receives are posted well ahead, and few chunks are queued at a time.
+    rounds = Rounds(8 << 20, min_chunk=128 << 10, max_chunk=768 << 10, lag=2, ahead=8)
+    threaded = True
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        # Starting from different peers spreads the load.
+        self.peers = [(self.rank + i) % self.size for i in range(1, self.size)]
+        with torch.inference_mode(False):
+            boxes = torch.zeros(2, self.size, _BALANCE + ROOM, dtype=torch.uint8, device="cpu")
+        self.outboxes, self.inboxes = (side.unbind() for side in boxes)
+        self.sent_balances, self.balances = boxes.numpy().view("int64")[:, :, 0]
+        self.listening: Posted = []
+        """The next call's headers are asked for early, which saves them a round trip."""
+        self.calls = 0  # that the ranks have agreed on
+
+    def open(self, plan: Plan, facts: Facts, check: Check, outgoing: Tensor, incoming: Tensor) -> Transfer:
+        if plan.prepared is None:
+            plan.prepared = _Script(self, plan)
+        return (_StagedTransfer if outgoing.is_cuda else _Transfer)(self, plan, facts, outgoing, incoming)
+
+    def hang_up(self) -> None:
+        # gloo cannot be aborted, but a wait that times out closes all its connections.
+        for peer in self.peers:
+            with contextlib.suppress(RuntimeError):
+                self.group.recv([self.inboxes[peer]], peer, _UNUSED_TAG).wait(
+                    datetime.timedelta(milliseconds=1)
+                )
+
+    def lost(self, peer: int, error: RuntimeError) -> RuntimeError:
+        """Returns the error for a peer that failed us, which may only have waited for another."""
+        self.hang_up()
+        culprit = blame.trace(groups.store(self.group), self.rank, peer)
+        ranks = groups.global_ranks(self.group)
+        alias = f" (rank {ranks[culprit]} of the job)" if ranks and ranks[culprit] != culprit else ""
+        return RuntimeError(
+            f"mxcomm: rank {culprit}{alias} has stopped, or did not make this call in time: {error}"
+        )
+
+
+class _Script:
+    """A plan's messages as this link sends them, worked out once for all its calls."""
+
+    def __init__(self, link: GlooLink, plan: Plan) -> None:
+        rounds = [round for _, _, round in plan.steps if round is not None]
+
+        def remote(words: list[int]) -> list[Message]:
+            return sorted((m for m in messages(words) if m[0] != link.rank), key=lambda m: m[0] < link.rank)
+
+        def own(words: list[int]) -> list[tuple[int, int]]:
+            return [(a, b) for peer, a, b in messages(words) if peer == link.rank]
+
+        self.sends = [remote(round.sends) for round in rounds]
+        self.receives = [remote(round.receives) for round in rounds]
+        self.copies = list(zip(own(rounds[0].receives), own(rounds[0].sends), strict=False))
+        """Only a plan with no kernels, which has one round, leaves this rank's own bytes to the link."""
+
+        # The short messages of the first round ride in the headers: their box's data, start and length.
+        def riders(first: list[Message], boxes: tuple[Tensor, ...]) -> dict[int, tuple[int, int, int]]:
+            return {p: (boxes[p].data_ptr() + _BALANCE, a, b - a) for p, a, b in first if b - a <= ROOM}
+
+        self.boarding, self.alighting = (
+            riders(self.sends[0], link.outboxes),
+            riders(self.receives[0], link.inboxes),
+        )
+        self.first_sends = [m for m in self.sends[0] if m[0] not in self.boarding]
+        self.first_receives = [m for m in self.receives[0] if m[0] not in self.alighting]
+        lengths = {peer: length for peer, (_, _, length) in self.boarding.items()}
+        self.headers = [(p, link.outboxes[p][: _BALANCE + lengths.get(p, 0)]) for p in link.peers]
+
+
+class _Transfer(Transfer):
+    _tag = 0  # until the ranks have agreed
+    _ended = 0  # rounds
+
+    def __init__(self, link: GlooLink, plan: Plan, facts: Facts, outgoing: Tensor, incoming: Tensor) -> None:
+        self._link, self._group, self._plan, self._facts = link, link.group, plan, facts
+        self._outgoing, self._incoming = outgoing, incoming
+        self._script: _Script = plan.prepared
+        self._arrivals: list[Posted] = []
+        self._departures: list[Posted] = []
+
+    def agree(self) -> None:
+        if not self._tag:
+            self._exchange_headers([(p, self._link.outboxes[p][:_BALANCE]) for p in self._link.peers])
+            self._listen()
+
+    def start(self, round: Round) -> None:
+        script, index = self._script, len(self._departures)
+        sends, source, target = script.sends[index], self._outgoing.data_ptr(), self._incoming.data_ptr()
+        if not self._tag:
+            for box, start, length in script.boarding.values():
+                ctypes.memmove(box, source + start, length)
+            self._exchange_headers(script.headers)
+            for box, start, length in script.alighting.values():
+                ctypes.memmove(target + start, box, length)
+            self._listen()
+            sends = script.first_sends
+            self._arrivals.append(self._post_all(self._group.recv, self._incoming, script.first_receives))
+        for receives in script.receives[len(self._arrivals) : index + 1 + self._link.rounds.ahead]:
+            self._arrivals.append(self._post_all(self._group.recv, self._incoming, receives))
+        self._departures.append(self._post_all(self._group.send, self._outgoing, sends))
+        for (to, _), (start, end) in script.copies:
+            ctypes.memmove(target + to, source + start, end - start)
+
+    def wait(self) -> None:
+        for posted in self._arrivals[self._ended], self._departures[self._ended]:
+            self._finish(posted)
+            posted.clear()
+        self._ended += 1
+
+    def _exchange_headers(self, headers: list[tuple[int, Tensor]]) -> None:
+        link, group, balance = self._link, self._group, self._plan.balance
+        posted, link.listening = link.listening, []
+        posted = posted or [self._post(group.recv, link.inboxes[p], p, _HEADER_TAG) for p in link.peers]
+        link.sent_balances.fill(balance)
+        self._finish(posted + [self._post(group.send, data, peer, _HEADER_TAG) for peer, data in headers])
+        link.judge(balance + sum(link.balances.tolist()), self._facts, self._plan)
+        link.calls += 1
+        self._tag = _HEADER_TAG + 1 + link.calls % 2
+
+    def _listen(self) -> None:
+        link = self._link
+        if type(self._group) is not dist.ProcessGroup:  # Another object may share its connections.
+            return
+        with contextlib.suppress(RuntimeError):  # A peer may have made its last call, and left.
+            link.listening = [(p, self._group.recv([link.inboxes[p]], p, _HEADER_TAG)) for p in link.peers]
+
+    def _post_all(self, call: Callable[..., dist.Work], memory: Tensor, spans: list[Message]) -> Posted:
+        return [self._post(call, memory[a:b], peer, self._tag) for peer, a, b in spans] if spans else []
+
+    def _post(
+        self, call: Callable[..., dist.Work], data: Tensor, peer: int, tag: int
+    ) -> tuple[int, dist.Work]:
+        try:
+            return peer, call([data], peer, tag)
+        except RuntimeError as error:
+            raise self._link.lost(peer, error) from None
+
+    def _finish(self, posted: Posted) -> None:
+        for peer, work in posted:
+            try:
+                work.wait()
+            except RuntimeError as error:
+                raise self._link.lost(peer, error) from None
+            except BaseException as signal:  # gloo holds a signal back until its wait has ended.
+                if not work.is_completed():
+                    raise
+                self.interruption = signal
+
+
+class _StagedTransfer(_Transfer):
+    """Moves a GPU's bytes through copies in host memory."""
+
+    def __init__(self, link: GlooLink, plan: Plan, facts: Facts, outgoing: Tensor, incoming: Tensor) -> None:
+        copies = (torch.empty_like(side, device="cpu", pin_memory=True) for side in (outgoing, incoming))
+        super().__init__(link, plan, facts, *copies)
+        self._source, self._destination = outgoing, incoming
+        self._started: collections.deque[Round] = collections.deque()
+
+    def start(self, round: Round) -> None:
+        for a, b in {(a, b) for _, a, b in messages(round.sends)}:
+            self._outgoing[a:b].copy_(self._source[a:b])
+        self._started.append(round)
+        super().start(round)
+
+    def wait(self) -> None:
+        super().wait()
+        for _, a, b in messages(self._started.popleft().receives):
+            self._destination[a:b].copy_(self._incoming[a:b])

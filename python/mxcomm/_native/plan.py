@@ -1,0 +1,144 @@
+"""Plans, which the library makes and whose kernels it runs. cmd/libmxcomm/engine.h is the interface."""
+
+import array
+import ctypes
+import functools
+import json
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from . import tensors
+from .codec import c_name
+from .library import Ask, Handle, check, library, take_text
+
+EXCHANGE, POOLED, REDUCE_SCATTER, ALL_GATHER, ALL_REDUCE, BUCKET = range(6)
+PAIRS, ALL_TO_ALL, GATHER = range(3)
+
+CALL = struct.Struct("3q2Q13qd")  # mxcomm_call
+MEMORY = struct.Struct("5P2q3Qd2i")  # mxcomm_memory
+
+
+class Rounds(NamedTuple):
+    """The rounds that suit a link; plan.Link in Go describes the fields."""
+
+    round_bytes: int
+    min_chunk: int
+    max_chunk: int
+    pair_chunk: int = 0
+    lag: int = 1
+    ahead: int = 0
+    collectives: bool = False
+
+
+class Round(NamedTuple):
+    """Bytes to move. The lists hold each rank's count for ALL_TO_ALL, and for PAIRS each `messages`."""
+
+    shape: int
+    outgoing: slice
+    incoming: slice
+    sends: list[int]
+    receives: list[int]
+
+
+def messages(words: list[int]) -> "zip[tuple[int, int, int]]":
+    """Reads a list of PAIRS as the peer, start and end of each message."""
+    return zip(words[::3], words[1::3], words[2::3], strict=True)
+
+
+class Plan(Handle):
+    """One rank's part in one call.
+
+    Each of `steps` says whether to await the oldest round, whether to `compute`, and which round to start.
+    """
+
+    prepared: Any = None
+    """What a link keeps of the plan from call to call."""
+
+    def __init__(self, call: bytes, send: bytes, recv: bytes, room: int = 0) -> None:
+        lib, room = library(), room or 64 + (len(send) >> 2)  # enough for one round
+        out = array.array("q", bytes(room << 3))
+        if failure := lib.mxcomm_plan(call, send, len(send) >> 3, recv, len(recv) >> 3, *out.buffer_info()):
+            check(failure, ValueError)
+        table = out.tolist()
+        self.handle, length, self.workspace, self.balance, self.encodes, self.sent_values, self.sent_bytes = (
+            table[:7]
+        )
+        if length > room:
+            self.__del__()
+            Plan.__init__(self, call, send, recv, length)
+            return
+        self._step, at = lib.mxcomm_step, 7
+        self.steps: list[tuple[int, int, Round | None]] = []
+        while at < length:
+            awaits, computes, shape = table[at : at + 3]
+            at, round = at + 3, None
+            if shape >= 0:
+                a, b, c, d, sends, receives = table[at : at + 6]
+                first, at = at + 6 + sends, at + 6 + sends + receives
+                round = Round(shape, slice(a, b), slice(c, d), table[first - sends : first], table[first:at])
+            self.steps.append((awaits, computes, round))
+
+    def compute(self, step: int, memory: bytes) -> None:
+        check(self._step(self.handle, step, memory))
+
+    def account(self, *, legs: bool) -> dict[str, Any]:
+        text = ctypes.c_void_p()
+        check(library().mxcomm_account(self.handle, legs, ctypes.byref(text)))
+        return json.loads(take_text(text))  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def traffic(self) -> tuple[str, list[tensors.Piece]]:
+        """The codec of the largest message, and the pieces of the source that are sent."""
+        account = self.account(legs=False)
+        return account["codec"], list(map(tensors.Piece._make, account["pieces"]))
+
+
+class Policy(Handle):
+    """Chooses each message's codec."""
+
+    def __init__(self, make: Callable[[Any], int | None], kind: type[Exception]) -> None:
+        handle = ctypes.c_uint64()
+        check(make(ctypes.byref(handle)), kind)
+        self.handle = handle.value
+
+
+@functools.lru_cache(maxsize=1024)
+def fixed(codec: str) -> Policy:
+    return Policy(functools.partial(library().mxcomm_fixed, c_name(codec)), ValueError)
+
+
+def check_name(name: str) -> None:
+    check(library().mxcomm_check_name(c_name(name)), ValueError)
+
+
+class Resolver(Handle):
+    """What one group has found out about its hardware."""
+
+    def __init__(self, plan_file: bytes) -> None:
+        self.handle = library().mxcomm_resolver(plan_file)
+
+    def resolve(
+        self, name: str, rank: int, ranks: int, device: torch.device, answer: Callable[[str, str], str]
+    ) -> Policy:
+        """`answer` takes the questions that cmd/libmxcomm/resolver.go lists."""
+        answers: list[ctypes.Array[ctypes.c_char]] = []
+        failures: list[BaseException] = []
+
+        def ask(question: bytes, text: bytes) -> int | None:
+            try:
+                answers[:] = [ctypes.create_string_buffer(answer(question.decode(), text.decode()).encode())]
+            except BaseException as error:  # It cannot pass through the library.
+                failures.append(error)
+                return None
+            return ctypes.addressof(answers[0])
+
+        tensors.follow_threads()
+        arguments = self.handle, c_name(name), rank, ranks, *tensors.locate(device), Ask(ask)
+        try:
+            return Policy(functools.partial(library().mxcomm_resolve, *arguments), RuntimeError)
+        finally:
+            if failures:
+                raise failures[0] from None

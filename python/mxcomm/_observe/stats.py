@@ -1,0 +1,175 @@
+"""Counts each collective's bytes and samples its error."""
+
+import dataclasses
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .._compat import pytorch
+from .._native import codec as codecs
+from .._native import tensors
+from .._native.tensors import Piece
+from . import traffic
+
+_SAMPLE_VALUES = 1 << 16
+_EXACT = {torch.float32: "none", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+@dataclasses.dataclass(frozen=True)
+class CollectiveStats:
+    """What this process has sent to other ranks through one collective."""
+
+    calls: int
+    raw_bytes: int
+    """Bytes before encoding, in the tensor's own type."""
+    encoded_bytes: int
+    rel_error: float | None
+    """The mean, over the sampled calls that were compressed, of the error's norm over the signal's."""
+    codec: str
+    """The latest call's."""
+    kernel: str
+
+
+class Stats(dict[str, CollectiveStats]):
+    """Statistics by the name of the collective. It prints as a table."""
+
+    def __str__(self) -> str:
+        rows = [("collective", "calls", "raw bytes", "encoded bytes", "ratio", "error", "codec", "kernel")]
+        for name, s in sorted(self.items()):
+            ratio = f"{s.raw_bytes / s.encoded_bytes:.2f}" if s.encoded_bytes else "-"
+            error = "-" if s.rel_error is None else f"{s.rel_error:.3f}"
+            rows.append(
+                (
+                    name,
+                    f"{s.calls:,}",
+                    f"{s.raw_bytes:,}",
+                    f"{s.encoded_bytes:,}",
+                    ratio,
+                    error,
+                    s.codec,
+                    s.kernel,
+                )
+            )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+class Sent(Protocol):
+    """What one call sends to other ranks."""
+
+    @property
+    def sent_values(self) -> int: ...
+    @property
+    def sent_bytes(self) -> int: ...
+    @property
+    def encodes(self) -> int: ...
+    @property
+    def traffic(self) -> tuple[str, Sequence[Piece]]:
+        """The codec, and the pieces of the source. They are slow to get, and seldom needed."""
+
+
+class Unencoded(NamedTuple):
+    """A plan's traffic, when PyTorch's own collective sends it instead."""
+
+    plan: Sent
+    value_bytes: int
+    encodes: int = 0
+
+    @property
+    def sent_values(self) -> int:
+        return self.plan.sent_values
+
+    @property
+    def sent_bytes(self) -> int:
+        return self.plan.sent_values * self.value_bytes
+
+    @property
+    def traffic(self) -> tuple[str, Sequence[Piece]]:
+        return self.plan.traffic
+
+
+@dataclasses.dataclass
+class _Tally:
+    latest: Sent
+    device: torch.device
+    dtype: torch.dtype
+    calls: int = 0
+    raw_bytes: int = 0
+    encoded_bytes: int = 0
+    calls_to_sample: int = 0
+    # Samples wait on the device, where reading them would stall the caller.
+    waiting: list[tuple[Tensor, torch.cuda.Event | None]] = dataclasses.field(default_factory=list)
+    error_sum: float = 0.0
+    samples: int = 0
+
+    def collect(self, block: bool) -> None:
+        while self.waiting:
+            error, ready = self.waiting[0]
+            if ready is not None and not ready.query():
+                if not block:
+                    return
+                ready.synchronize()
+            del self.waiting[0]
+            # NaN is from a source that was not finite, or all zeros. Infinity is an overflow of our making.
+            if not error.isnan():
+                self.error_sum += error.item()
+                self.samples += 1
+
+
+_lock = threading.Lock()
+_tallies: dict[str, _Tally] = {}
+
+
+def record(name: str, sent: Sent, src: Tensor, sample_every: int) -> None:
+    """Counts one call. `src` is packed, and has not been overwritten yet."""
+    with _lock:
+        tally = _tallies.get(name) or _tallies.setdefault(name, _Tally(sent, src.device, src.dtype))
+        tally.latest, tally.device, tally.dtype = sent, src.device, src.dtype
+        tally.calls += 1
+        tally.raw_bytes += sent.sent_values * src.itemsize
+        tally.encoded_bytes += sent.sent_bytes
+        if sample_every and sent.encodes:
+            tally.calls_to_sample = min(tally.calls_to_sample, sample_every) - 1
+            if tally.calls_to_sample <= 0 and _is_readable(src):
+                codec, pieces = sent.traffic
+                if pieces and codec != _EXACT[src.dtype]:
+                    tally.calls_to_sample = sample_every
+                    tally.collect(block=False)
+                    tally.waiting.append(_sample(codec, src, pieces[tally.samples % len(pieces)]))
+    if traffic.is_wanted(name) and _is_readable(src):
+        traffic.save(name, src, sent.traffic[1])
+
+
+def _is_readable(src: Tensor) -> bool:
+    return src.dtype in _EXACT and not (src.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _sample(codec: str, src: Tensor, piece: Piece) -> tuple[Tensor, torch.cuda.Event | None]:
+    """Measures the round trip of rows spread over a piece; on a GPU the result is valid after the event."""
+    cols = min(piece.cols, _SAMPLE_VALUES)
+    rows = min(piece.rows, _SAMPLE_VALUES // cols)
+    signal = tensors.view(src.detach(), Piece(piece.offset, rows, cols, piece.stride * (piece.rows // rows)))
+    coder, stream = codecs.Coder(codec, signal.shape, src.dtype, src.device), pytorch.raw_stream(src)
+    # It comes back in its own type, as on the peers. The squares of small gradients would underflow there.
+    decoded, signal = coder.decode(coder.encode(signal, 0, stream), stream), signal.double()
+    error = (decoded - signal).norm() / signal.norm()
+    if not src.is_cuda:
+        return error, None
+    return error.to("cpu", non_blocking=True), torch.cuda.current_stream(src.device).record_event()
+
+
+def stats(reset: bool = False) -> Stats:
+    """Returns this process's bytes and sampled error for each collective, and starts anew if `reset`."""
+    result = Stats()
+    with _lock:
+        for name, t in _tallies.items():
+            t.collect(block=True)
+            error = t.error_sum / t.samples if t.samples else None
+            codec, kernel = t.latest.traffic[0] if t.dtype in _EXACT else "raw", codecs.kernel(t.device)
+            result[name] = CollectiveStats(t.calls, t.raw_bytes, t.encoded_bytes, error, codec, kernel)
+        if reset:
+            _tallies.clear()
+    return result

@@ -1,0 +1,1 @@
+"""The collectives' arguments, and their rules for autograd and torch.compile."""

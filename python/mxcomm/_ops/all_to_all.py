@@ -1,0 +1,174 @@
+"""The all-to-all collectives."""
+
+from collections.abc import Sequence
+from typing import Literal, overload
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._compat import pytorch
+from .._compat.groups import AnyGroup
+from .._core import call
+from .._core.group import Group, find, member
+from .._core.kind import Collective
+from .._native import layout
+from .._native.layout import Layout
+from .._native.plan import EXCHANGE, POOLED
+from .._policy import names, settings
+from . import passing
+from .autograd import Pending, Route, Way
+
+
+@pytorch.not_compiled
+def all_to_all_single(
+    output: Tensor,
+    input: Tensor,
+    output_split_sizes: Sequence[int] | None = None,
+    input_split_sizes: Sequence[int] | None = None,
+    group: AnyGroup = None,
+    async_op: bool = False,
+    *,
+    codec: str = names.FORWARD,
+) -> dist.Work | None:
+    """Is `torch.distributed.all_to_all_single`, with floating-point values compressed on the way.
+
+    Groups run along the input's last dimension. Other types of tensor pass unchanged.
+    """
+    if (ranks := find(group)) is None:
+        return None
+    what = Collective("all_to_all_single", EXCHANGE, codec)
+    if not settings.current().enabled:
+        with passing.unobservable:
+            call.observe(
+                ranks, what, *_layouts(ranks, output, input, output_split_sizes, input_split_sizes), input
+            )
+        splits = output_split_sizes, input_split_sizes
+        return dist.all_to_all_single(output, input, *splits, ranks.process_group, async_op)  # type: ignore[no-any-return]
+    passing.is_encodable(input, codec)
+    send, recv = _layouts(ranks, output, input, output_split_sizes, input_split_sizes)
+    return call.start(ranks, what, send, recv, output, input, async_op)
+
+
+def _layouts(
+    group: Group, output: Tensor, input: Tensor, receives: Sequence[int] | None, sends: Sequence[int] | None
+) -> tuple[Layout, Layout]:
+    if output.dtype is not input.dtype or output.device != input.device:
+        raise ValueError(
+            f"mxcomm: the input is {input.dtype} on {input.device}, "
+            f"but the output is {output.dtype} on {output.device}"
+        )
+    if not output.is_contiguous():
+        raise ValueError("mxcomm needs a contiguous output here")
+    send = layout.split("input", input.shape, sends, group.size)
+    recv = layout.split("output", output.shape, receives, group.size)
+    if send.width != recv.width:
+        recv = layout.in_rows_of(send, recv, group.rank)
+    return send, recv
+
+
+@overload
+def all_to_all(
+    input: Tensor,
+    output_split_sizes: Sequence[int] | None = ...,
+    input_split_sizes: Sequence[int] | None = ...,
+    group: AnyGroup = ...,
+    *,
+    codec: str = ...,
+    backward_codec: str | None = ...,
+    async_op: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def all_to_all(
+    input: Tensor,
+    output_split_sizes: Sequence[int] | None = ...,
+    input_split_sizes: Sequence[int] | None = ...,
+    group: AnyGroup = ...,
+    *,
+    codec: str = ...,
+    backward_codec: str | None = ...,
+    async_op: Literal[True],
+) -> Pending: ...
+@pytorch.not_compiled
+def all_to_all(
+    input: Tensor,
+    output_split_sizes: Sequence[int] | None = None,
+    input_split_sizes: Sequence[int] | None = None,
+    group: AnyGroup = None,
+    *,
+    codec: str = names.FORWARD,
+    backward_codec: str | None = None,
+    async_op: bool = False,
+) -> Tensor | Pending:
+    """Is `all_to_all_single` that returns its output and is differentiable, for expert parallelism.
+
+    Args:
+        backward_codec: for gradients; by default mx4:16 after mx4:8, and otherwise `codec`.
+        async_op: return a `Pending`, so that both directions overlap with the work before its `wait`.
+    """
+    ranks, shape = member(group), tuple(input.shape)
+    send = layout.split("input", shape, input_split_sizes, ranks.size)
+    if output_split_sizes is not None and len(output_split_sizes):
+        shape = (layout.per_rank("output_split_sizes", output_split_sizes, ranks.size)[1], *shape[1:])
+    recv = layout.split("output", shape, output_split_sizes, ranks.size)
+    there = Collective("all_to_all.forward", EXCHANGE, codec)
+    back = Collective("all_to_all.backward", EXCHANGE, names.backward_of(codec, backward_codec))
+    pending = Pending(
+        Route(ranks, Way(there, recv, input.dtype), Way(back, send, input.dtype), async_op), input
+    )
+    return pending if async_op else pending.wait()
+
+
+@overload
+def pooled_all_to_all(
+    input: Tensor,
+    batch: Sequence[int],
+    dims: Sequence[int],
+    group: AnyGroup = ...,
+    *,
+    codec: str = ...,
+    backward_codec: str | None = ...,
+    average_gradients: bool = ...,
+    async_op: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def pooled_all_to_all(
+    input: Tensor,
+    batch: Sequence[int],
+    dims: Sequence[int],
+    group: AnyGroup = ...,
+    *,
+    codec: str = ...,
+    backward_codec: str | None = ...,
+    average_gradients: bool = ...,
+    async_op: Literal[True],
+) -> Pending: ...
+@pytorch.not_compiled
+def pooled_all_to_all(
+    input: Tensor,
+    batch: Sequence[int],
+    dims: Sequence[int],
+    group: AnyGroup = None,
+    *,
+    codec: str = names.FORWARD,
+    backward_codec: str | None = None,
+    average_gradients: bool = False,
+    async_op: bool = False,
+) -> Tensor | Pending:
+    """Turns rank r's `[sum(batch), dims[r]]` into `[batch[r], sum(dims)]`, differentiably.
+
+    Args:
+        batch: each rank's rows of the result.
+        dims: each rank's columns of the input.
+        backward_codec: for gradients; by default mx4:16 after mx4:8, and otherwise `codec`.
+        average_gradients: divide gradients by the number of ranks, as TorchRec does.
+        async_op: return a `Pending`, so that both directions overlap with the work before its `wait`.
+    """
+    ranks = member(group)
+    send, recv = layout.pooled(batch, dims, ranks.rank, ranks.size)
+    factor = 1 / ranks.size if average_gradients else 1.0
+    there = Collective("pooled_all_to_all.forward", POOLED, codec)
+    back = Collective("pooled_all_to_all.backward", POOLED, names.backward_of(codec, backward_codec), factor)
+    pending = Pending(
+        Route(ranks, Way(there, recv, input.dtype), Way(back, send, input.dtype), async_op), input
+    )
+    return pending if async_op else pending.wait()

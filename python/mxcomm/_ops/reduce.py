@@ -1,0 +1,158 @@
+"""All-reduce, reduce-scatter and all-gather with PyTorch's arguments."""
+
+import functools
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._compat import groups, pytorch
+from .._compat.groups import AnyGroup
+from .._core import call
+from .._core.feedback import ErrorFeedback, Segment
+from .._core.group import Group, find
+from .._core.kind import Collective
+from .._core.run import Residual
+from .._native.layout import RUNS, SEGMENTS, Layout
+from .._native.plan import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
+from .._policy import names, settings
+from . import passing
+
+Op = dist.ReduceOp | dist.ReduceOp.RedOpType
+
+
+@pytorch.not_compiled
+def all_reduce(
+    tensor: Tensor,
+    op: Op = dist.ReduceOp.SUM,
+    group: AnyGroup = None,
+    async_op: bool = False,
+    *,
+    codec: str = names.BACKWARD,
+    feedback: ErrorFeedback | None = None,
+    key: str | None = None,
+) -> dist.Work | None:
+    """Is `torch.distributed.all_reduce`, with floating-point sums compressed on the way.
+
+    Every rank ends with the same bits, and a value is rounded twice whatever the number of ranks.
+    Other types of tensor, and other operations than SUM and AVG, go to PyTorch unchanged.
+
+    Args:
+        feedback: keeps what rounding leaves out, and adds it to the next call with the same key.
+        key: names the tensor in `feedback`, as a parameter's name does.
+    """
+    if (ranks := find(group)) is None:
+        return None
+    residual = _residual(feedback, key, tensor)
+    what = collective("all_reduce", ALL_REDUCE, codec, tensor, factor(op, ranks.size), residual is not None)
+    whole = Layout((), SEGMENTS, (tensor.numel(),), more=(0,))
+    if what is None or left_to_pytorch(ranks, what, whole, tensor):
+        return dist.all_reduce(tensor, op, ranks.process_group, async_op)  # type: ignore[no-any-return]
+
+    def stock(dst: Tensor, src: Tensor) -> None:
+        dist.all_reduce(dst, op, ranks.process_group)
+
+    return call.start(ranks, what, whole, whole, tensor, tensor, async_op, residual=residual, stock=stock)
+
+
+@pytorch.not_compiled
+def reduce_scatter_tensor(
+    output: Tensor,
+    input: Tensor,
+    op: Op = dist.ReduceOp.SUM,
+    group: AnyGroup = None,
+    async_op: bool = False,
+    *,
+    codec: str = names.BACKWARD,
+    feedback: ErrorFeedback | None = None,
+    key: str | None = None,
+) -> dist.Work | None:
+    """Is `torch.distributed.reduce_scatter_tensor`, with floating-point sums compressed on the way.
+
+    Each rank's part is rounded once, and the parts are added in float32, in rank order. The rest is as for
+    `all_reduce`.
+    """
+    if (ranks := find(group)) is None:
+        return None
+    residual, scale = _residual(feedback, key, input), factor(op, ranks.size)
+    what = collective("reduce_scatter_tensor", REDUCE_SCATTER, codec, input, scale, residual is not None)
+    shards = Layout((), RUNS, [output.numel()] * ranks.size)
+    stock = functools.partial(groups.reduce_scatter, op=op, group=ranks.process_group)
+    if what is None or not _is_shard(output, input, ranks) or left_to_pytorch(ranks, what, shards, input):
+        return stock(output, input, async_op=async_op)  # type: ignore[no-any-return]
+    return call.start(ranks, what, shards, shards, output, input, async_op, residual=residual, stock=stock)
+
+
+@pytorch.not_compiled
+def all_gather_into_tensor(
+    output_tensor: Tensor,
+    input_tensor: Tensor,
+    group: AnyGroup = None,
+    async_op: bool = False,
+    *,
+    codec: str = names.BACKWARD,
+) -> dist.Work | None:
+    """Is `torch.distributed.all_gather_into_tensor`, with floating-point values compressed on the way.
+
+    A rank's own part is rounded too, so every rank ends with the same bits. Other types go to PyTorch.
+    """
+    if (ranks := find(group)) is None:
+        return None
+    dst, src = output_tensor, input_tensor
+    what = collective("all_gather_into_tensor", ALL_GATHER, codec, src, 1.0)
+    shards = Layout((), RUNS, [src.numel()] * ranks.size)
+    stock = functools.partial(groups.all_gather, group=ranks.process_group)
+    if what is None or not _is_shard(src, dst, ranks) or left_to_pytorch(ranks, what, shards, src):
+        return stock(dst, src, async_op=async_op)  # type: ignore[no-any-return]
+    return call.start(ranks, what, shards, shards, dst, src, async_op, stock=stock)
+
+
+def factor(op: Op, ranks: int) -> float | None:
+    """Returns what the sum is multiplied by, or None if the operation is no sum."""
+    if op == dist.ReduceOp.SUM:
+        return 1.0
+    return 1 / ranks if op == dist.ReduceOp.AVG else groups.premultiplier(op)
+
+
+def collective(
+    name: str, pattern: int, codec: str, src: Tensor, factor: float | None, feedback: bool = False
+) -> Collective | None:
+    """Returns None for a reduction that no codec can serve."""
+    codec = names.spelling(codec)
+    if factor is None or not passing.is_encodable(src, codec):
+        return None
+    return Collective(name, pattern, codec, factor, feedback)
+
+
+def left_to_pytorch(group: Group, what: Collective, shards: Layout, src: Tensor) -> bool:
+    """Says whether compression is switched off. The statistics then still see the call."""
+    if settings.current().enabled:
+        return False
+    with passing.unobservable:
+        call.observe(group, what, shards, shards, src)
+    return True
+
+
+def _is_shard(shard: Tensor, whole: Tensor, group: Group) -> bool:
+    """Refuses tensors that do not fit, unless compression is switched off and PyTorch is the judge."""
+    if (shard.dtype, shard.device) != (whole.dtype, whole.device):
+        problem = (
+            f"a shard is {shard.dtype} on {shard.device}, but the whole is {whole.dtype} on {whole.device}"
+        )
+    elif whole.numel() != group.size * shard.numel():
+        problem = (
+            f"with {group.size} ranks and shards of {shard.numel()} values, "
+            f"the whole must have {group.size * shard.numel()}, not {whole.numel()}"
+        )
+    else:
+        return True
+    if settings.current().enabled:
+        raise ValueError(f"mxcomm: {problem}")
+    return False
+
+
+def _residual(feedback: ErrorFeedback | None, key: str | None, src: Tensor) -> Residual | None:
+    if feedback is None and key is None:
+        return None
+    if not isinstance(feedback, ErrorFeedback) or not isinstance(key, str):
+        raise TypeError("mxcomm: error feedback needs both feedback=ErrorFeedback() and key='a name'")
+    return feedback._lend((Segment(key, src.numel()),), src.device, feedback._loss_scale())

@@ -1,0 +1,64 @@
+"""The process's options for all collectives."""
+
+import dataclasses
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The options that `configure` sets."""
+
+    enabled: bool = True
+    warmup: int = 0
+    min_bytes: int = 0
+    sample_every: int = 100
+    check: str = "always"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.enabled, bool):
+            raise TypeError(f"mxcomm: enabled must be True or False, not {self.enabled!r}")
+        for name in ("warmup", "min_bytes", "sample_every"):
+            value = getattr(self, name)
+            if type(value) is not int:
+                raise TypeError(f"mxcomm: {name} must be an integer, not {value!r}")
+            if value < 0:
+                raise ValueError(f"mxcomm: {name} must not be negative, but is {value}")
+        if self.check not in ("always", "first"):
+            raise ValueError(f"mxcomm: check must be 'always' or 'first', not {self.check!r}")
+
+    def __hash__(self) -> int:
+        return self.warmup + self.min_bytes  # Every call looks its settings up.
+
+
+_current = Settings()
+
+
+def current() -> Settings:
+    return _current
+
+
+def configure(
+    *,
+    enabled: bool | None = None,
+    warmup: int | None = None,
+    min_bytes: int | None = None,
+    sample_every: int | None = None,
+    check: str | None = None,
+) -> Settings:
+    """Changes the options that are given, and returns them all.
+
+    Ranks must agree on all but `sample_every`.
+
+    Args:
+        enabled: False leaves every call to PyTorch.
+        warmup: how many first calls of each collective, on each group, go uncompressed.
+        min_bytes: a message to one peer that is smaller than this, before encoding, goes uncompressed.
+        sample_every: `stats` measures the error of one call in this many; 0 measures none.
+        check: "first" drops NCCL's extra collective after the first call of a kind. Ranks that disagree
+            later can then hang, as in stock NCCL.
+    """
+    global _current
+    given = {"enabled": enabled, "warmup": warmup, "min_bytes": min_bytes, "sample_every": sample_every}
+    changes: dict[str, Any] = {k: v for k, v in (given | {"check": check}).items() if v is not None}
+    _current = dataclasses.replace(_current, **changes)
+    return _current
