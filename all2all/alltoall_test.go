@@ -15,7 +15,7 @@ import (
 	"github.com/mxcomm/mxcomm/transport"
 )
 
-var codecs = []string{"mx4:8", "mx4:16", "mx4:32:floor", "none", "bf16", "fp16", "e4m3fn:16", "e5m2fnuz:row", "int8:64"}
+var codecs = []string{"mx4:8", "mx4:16", "mx4:32:floor", "none", "bf16", "fp16", "e4m3fn:16", "e5m2fnuz:row", "int8:64", "rot3"}
 
 func TestPooledEqualsRoundTrip(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 2))

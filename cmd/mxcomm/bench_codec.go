@@ -39,7 +39,8 @@ scale a row get rows of 256, unless --width is set.`,
 		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd.Context(), cmd.OutOrStdout()) },
 	}
 	cmd.Flags().StringSliceVar(&f.codecs, "codec", []string{
-		"mx4:8", "mx4:16", "mx4:32", "mx4:16:stochastic", "e4m3fn:32", "e4m3fn:row", "e5m2:32",
+		"mx4:8", "mx4:16", "mx4:32", "mx4:16:stochastic", "rot2", "rot3", "rot4", "rot5", "rot6", "rot8",
+		"e4m3fn:32", "e4m3fn:row", "e5m2:32",
 		"e4m3fnuz:32", "e5m2fnuz:32", "int8:32", "bf16", "fp16", "none",
 	}, "codecs to time")
 	cmd.Flags().IntVar(&f.shape.Values, "values", 1<<26, "values in the tensor")

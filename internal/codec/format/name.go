@@ -15,7 +15,7 @@ const (
 	maxGroup     = 4096
 
 	validNames = "none, bf16, fp16, mx4[:8|16|32][:even|floor|ceil|nearest|stochastic[=SEED]], " +
-		"and e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, fp8 or int8 with [:GROUP|:row]"
+		"rot2, rot3, rot4, rot5, rot6, rot8, and e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, fp8 or int8 with [:GROUP|:row]"
 )
 
 // Parse reads FORMAT[:GROUP][:OPTION], in any letter case and with any spaces
@@ -43,10 +43,12 @@ func parse(parts []string) (Spec, error) {
 		return Spec{}, errors.New("unknown format")
 	}
 	s, rest := Spec{kind: Kind(kind)}, parts[1:]
-	if s.kind >= MX4 {
+	if s.kind.Rotated() {
+		s.group = RotatedGroup
+	} else if s.kind >= MX4 {
 		s.group = defaultGroup
 	}
-	if len(rest) > 0 && s.kind >= MX4 && (s.kind != MX4 || startsWithDigit(rest[0])) {
+	if len(rest) > 0 && (s.kind.Scaled() || s.kind == MX4 && startsWithDigit(rest[0])) {
 		if err := s.parseGroup(rest[0]); err != nil {
 			return Spec{}, err
 		}
@@ -103,7 +105,7 @@ func (s *Spec) parseRounding(text string) error {
 func (s Spec) String() string {
 	name := s.kind.String()
 	switch {
-	case s.kind < MX4:
+	case s.kind < MX4 || s.kind.Rotated():
 		return name
 	case s.group == 0:
 		return name + ":row"

@@ -11,7 +11,7 @@ var canonicalNames = map[string]string{
 	"mx4:16:stochastic": "mx4:16:stochastic", "mx4:8:stochastic = 0": "mx4:8:stochastic=0",
 	"mx4:stochastic=18446744073709551615": "mx4:32:stochastic=18446744073709551615",
 	"fp8":                                 "e4m3fn:32", "fp8:ROW": "e4m3fn:row", "e5m2:4096": "e5m2:4096",
-	"e4m3fnuz:8": "e4m3fnuz:8", "e5m2fnuz": "e5m2fnuz:32", "int8:row": "int8:row",
+	"e4m3fnuz:8": "e4m3fnuz:8", "e5m2fnuz": "e5m2fnuz:32", "int8:row": "int8:row", " ROT4": "rot4", "rot8": "rot8",
 }
 
 var badNames = map[string]string{
@@ -20,6 +20,7 @@ var badNames = map[string]string{
 	"int8:-8": "power of two", "fp8:": "power of two", "mx4:row": `option "row"`, "mx4:8:up": `option "up"`,
 	"mx4:floor=1": "option", "mx4:stochastic=": "seed", "mx4:stochastic=-1": "seed",
 	"bf16:8": `unexpected ":8"`, "mx4:floor:8": `unexpected ":8"`, "int8:8:floor": `unexpected ":floor"`,
+	"rot7": "unknown format", "rot4:128": `unexpected ":128"`,
 }
 
 func TestParse(t *testing.T) {

@@ -18,15 +18,23 @@ const (
 	E4M3FNUZ
 	E5M2FNUZ
 	Int8
+	Rot2
+	Rot3
+	Rot4
+	Rot5
+	Rot6
+	Rot8
 	Kinds // How many there are.
 )
 
-var kindNames = [Kinds]string{"none", "bf16", "fp16", "mx4", "e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "int8"}
+var kindNames = [Kinds]string{
+	"none", "bf16", "fp16", "mx4", "e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "int8", "rot2", "rot3", "rot4", "rot5", "rot6", "rot8",
+}
 
 func (k Kind) String() string { return kindNames[k] }
 
 // Scaled reports whether a group is one byte a value, then a float32 scale.
-func (k Kind) Scaled() bool { return k >= E4M3FN }
+func (k Kind) Scaled() bool { return E4M3FN <= k && k <= Int8 }
 
 // Largest is the greatest magnitude that an encoder of a scaled format writes.
 func (k Kind) Largest() float32 {
@@ -86,7 +94,7 @@ func Exact(t DType) Spec {
 func (s Spec) Kind() Kind { return s.kind }
 
 // Group is how many values share a scale: 0 for whole rows, and 1 for the
-// formats that have no scale.
+// formats that have no scale. A rotated row may end in shorter groups.
 func (s Spec) Group() int {
 	if s.kind < MX4 {
 		return 1
@@ -105,8 +113,16 @@ func (s Spec) ScaleAdd() uint32 {
 // Stochastic reports whether MX4 rounds each value by a Draw.
 func (s Spec) Stochastic() bool { return s.rounding == stochastic }
 
+// MayExceedFloat16 reports whether a group whose values are beyond float16's
+// range can decode within it, or the other way round, once a factor is applied.
+// A float16 reduction then needs Sum.Limit and saturation to tell real overflows.
+func (s Spec) MayExceedFloat16() bool { return s.kind == MX4 || s.kind.Rotated() }
+
 // GroupBytes is the encoded size of a group of n values.
 func (s Spec) GroupBytes(n int) int {
+	if s.kind.Rotated() {
+		return n/8*s.kind.Rotation().Bits + RotatedScaleBytes
+	}
 	switch s.kind {
 	case None:
 		return 4 * n
@@ -124,6 +140,9 @@ func (s Spec) GroupBytes(n int) int {
 func (s Spec) Size(rows, cols int) int {
 	if rows <= 0 || cols <= 0 {
 		return 0
+	}
+	if s.kind.Rotated() {
+		return rows * s.rotatedRowBytes(cols)
 	}
 	g := s.Group()
 	if g == 0 {

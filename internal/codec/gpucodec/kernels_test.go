@@ -20,7 +20,7 @@ var trials = flag.Int("trials", 150, "random trials on each device")
 
 var (
 	scaledFormats = []string{"e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "int8"}
-	eachLayout    = []string{"mx4:8", "mx4:16:stochastic=3", "mx4:32", "e4m3fn:16", "e5m2fnuz:row", "int8:512", "bf16", "none"}
+	eachLayout    = []string{"mx4:8", "mx4:16:stochastic=3", "mx4:32", "e4m3fn:16", "e5m2fnuz:row", "int8:512", "bf16", "none", "rot5"}
 )
 
 func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
@@ -30,7 +30,8 @@ func randomSpec(r *rand.Rand) format.Spec {
 		pick(r, "none", "bf16", "fp16"),
 		fmt.Sprintf("mx4:%d:%s", 8<<r.IntN(3), pick(r, "even", "floor", "ceil", "nearest", "stochastic=7")),
 		fmt.Sprintf("%s:%d", pick(r, scaledFormats...), 8<<r.IntN(10)),
-		pick(r, scaledFormats...)+":row"))
+		pick(r, scaledFormats...)+":row",
+		pick(r, "rot2", "rot3", "rot4", "rot5", "rot6", "rot8")))
 }
 
 func randomSum(r *rand.Rand, to format.Spec, terms int) format.Sum {
@@ -148,7 +149,7 @@ func TestOffsetsAndSumsTakeOneLaunchAndNoAllocation(t *testing.T) {
 	for _, c := range []struct {
 		to, from string
 		launches int64
-	}{{"mx4:16", "", 1}, {"mx4:16", "mx4:16", 1}, {"int8:256", "bf16", 1}, {"int8:512", "int8:512", 2}, {"int8:row", "none", 2}} {
+	}{{"mx4:16", "", 1}, {"mx4:16", "mx4:16", 1}, {"int8:256", "bf16", 1}, {"int8:512", "int8:512", 2}, {"int8:row", "none", 2}, {"rot4", "rot4", 1}, {"rot4", "bf16", 2}} {
 		tr := trial{spec: parse(c.to), gap: 1, feedback: 1, values: 64 * 30}
 		for i := range 64 {
 			tr.pieces = append(tr.pieces, format.Piece{Offset: 30 * i, Rows: 3, Cols: 9, Stride: 10})
@@ -199,7 +200,7 @@ func TestLongRowWithRaggedEnd(t *testing.T) {
 	everywhere(t, func(t *testing.T, d *Device) {
 		try := trier(t, d)
 		const n = 1<<18 + 4099
-		for _, name := range []string{"mx4:32:stochastic=1", "e4m3fn:4096", "int8:row"} {
+		for _, name := range []string{"mx4:32:stochastic=1", "e4m3fn:4096", "int8:row", "rot6"} {
 			try(trial{spec: parse(name), pieces: row(n), values: n})
 		}
 	})

@@ -70,8 +70,10 @@ func (d *Device) load(id gpukernel.Module) error {
 	if m.code, err = d.context.LoadModule(image); err != nil {
 		return err
 	}
-	for k := gpukernel.Kernel(0); k < gpukernel.KernelCount && err == nil; k++ {
-		m.functions[k], err = d.context.Function(m.code, id.KernelName(k))
+	for _, k := range id.Kernels() {
+		if m.functions[k], err = d.context.Function(m.code, id.KernelName(k)); err != nil {
+			break
+		}
 	}
 	if err == nil {
 		err = d.selfTest(id, m)

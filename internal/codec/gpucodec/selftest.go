@@ -50,7 +50,7 @@ func selfTrials(spec format.Spec, turn int) []trial {
 		{pieces: short, sum: format.Sum{Spec: spec, Terms: 45, Factor: 0.3, Limit: 300}, skew: [4]int{3: 5}, terms: 45},
 		{pieces: wide, sum: format.Sum{Spec: spec, Terms: 3, Factor: 1}, feedback: 1, terms: 3, multiprocessors: 1},
 	}
-	if gpukernel.ScratchBytes(spec, spec, 1) == 0 { // Else another module would add the terms.
+	if gpukernel.ScratchBytes(spec, format.Spec{}, 1) == 0 { // Else another module would add the terms.
 		for _, dtype := range []format.DType{format.Float32, format.BFloat16 + format.DType(turn%2)} {
 			trials = append(trials, trial{pieces: pieces, sum: format.Sum{Spec: format.Exact(dtype), Terms: 3, Factor: 1}})
 		}

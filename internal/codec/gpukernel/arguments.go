@@ -1,6 +1,10 @@
 package gpukernel
 
-import "unsafe"
+import (
+	"unsafe"
+
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+)
 
 // These mirror src/arguments.h, which describes the fields.
 
@@ -26,6 +30,12 @@ type summands struct {
 	dtype     uint32
 }
 
+type rotation struct {
+	bits            uint32
+	gain            float32
+	position, level [4]float32
+}
+
 type arguments struct {
 	values, bytes, residual uint64
 	termBytes               uint64
@@ -46,4 +56,8 @@ type arguments struct {
 
 func (a *arguments) summands() *summands {
 	return (*summands)(unsafe.Pointer(&a.pieces[maxSummedPieces]))
+}
+
+func (a *arguments) setRotation(r *format.Rotation) {
+	*(*rotation)(unsafe.Pointer(&a.pieces[maxPieces-1])) = rotation{uint32(r.Bits), r.Gain(), r.Position, r.Level}
 }

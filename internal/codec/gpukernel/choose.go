@@ -6,13 +6,13 @@ import "github.com/mxcomm/mxcomm/internal/codec/format"
 // have to take the general encoder.
 func (p *plan) choose(pieces []format.Piece) Kernel {
 	switch {
-	case p.sums() && fuses(p.Spec):
+	case p.sums() && fuses(p.Spec, p.Sum.Spec):
 		return sumEncoder(p.Sum.Spec)
 	case p.sums() || p.Residual != 0:
 		return encodeGeneral
 	case !p.Decode:
 		return encode
-	case p.Terms > 1:
+	case p.Terms > 1 || p.Add && p.rotated():
 		return sumDecode
 	case p.Add:
 		return decodeAdd
@@ -39,7 +39,7 @@ func (p *plan) allWide(pieces []format.Piece) bool {
 		if piece.Rows == 1 {
 			stride = 0
 		}
-		mayWeave := len(pieces) > 1 && piece.Cols <= maxWovenCols && stride > piece.Cols
+		mayWeave := !p.rotated() && len(pieces) > 1 && piece.Cols <= maxWovenCols && stride > piece.Cols
 		if !piece.Empty() && (mayWeave || p.vector(piece.Offset, piece.Cols, stride) < 8) {
 			return false
 		}

@@ -33,7 +33,7 @@ func (p *plan) grid() (blocks, bands int) {
 	a := &p.arguments
 	pieces := a.pieces[:a.count]
 	a.rounds, a.wovenRows = uint16(p.rounds()), 0
-	if p.kernel == decode || p.kernel == decodeAdd {
+	if (p.kernel == decode || p.kernel == decodeAdd) && !p.rotated() {
 		if blocks, bands, ok := a.weave(wovenLanes * p.Multiprocessors); ok {
 			return blocks, bands
 		}
@@ -58,6 +58,9 @@ func (p *plan) grid() (blocks, bands int) {
 // rounds is how many tiles a block takes. In decoding, more of them save instructions and
 // scatter the stores, which pays where instructions are the limit.
 func (p *plan) rounds() int {
+	if p.rotated() {
+		return 1
+	}
 	switch p.kernel {
 	case encode, encodeGeneral, decodeWide:
 		return 1

@@ -44,11 +44,11 @@ func output(t *testing.T, tool string, args ...string) string {
 	return string(text)
 }
 
-func wantInEachKernel(t *testing.T, text string, patterns ...string) {
+func wantInEachKernel(t *testing.T, m gpukernel.Module, text string, patterns ...string) {
 	t.Helper()
 	for _, pattern := range patterns {
-		if n := len(regexp.MustCompile(pattern).FindAllString(text, -1)); n != int(gpukernel.KernelCount) {
-			t.Errorf("%d kernels match %s, want %d", n, pattern, gpukernel.KernelCount)
+		if n := len(regexp.MustCompile(pattern).FindAllString(text, -1)); n != len(m.Kernels()) {
+			t.Errorf("%d kernels match %s, want %d", n, pattern, len(m.Kernels()))
 		}
 	}
 }
@@ -64,7 +64,7 @@ func TestPTX(t *testing.T) {
 		if found := forbidden.Find(image); found != nil {
 			t.Errorf("the PTX has %s", found)
 		}
-		wantInEachKernel(t, string(image),
+		wantInEachKernel(t, m, string(image),
 			fmt.Sprintf(`\.param \.align 8 \.b8 \w+\[%d\]\s+\)\s+\.maxntid %d\b`, gpukernel.ParameterBytes, gpukernel.Threads))
 	})
 }
@@ -79,7 +79,7 @@ func TestPTXAssemblesWithoutSpills(t *testing.T) {
 				continue
 			}
 			report := output(t, "ptxas", "-v", "--warn-on-double-precision-use", "--warning-as-error", "-arch="+arch, file, "-o", file+".cubin")
-			wantInEachKernel(t, report, `\b0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads`)
+			wantInEachKernel(t, m, report, `\b0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads`)
 		}
 	})
 }
@@ -93,18 +93,18 @@ func TestCodeObjects(t *testing.T) {
 				t.Errorf("nothing matches %s", pattern)
 			}
 		}
-		for k := range gpukernel.KernelCount {
+		for _, k := range m.Kernels() {
 			if !strings.Contains(notes, " "+m.KernelName(k)+".kd\n") {
 				t.Errorf("no kernel %s", m.KernelName(k))
 			}
 		}
-		wantInEachKernel(t, notes,
+		wantInEachKernel(t, m, notes,
 			fmt.Sprintf(`\.args:\s+- \.offset:\s+0\s+\.size:\s+%d\s+\.value_kind:\s+by_value\s+\.group_segment`, gpukernel.ParameterBytes),
 			fmt.Sprintf(`\.kernarg_segment_size:\s+%d\n`, gpukernel.ParameterBytes),
 			fmt.Sprintf(`\.max_flat_workgroup_size:\s+%d\n`, gpukernel.Threads),
 			`\.wavefront_size:\s+64\n`, `\.private_segment_fixed_size:\s+0\n`, `\.vgpr_spill_count:\s+0\n`)
 		descriptors := output(t, "llvm-objdump-22", "--disassemble-all", "--section=.rodata", file)
-		wantInEachKernel(t, descriptors, `denorm_mode_32 3\n`, `denorm_mode_16_64 3\n`, `round_mode_32 0\n`)
+		wantInEachKernel(t, m, descriptors, `denorm_mode_32 3\n`, `denorm_mode_16_64 3\n`, `round_mode_32 0\n`)
 		if found := regexp.MustCompile(`v_\w*(_f64|_mix)\w*`).FindString(output(t, "llvm-objdump-22", "--disassemble", file)); found != "" {
 			t.Errorf("the code has %s", found)
 		}

@@ -18,6 +18,7 @@ const (
 	signedByte
 	half
 	none
+	rotated
 	// ModuleCount is the number of modules.
 	ModuleCount
 )
@@ -32,6 +33,7 @@ var modules = [ModuleCount]struct {
 	signedByte:    {"int8", []string{"int8:32", "int8:row"}},
 	half:          {"half", []string{"bf16", "fp16"}},
 	none:          {"none", []string{"none"}},
+	rotated:       {"rotated", []string{"rot4", "rot3", "rot8"}},
 }
 
 func (m Module) String() string { return modules[m].name }
@@ -43,6 +45,9 @@ func (m Module) Samples() []string { return modules[m].codecs }
 func ModuleOf(s format.Spec) Module {
 	if s.Stochastic() {
 		return mx4Stochastic
+	}
+	if s.Kind().Rotated() {
+		return rotated
 	}
 	return [...]Module{
 		format.None: none, format.BF16: half, format.FP16: half, format.MX4: mx4, format.Int8: signedByte,
@@ -72,7 +77,7 @@ func options(s format.Spec, dtype format.DType, key uint64) [4]uint32 {
 	}
 }
 
-// Kernel is one of the kernels that every module has.
+// Kernel is one of the kernels that a module may have.
 type Kernel int
 
 const (
@@ -85,7 +90,7 @@ const (
 	sumEncode16
 	sumEncode32
 	sumDecode
-	// KernelCount is the number of kernels in a module.
+	// KernelCount is the most kernels in a module.
 	KernelCount
 )
 
@@ -106,6 +111,14 @@ var kernels = [KernelCount]struct {
 }
 
 func (k Kernel) tileSlots() int { return kernels[k].depth * Threads }
+
+// Kernels lists those that the module has.
+func (m Module) Kernels() []Kernel {
+	if m == rotated {
+		return []Kernel{encode, encodeGeneral, decode, decodeWide, sumEncode, sumDecode}
+	}
+	return []Kernel{encode, encodeGeneral, decode, decodeAdd, decodeWide, sumEncode, sumEncode16, sumEncode32, sumDecode}
+}
 
 // KernelName is the symbol of a kernel in the module.
 func (m Module) KernelName(k Kernel) string { return fmt.Sprintf("%v_%s", m, kernels[k].name) }

@@ -69,7 +69,7 @@ type plan struct {
 var plans = sync.Pool{New: func() any { return new(plan) }}
 
 // Run carries out the call on pieces that have passed format's Check, with one
-// launch for every 80 of them, or every 64 where it encodes sums.
+// launch for every 80 of them: 79 of a rotated codec, and 64 where it encodes sums.
 func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 	group := c.Spec.Group()
 	for i, piece := range pieces {
@@ -82,7 +82,7 @@ func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 	p.launcher, p.stream, p.err = l, stream, nil
 	var snap format.Snap
 	switch {
-	case c.sums() && !fuses(c.Spec):
+	case c.sums() && !fuses(c.Spec, c.Sum.Spec):
 		p.addIntoScratch(&c, pieces)
 		c.Sum, c.Summands, c.DType = format.Sum{Terms: 1, Factor: 1}, c.Scratch, format.Float32
 	case c.sums():
@@ -110,6 +110,9 @@ func (p *plan) run(pieces []format.Piece, snap format.Snap) {
 		a.groupShift = uint32(bits.TrailingZeros(uint(group)))
 	}
 	a.groupMask = 1<<a.groupShift - 1
+	if p.rotated() {
+		a.setRotation(p.Spec.Kind().Rotation())
+	}
 	if p.sums() {
 		p.describeSum(pieces)
 	}
@@ -133,7 +136,8 @@ func (p *plan) cut(piece format.Piece) {
 	}
 	if piece.Rows > 1 && piece.Stride <= maxCols {
 		// No row has more slots than 2*Cols or than its bytes, and a summand may be float32.
-		most := max(maxExtent/max(4*piece.Cols, p.Spec.Size(1, piece.Cols)), 1)
+		// The 16 keeps narrow rotated rows, 32 to a tile, within maxTiles, and their bytes below maxExtent.
+		most := max(maxExtent/max(4*piece.Cols, p.Spec.Size(1, piece.Cols), 16), 1)
 		for row := 0; row < piece.Rows; row += most {
 			p.add(piece.Offset+row*piece.Stride, min(most, piece.Rows-row), piece.Cols, piece.Stride)
 		}
@@ -162,7 +166,7 @@ func (p *plan) vector(offset, cols, stride int) int {
 	if p.sums() {
 		starts = cols | stride
 	}
-	if p.sums() && !fuses(p.Spec) {
+	if p.sums() && !fuses(p.Spec, p.Sum.Spec) {
 		starts |= (int(p.Summands) + p.nextSummand) / 4
 	}
 	if p.Residual != 0 {
@@ -178,14 +182,18 @@ func (p *plan) vector(offset, cols, stride int) int {
 }
 
 // alignedBytes reports whether each four values of the next piece, and each
-// scale, can be loaded at once. That is never so in MX4.
+// scale, can be loaded at once. That is never so in MX4, and the rotated decoders do not ask.
 func (p *plan) alignedBytes(rowBytes int) bool {
 	starts := (int(p.Bytes) + p.nextByte) | rowBytes
-	return p.Spec.Kind() != format.MX4 && starts%(p.Spec.GroupBytes(4)-p.Spec.GroupBytes(0)) == 0
+	return p.Spec.Kind() != format.MX4 && !p.rotated() && starts%(p.Spec.GroupBytes(4)-p.Spec.GroupBytes(0)) == 0
 }
 
 // slots lays out a row: how many slots it has, and how many a block takes.
 func (p *plan) slots(cols int) (row, tile int) {
+	if p.rotated() { // These count groups, four lanes to each.
+		row, short := format.RotatedGroups(cols)
+		return row + min(short[0], 1) + min(short[1], 1), Threads / 4
+	}
 	group, values, tile := p.Spec.Group(), kernels[p.kernel].values, p.kernel.tileSlots()
 	if p.Decode && p.Terms == 1 {
 		return ceilDiv(cols, values), tile
@@ -204,6 +212,19 @@ func (p *plan) slots(cols int) (row, tile int) {
 
 func roundUp(n, unit int) int { return ceilDiv(n, unit) * unit }
 
+func (p *plan) rotated() bool { return p.Spec.Kind().Rotated() }
+
+// mostPieces is how many a launch has room for.
+func (p *plan) mostPieces() uint32 {
+	switch {
+	case p.sums():
+		return maxSummedPieces
+	case p.rotated():
+		return maxPieces - 1
+	}
+	return maxPieces
+}
+
 func (p *plan) add(offset, rows, cols, stride int) {
 	rowSlots, tile := p.slots(cols)
 	tiles := rows
@@ -211,7 +232,7 @@ func (p *plan) add(offset, rows, cols, stride int) {
 		tiles = ceilDiv(rows*rowSlots, tile)
 	}
 	a := &p.arguments
-	if a.count == maxPieces || p.sums() && a.count == maxSummedPieces || p.tiles+tiles > maxTiles {
+	if a.count == p.mostPieces() || p.tiles+tiles > maxTiles {
 		p.flush()
 	}
 	rowBytes := p.Spec.Size(1, cols)

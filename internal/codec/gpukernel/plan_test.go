@@ -42,7 +42,7 @@ func (a *audit) Launch(_ uintptr, _ Module, _ Kernel, blocks, bands int, paramet
 }
 
 func TestHugePiecesAreCut(t *testing.T) {
-	for _, name := range []string{"none", "bf16", "mx4:8", "mx4:32", "e4m3fn:4096", "int8:row"} {
+	for _, name := range []string{"none", "bf16", "mx4:8", "mx4:32", "e4m3fn:4096", "int8:row", "rot2", "rot8"} {
 		spec, err := format.Parse(name)
 		if err != nil {
 			t.Fatal(err)
@@ -56,7 +56,7 @@ func TestHugePiecesAreCut(t *testing.T) {
 			{Rows: 3, Cols: maxCols + 1, Stride: 1 << 33},
 		} {
 			calls := []Call{{Terms: 1}, {Decode: true, Terms: 1}, {Decode: true, Terms: 1, DType: format.BFloat16}, {Decode: true, Terms: 2}}
-			if fuses(spec) {
+			if fuses(spec, format.Spec{}) {
 				calls = append(calls, Call{Terms: 1, Sum: format.Sum{Terms: 2}})
 			}
 			for _, call := range calls {

@@ -5,13 +5,15 @@ import "github.com/mxcomm/mxcomm/internal/codec/format"
 // maxFusedGroup is the longest group whose lanes find its maximum among themselves.
 const maxFusedGroup = 256
 
-// fuses reports whether one launch adds terms and encodes them with a codec.
-func fuses(to format.Spec) bool { return 0 < to.Group() && to.Group() <= maxFusedGroup }
+// fuses reports whether one launch adds terms in one codec and encodes them with another.
+func fuses(to, from format.Spec) bool {
+	return 0 < to.Group() && to.Group() <= maxFusedGroup && (from == to || !to.Kind().Rotated())
+}
 
 // ScratchBytes is the size of Call.Scratch for a sum of terms in one codec that
 // is encoded with another, where the pieces have that many values in all.
 func ScratchBytes(to, from format.Spec, values int) int {
-	if fuses(to) {
+	if fuses(to, from) {
 		return 0
 	}
 	return 4 * values
@@ -44,7 +46,7 @@ func (p *plan) describeSum(pieces []format.Piece) {
 	if p.Sum.Spec.Kind() == format.BF16 {
 		s.dtype = uint32(format.BFloat16)
 	}
-	if !fuses(p.Spec) {
+	if !fuses(p.Spec, p.Sum.Spec) {
 		a.packed = 1
 	}
 }

@@ -63,6 +63,16 @@ func newAVX2() *simd {
 	s.dequantize[format.Int8][cached] = dequantizeInt8AVX2
 	s.dequantize[format.Int8][streamed] = dequantizeInt8StreamedAVX2
 	s.dequantize[format.Int8][added] = dequantizeInt8AddedAVX2
+	s.binades = binadesAVX2
+	s.rotate = rotateAVX2
+	s.quantizeRotated[0] = quantizeRotatedAVX2
+	s.decodeRotated[0][cached] = decodeRotatedAVX2
+	s.decodeRotated[0][streamed] = decodeRotatedStreamedAVX2
+	s.decodeRotated[0][added] = decodeRotatedAddedAVX2
+	s.quantizeRotated[1] = quantizeRotatedFewAVX2
+	s.decodeRotated[1][cached] = decodeRotatedFewAVX2
+	s.decodeRotated[1][streamed] = decodeRotatedFewStreamedAVX2
+	s.decodeRotated[1][added] = decodeRotatedFewAddedAVX2
 	return s
 }
 
@@ -123,3 +133,13 @@ func quantizeInt8AVX2(a *args)
 func dequantizeInt8AVX2(a *args)
 func dequantizeInt8StreamedAVX2(a *args)
 func dequantizeInt8AddedAVX2(a *args)
+func binadesAVX2(a *args)
+func rotateAVX2(a *args)
+func quantizeRotatedAVX2(a *args)
+func decodeRotatedAVX2(a *args)
+func decodeRotatedStreamedAVX2(a *args)
+func decodeRotatedAddedAVX2(a *args)
+func quantizeRotatedFewAVX2(a *args)
+func decodeRotatedFewAVX2(a *args)
+func decodeRotatedFewStreamedAVX2(a *args)
+func decodeRotatedFewAddedAVX2(a *args)

@@ -63,6 +63,16 @@ func newAVX512() *simd {
 	s.dequantize[format.Int8][cached] = dequantizeInt8AVX512
 	s.dequantize[format.Int8][streamed] = dequantizeInt8StreamedAVX512
 	s.dequantize[format.Int8][added] = dequantizeInt8AddedAVX512
+	s.binades = binadesAVX512
+	s.rotate = rotateAVX512
+	s.quantizeRotated[0] = quantizeRotatedAVX512
+	s.decodeRotated[0][cached] = decodeRotatedAVX512
+	s.decodeRotated[0][streamed] = decodeRotatedStreamedAVX512
+	s.decodeRotated[0][added] = decodeRotatedAddedAVX512
+	s.quantizeRotated[1] = quantizeRotatedFewAVX512
+	s.decodeRotated[1][cached] = decodeRotatedFewAVX512
+	s.decodeRotated[1][streamed] = decodeRotatedFewStreamedAVX512
+	s.decodeRotated[1][added] = decodeRotatedFewAddedAVX512
 	return s
 }
 
@@ -123,3 +133,13 @@ func quantizeInt8AVX512(a *args)
 func dequantizeInt8AVX512(a *args)
 func dequantizeInt8StreamedAVX512(a *args)
 func dequantizeInt8AddedAVX512(a *args)
+func binadesAVX512(a *args)
+func rotateAVX512(a *args)
+func quantizeRotatedAVX512(a *args)
+func decodeRotatedAVX512(a *args)
+func decodeRotatedStreamedAVX512(a *args)
+func decodeRotatedAddedAVX512(a *args)
+func quantizeRotatedFewAVX512(a *args)
+func decodeRotatedFewAVX512(a *args)
+func decodeRotatedFewStreamedAVX512(a *args)
+func decodeRotatedFewAddedAVX512(a *args)

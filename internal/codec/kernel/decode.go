@@ -5,7 +5,7 @@ import "github.com/mxcomm/mxcomm/internal/codec/format"
 const decodeBlock = 32
 
 // decodesInPlace reports whether a routine can write the tile to the tensor
-// itself. Only a move can stream part of a row, and MX4's routines count on a finite factor.
+// itself. Only a move can stream part of a row, and the routines of MX4 and the rotated codecs count on a finite factor.
 func (w *worker) decodesInPlace(t *tile) bool {
 	dst := w.destination(t)
 	return !w.saturates() && (w.castsDirectly() ||
@@ -75,6 +75,10 @@ func (w *worker) decodeTo(dst *view, t *tile, data []byte, base int, factor floa
 		return
 	}
 	a, src := &w.args, data[base+t.at:]
+	if w.Spec.Kind().Rotated() {
+		w.decodeRotated(dst, t, src, factor)
+		return
+	}
 	start, reach := w.shape(dst, t.Rows, decodeBlock)
 	if reach > len(src) || t.scaleAt != 0 {
 		n := copy(w.scratch[:], src[:w.size(t)])

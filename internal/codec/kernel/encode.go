@@ -18,11 +18,14 @@ func (w *worker) encodesInPlace() bool {
 func (w *worker) encodeTile(t *tile) {
 	var src view
 	w.source(&src, t)
-	if w.isCast() {
+	switch {
+	case w.isCast():
 		dst := castView(w.Data[t.at:], castType(w.Spec.Kind()), t)
 		dst.mode = w.mode
 		w.move(w.castOp(), 1, &dst, &src, t.Rows, t.Cols)
-	} else {
+	case w.Spec.Kind().Rotated():
+		w.encodeRotated(t, &src)
+	default:
 		w.encodeGroups(t, &src)
 	}
 	if w.Residual != nil {

@@ -19,11 +19,16 @@ var (
 	layouts = flag.Int("layouts", 150, "random layouts for each codec; -short takes a fifth")
 )
 
-func rounds() int {
-	if testing.Short() {
-		return *layouts / 5
+// rounds is how many layouts to try. The rotated codecs share their routines, and so their turns.
+func rounds(s format.Spec) int {
+	n := *layouts
+	if s.Kind().Rotated() {
+		n /= 5
 	}
-	return *layouts
+	if testing.Short() {
+		n /= 5
+	}
+	return n
 }
 
 func randomBytes(r *rand.Rand, n int) []byte {
@@ -108,6 +113,9 @@ func TestEveryTailLength(t *testing.T) {
 	eachCodec(t, func(t *testing.T, s format.Spec, r *rand.Rand) {
 		ch := newChecker(t, 1<<16)
 		for n := range 2*8*maxLanes + 2 {
+			if s.Kind().Rotated() && n%5 != int(s.Kind())%5 && n%16 != 0 {
+				continue // They take turns.
+			}
 			ch.roundTrip(r, s, format.Float32, []format.Piece{{Rows: 1, Cols: n}}, false)
 			ch.roundTrip(r, s, format.DType(n%3), []format.Piece{{Rows: 2, Cols: n, Stride: n + 1}}, true)
 		}
@@ -145,7 +153,7 @@ func randomPieces(r *rand.Rand, s format.Spec, values int) []format.Piece {
 func TestRandomLayouts(t *testing.T) {
 	eachCodec(t, func(t *testing.T, s format.Spec, r *rand.Rand) {
 		ch := newChecker(t, 1<<22)
-		for i := range rounds() {
+		for i := range rounds(s) {
 			dtype := format.DType(max(r.IntN(4)-1, 0))
 			ch.roundTrip(r, s, dtype, randomPieces(r, s, 3*tileValues), i%3 > 0)
 		}
@@ -157,6 +165,9 @@ func TestStreamedStores(t *testing.T) {
 	defer func(n int) { streamBytes = n }(streamBytes)
 	streamBytes = 1
 	eachCodec(t, func(t *testing.T, s format.Spec, r *rand.Rand) {
+		if k := s.Kind(); k.Rotated() && (k != format.Rot4 && k != format.Rot5 || runtime.GOARCH != "amd64") {
+			return // Those two take all the streamed routines that there are.
+		}
 		ch := newChecker(t, 1<<21)
 		for dtype := range dtypes {
 			for _, p := range []format.Piece{
@@ -167,7 +178,7 @@ func TestStreamedStores(t *testing.T) {
 				ch.roundTrip(r, s, dtype, []format.Piece{p}, false)
 			}
 		}
-		for range rounds() / 5 {
+		for range rounds(s) / 5 {
 			ch.roundTrip(r, s, format.DType(r.IntN(3)), randomPieces(r, s, 3*tileValues), true)
 		}
 	})

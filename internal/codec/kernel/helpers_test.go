@@ -24,7 +24,7 @@ var codecNames = []string{
 	"mx4:8", "mx4:16", "mx4:32", "mx4:8:floor", "mx4:16:ceil", "mx4:32:nearest",
 	"mx4:8:stochastic", "mx4:16:stochastic", "mx4:32:stochastic",
 	"e4m3fn:8", "e4m3fn:32", "e4m3fn:row", "e5m2:16", "e5m2:4096", "e4m3fnuz:8", "e4m3fnuz:256",
-	"e5m2fnuz:64", "e5m2fnuz:row", "int8:8", "int8:128", "int8:row",
+	"e5m2fnuz:64", "e5m2fnuz:row", "int8:8", "int8:128", "int8:row", "rot2", "rot3", "rot4", "rot5", "rot6", "rot8",
 }
 
 func mustParse(name string) format.Spec {

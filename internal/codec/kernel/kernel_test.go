@@ -51,7 +51,11 @@ func counting(s *simd, calls *int) *simd {
 			replace(s.multiply[to][from][:])
 		}
 	}
-	s.peaks, s.scales = func(*args) {}, func(*args) {}
+	replace(s.quantizeRotated[:])
+	for i := range s.decodeRotated {
+		replace(s.decodeRotated[i][:])
+	}
+	s.peaks, s.scales, s.binades, s.rotate = func(*args) {}, func(*args) {}, func(*args) {}, func(*args) {}
 	if s.narrow != nil {
 		counting(s.narrow, calls)
 	}

@@ -49,6 +49,11 @@ func newNEON() *simd {
 	s.quantize[format.Int8] = quantizeInt8NEON
 	s.dequantize[format.Int8][cached] = dequantizeInt8NEON
 	s.dequantize[format.Int8][added] = dequantizeInt8AddedNEON
+	s.binades = binadesNEON
+	s.rotate = rotateNEON
+	s.quantizeRotated[0] = quantizeRotatedNEON
+	s.decodeRotated[0][cached] = decodeRotatedNEON
+	s.decodeRotated[0][added] = decodeRotatedAddedNEON
 	return s
 }
 
@@ -95,3 +100,8 @@ func dequantizeE5M2FNUZAddedNEON(a *args)
 func quantizeInt8NEON(a *args)
 func dequantizeInt8NEON(a *args)
 func dequantizeInt8AddedNEON(a *args)
+func binadesNEON(a *args)
+func rotateNEON(a *args)
+func quantizeRotatedNEON(a *args)
+func decodeRotatedNEON(a *args)
+func decodeRotatedAddedNEON(a *args)

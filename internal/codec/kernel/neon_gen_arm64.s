@@ -6654,6 +6654,5070 @@ loop3:
 	BGT loop1
 	RET
 
+TEXT ·binadesNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 48(R1), F0
+	FMOVQ 528(R1), F1
+	FMOVQ 544(R1), F2
+	FMOVQ 560(R1), F3
+	FMOVQ 880(R1), F4
+	FMOVQ 896(R1), F5
+	MOVD args_src(R0), R3
+	MOVD args_aux(R0), R4
+	MOVD args_rows(R0), R5
+loop1:
+	MOVD args_count(R0), R6
+loop2:
+	FMOVQ 0(R3), F6
+	FMOVQ 16(R3), F7
+	WORD $0x4E201CC6 // and v6.16b, v6.16b, v0.16b
+	WORD $0x4E201CE7 // and v7.16b, v7.16b, v0.16b
+	FMOVQ 32(R3), F8
+	FMOVQ 48(R3), F9
+	WORD $0x4E201D08 // and v8.16b, v8.16b, v0.16b
+	WORD $0x4E201D29 // and v9.16b, v9.16b, v0.16b
+	WORD $0x4EA864C6 // smax v6.4s, v6.4s, v8.4s
+	WORD $0x4EA964E7 // smax v7.4s, v7.4s, v9.4s
+	FMOVQ 64(R3), F8
+	FMOVQ 80(R3), F9
+	WORD $0x4E201D08 // and v8.16b, v8.16b, v0.16b
+	WORD $0x4E201D29 // and v9.16b, v9.16b, v0.16b
+	FMOVQ 96(R3), F10
+	FMOVQ 112(R3), F11
+	WORD $0x4E201D4A // and v10.16b, v10.16b, v0.16b
+	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
+	WORD $0x4EAA6508 // smax v8.4s, v8.4s, v10.4s
+	WORD $0x4EAB6529 // smax v9.4s, v9.4s, v11.4s
+	WORD $0x4EA864C6 // smax v6.4s, v6.4s, v8.4s
+	WORD $0x4EA964E7 // smax v7.4s, v7.4s, v9.4s
+	FMOVQ 128(R3), F8
+	FMOVQ 144(R3), F9
+	WORD $0x4E201D08 // and v8.16b, v8.16b, v0.16b
+	WORD $0x4E201D29 // and v9.16b, v9.16b, v0.16b
+	FMOVQ 160(R3), F10
+	FMOVQ 176(R3), F11
+	WORD $0x4E201D4A // and v10.16b, v10.16b, v0.16b
+	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
+	WORD $0x4EAA6508 // smax v8.4s, v8.4s, v10.4s
+	WORD $0x4EAB6529 // smax v9.4s, v9.4s, v11.4s
+	FMOVQ 192(R3), F10
+	FMOVQ 208(R3), F11
+	WORD $0x4E201D4A // and v10.16b, v10.16b, v0.16b
+	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
+	FMOVQ 224(R3), F12
+	FMOVQ 240(R3), F13
+	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
+	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
+	WORD $0x4EAC654A // smax v10.4s, v10.4s, v12.4s
+	WORD $0x4EAD656B // smax v11.4s, v11.4s, v13.4s
+	WORD $0x4EAA6508 // smax v8.4s, v8.4s, v10.4s
+	WORD $0x4EAB6529 // smax v9.4s, v9.4s, v11.4s
+	WORD $0x4EA864C6 // smax v6.4s, v6.4s, v8.4s
+	WORD $0x4EA964E7 // smax v7.4s, v7.4s, v9.4s
+	FMOVQ 256(R3), F8
+	FMOVQ 272(R3), F9
+	WORD $0x4E201D08 // and v8.16b, v8.16b, v0.16b
+	WORD $0x4E201D29 // and v9.16b, v9.16b, v0.16b
+	FMOVQ 288(R3), F10
+	FMOVQ 304(R3), F11
+	WORD $0x4E201D4A // and v10.16b, v10.16b, v0.16b
+	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
+	WORD $0x4EAA6508 // smax v8.4s, v8.4s, v10.4s
+	WORD $0x4EAB6529 // smax v9.4s, v9.4s, v11.4s
+	FMOVQ 320(R3), F10
+	FMOVQ 336(R3), F11
+	WORD $0x4E201D4A // and v10.16b, v10.16b, v0.16b
+	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
+	FMOVQ 352(R3), F12
+	FMOVQ 368(R3), F13
+	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
+	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
+	WORD $0x4EAC654A // smax v10.4s, v10.4s, v12.4s
+	WORD $0x4EAD656B // smax v11.4s, v11.4s, v13.4s
+	WORD $0x4EAA6508 // smax v8.4s, v8.4s, v10.4s
+	WORD $0x4EAB6529 // smax v9.4s, v9.4s, v11.4s
+	FMOVQ 384(R3), F10
+	FMOVQ 400(R3), F11
+	WORD $0x4E201D4A // and v10.16b, v10.16b, v0.16b
+	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
+	FMOVQ 416(R3), F12
+	FMOVQ 432(R3), F13
+	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
+	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
+	WORD $0x4EAC654A // smax v10.4s, v10.4s, v12.4s
+	WORD $0x4EAD656B // smax v11.4s, v11.4s, v13.4s
+	FMOVQ 448(R3), F12
+	FMOVQ 464(R3), F13
+	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
+	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
+	FMOVQ 480(R3), F14
+	FMOVQ 496(R3), F15
+	WORD $0x4E201DCE // and v14.16b, v14.16b, v0.16b
+	WORD $0x4E201DEF // and v15.16b, v15.16b, v0.16b
+	WORD $0x4EAE658C // smax v12.4s, v12.4s, v14.4s
+	WORD $0x4EAF65AD // smax v13.4s, v13.4s, v15.4s
+	WORD $0x4EAC654A // smax v10.4s, v10.4s, v12.4s
+	WORD $0x4EAD656B // smax v11.4s, v11.4s, v13.4s
+	WORD $0x4EAA6508 // smax v8.4s, v8.4s, v10.4s
+	WORD $0x4EAB6529 // smax v9.4s, v9.4s, v11.4s
+	WORD $0x4EA864C6 // smax v6.4s, v6.4s, v8.4s
+	WORD $0x4EA964E7 // smax v7.4s, v7.4s, v9.4s
+	WORD $0x4E0100C8 // tbl v8.16b, {v6.16b}, v1.16b
+	WORD $0x4E0100E9 // tbl v9.16b, {v7.16b}, v1.16b
+	WORD $0x4EA864C6 // smax v6.4s, v6.4s, v8.4s
+	WORD $0x4EA964E7 // smax v7.4s, v7.4s, v9.4s
+	WORD $0x4E0400C8 // tbl v8.16b, {v6.16b}, v4.16b
+	WORD $0x4E0400E9 // tbl v9.16b, {v7.16b}, v4.16b
+	WORD $0x4EA864C6 // smax v6.4s, v6.4s, v8.4s
+	WORD $0x4EA964E7 // smax v7.4s, v7.4s, v9.4s
+	WORD $0x4EA764C8 // smax v8.4s, v6.4s, v7.4s
+	WORD $0x4EA664E6 // smax v6.4s, v7.4s, v6.4s
+	FMOVQ F8, 32(R4)
+	FMOVQ F6, 48(R4)
+	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
+	WORD $0x4E231CC6 // and v6.16b, v6.16b, v3.16b
+	WORD $0x4EA26508 // smax v8.4s, v8.4s, v2.4s
+	WORD $0x4EA264C6 // smax v6.4s, v6.4s, v2.4s
+	WORD $0x4EA56D08 // smin v8.4s, v8.4s, v5.4s
+	WORD $0x4EA56CC6 // smin v6.4s, v6.4s, v5.4s
+	FMOVQ F8, 64(R4)
+	FMOVQ F6, 80(R4)
+	ADD $512, R3
+	ADD $160, R4
+	SUBS $1, R6
+	BGT loop2
+	MOVD args_gap(R0), R2
+	ADD R2, R3
+	SUBS $1, R5
+	BGT loop1
+	RET
+
+TEXT ·rotateNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 960(R1), F0
+	FMOVQ 976(R1), F1
+	FMOVQ 528(R1), F2
+	FMOVQ 880(R1), F3
+	FMOVQ 384(R1), F4
+	FMOVQ 992(R1), F5
+	FMOVQ 944(R1), F6
+	FMOVQ 928(R1), F7
+	FMOVQ 912(R1), F8
+	FMOVQ 1008(R1), F9
+	FMOVQ 1024(R1), F10
+	FMOVQ 1040(R1), F11
+	FMOVQ 1056(R1), F12
+	MOVD args_src(R0), R3
+	MOVD args_srcAhead(R0), R4
+	MOVD args_rotated(R0), R5
+	MOVD args_aux(R0), R6
+	MOVD args_tables(R0), R7
+	MOVD args_rows(R0), R8
+loop1:
+	MOVD args_count(R0), R9
+loop2:
+	ADD R4, R3, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R4, R3, R2
+	PRFM 64(R2), PLDL1KEEP
+	ADD R4, R3, R2
+	PRFM 128(R2), PLDL1KEEP
+	FMOVQ 64(R6), F13
+	FMOVQ 80(R6), F14
+	WORD $0x6EAD850D // sub v13.4s, v8.4s, v13.4s
+	WORD $0x6EAE850E // sub v14.4s, v8.4s, v14.4s
+	WORD $0x6E271DAF // eor v15.16b, v13.16b, v7.16b
+	WORD $0x6E271DD0 // eor v16.16b, v14.16b, v7.16b
+	FMOVQ 0(R3), F17
+	FMOVQ 16(R3), F18
+	WORD $0x6E2FDE31 // fmul v17.4s, v17.4s, v15.4s
+	WORD $0x6E30DE52 // fmul v18.4s, v18.4s, v16.4s
+	VMOV V6.B16, V19.B16
+	WORD $0x4E31CE33 // fmla v19.4s, v17.4s, v17.4s
+	VMOV V6.B16, V20.B16
+	WORD $0x4E32CE54 // fmla v20.4s, v18.4s, v18.4s
+	FMOVQ 128(R3), F21
+	FMOVQ 144(R3), F22
+	WORD $0x6E2FDEB5 // fmul v21.4s, v21.4s, v15.4s
+	WORD $0x6E30DED6 // fmul v22.4s, v22.4s, v16.4s
+	WORD $0x4E35CEB3 // fmla v19.4s, v21.4s, v21.4s
+	WORD $0x4E36CED4 // fmla v20.4s, v22.4s, v22.4s
+	FMOVQ 256(R3), F23
+	FMOVQ 272(R3), F24
+	WORD $0x6E2FDEF7 // fmul v23.4s, v23.4s, v15.4s
+	WORD $0x6E30DF18 // fmul v24.4s, v24.4s, v16.4s
+	WORD $0x4E37CEF3 // fmla v19.4s, v23.4s, v23.4s
+	WORD $0x4E38CF14 // fmla v20.4s, v24.4s, v24.4s
+	FMOVQ 384(R3), F25
+	FMOVQ 400(R3), F26
+	WORD $0x6E2FDF2F // fmul v15.4s, v25.4s, v15.4s
+	WORD $0x6E30DF50 // fmul v16.4s, v26.4s, v16.4s
+	WORD $0x4E2FCDF3 // fmla v19.4s, v15.4s, v15.4s
+	WORD $0x4E30CE14 // fmla v20.4s, v16.4s, v16.4s
+	WORD $0x4E35D639 // fadd v25.4s, v17.4s, v21.4s
+	WORD $0x4E36D65A // fadd v26.4s, v18.4s, v22.4s
+	WORD $0x4EB5D631 // fsub v17.4s, v17.4s, v21.4s
+	WORD $0x4EB6D652 // fsub v18.4s, v18.4s, v22.4s
+	WORD $0x4E2FD6F5 // fadd v21.4s, v23.4s, v15.4s
+	WORD $0x4E30D716 // fadd v22.4s, v24.4s, v16.4s
+	WORD $0x4EAFD6EF // fsub v15.4s, v23.4s, v15.4s
+	WORD $0x4EB0D710 // fsub v16.4s, v24.4s, v16.4s
+	WORD $0x4E2FD737 // fadd v23.4s, v25.4s, v15.4s
+	WORD $0x4E30D758 // fadd v24.4s, v26.4s, v16.4s
+	WORD $0x4EAFD72F // fsub v15.4s, v25.4s, v15.4s
+	WORD $0x4EB0D750 // fsub v16.4s, v26.4s, v16.4s
+	WORD $0x4E35D639 // fadd v25.4s, v17.4s, v21.4s
+	WORD $0x4E36D65A // fadd v26.4s, v18.4s, v22.4s
+	WORD $0x4EB5D631 // fsub v17.4s, v17.4s, v21.4s
+	WORD $0x4EB6D652 // fsub v18.4s, v18.4s, v22.4s
+	WORD $0x4E0202F5 // tbl v21.16b, {v23.16b}, v2.16b
+	WORD $0x4E020316 // tbl v22.16b, {v24.16b}, v2.16b
+	WORD $0x4E20CEF5 // fmla v21.4s, v23.4s, v0.4s
+	WORD $0x4E20CF16 // fmla v22.4s, v24.4s, v0.4s
+	WORD $0x4E020337 // tbl v23.16b, {v25.16b}, v2.16b
+	WORD $0x4E020358 // tbl v24.16b, {v26.16b}, v2.16b
+	WORD $0x4E20CF37 // fmla v23.4s, v25.4s, v0.4s
+	WORD $0x4E20CF58 // fmla v24.4s, v26.4s, v0.4s
+	WORD $0x4E0201F9 // tbl v25.16b, {v15.16b}, v2.16b
+	WORD $0x4E02021A // tbl v26.16b, {v16.16b}, v2.16b
+	WORD $0x4E20CDF9 // fmla v25.4s, v15.4s, v0.4s
+	WORD $0x4E20CE1A // fmla v26.4s, v16.4s, v0.4s
+	WORD $0x4E02022F // tbl v15.16b, {v17.16b}, v2.16b
+	WORD $0x4E020250 // tbl v16.16b, {v18.16b}, v2.16b
+	WORD $0x4E20CE2F // fmla v15.4s, v17.4s, v0.4s
+	WORD $0x4E20CE50 // fmla v16.4s, v18.4s, v0.4s
+	WORD $0x4E0302B1 // tbl v17.16b, {v21.16b}, v3.16b
+	WORD $0x4E0302D2 // tbl v18.16b, {v22.16b}, v3.16b
+	WORD $0x4E21CEB1 // fmla v17.4s, v21.4s, v1.4s
+	WORD $0x4E21CED2 // fmla v18.4s, v22.4s, v1.4s
+	WORD $0x4E0302F5 // tbl v21.16b, {v23.16b}, v3.16b
+	WORD $0x4E030316 // tbl v22.16b, {v24.16b}, v3.16b
+	WORD $0x4E21CEF5 // fmla v21.4s, v23.4s, v1.4s
+	WORD $0x4E21CF16 // fmla v22.4s, v24.4s, v1.4s
+	WORD $0x4E030337 // tbl v23.16b, {v25.16b}, v3.16b
+	WORD $0x4E030358 // tbl v24.16b, {v26.16b}, v3.16b
+	WORD $0x4E21CF37 // fmla v23.4s, v25.4s, v1.4s
+	WORD $0x4E21CF58 // fmla v24.4s, v26.4s, v1.4s
+	WORD $0x4E0301F9 // tbl v25.16b, {v15.16b}, v3.16b
+	WORD $0x4E03021A // tbl v26.16b, {v16.16b}, v3.16b
+	WORD $0x4E21CDF9 // fmla v25.4s, v15.4s, v1.4s
+	WORD $0x4E21CE1A // fmla v26.4s, v16.4s, v1.4s
+	VMOV V18.B16, V15.B16
+	WORD $0x4E24CE2F // fmla v15.4s, v17.4s, v4.4s
+	WORD $0x4E25CE51 // fmla v17.4s, v18.4s, v5.4s
+	VMOV V22.B16, V16.B16
+	WORD $0x4E24CEB0 // fmla v16.4s, v21.4s, v4.4s
+	WORD $0x4E25CED5 // fmla v21.4s, v22.4s, v5.4s
+	VMOV V24.B16, V18.B16
+	WORD $0x4E24CEF2 // fmla v18.4s, v23.4s, v4.4s
+	WORD $0x4E25CF17 // fmla v23.4s, v24.4s, v5.4s
+	VMOV V26.B16, V22.B16
+	WORD $0x4E24CF36 // fmla v22.4s, v25.4s, v4.4s
+	WORD $0x4E25CF59 // fmla v25.4s, v26.4s, v5.4s
+	FMOVQ F15, 0(R5)
+	FMOVQ F17, 16(R5)
+	FMOVQ F16, 128(R5)
+	FMOVQ F21, 144(R5)
+	FMOVQ F18, 256(R5)
+	FMOVQ F23, 272(R5)
+	FMOVQ F22, 384(R5)
+	FMOVQ F25, 400(R5)
+	WORD $0x6E271DAF // eor v15.16b, v13.16b, v7.16b
+	WORD $0x6E291DD0 // eor v16.16b, v14.16b, v9.16b
+	FMOVQ 32(R3), F17
+	FMOVQ 48(R3), F18
+	WORD $0x6E2FDE31 // fmul v17.4s, v17.4s, v15.4s
+	WORD $0x6E30DE52 // fmul v18.4s, v18.4s, v16.4s
+	VMOV V6.B16, V21.B16
+	WORD $0x4E31CE35 // fmla v21.4s, v17.4s, v17.4s
+	VMOV V6.B16, V22.B16
+	WORD $0x4E32CE56 // fmla v22.4s, v18.4s, v18.4s
+	FMOVQ 160(R3), F23
+	FMOVQ 176(R3), F24
+	WORD $0x6E2FDEF7 // fmul v23.4s, v23.4s, v15.4s
+	WORD $0x6E30DF18 // fmul v24.4s, v24.4s, v16.4s
+	WORD $0x4E37CEF5 // fmla v21.4s, v23.4s, v23.4s
+	WORD $0x4E38CF16 // fmla v22.4s, v24.4s, v24.4s
+	FMOVQ 288(R3), F25
+	FMOVQ 304(R3), F26
+	WORD $0x6E2FDF39 // fmul v25.4s, v25.4s, v15.4s
+	WORD $0x6E30DF5A // fmul v26.4s, v26.4s, v16.4s
+	WORD $0x4E39CF35 // fmla v21.4s, v25.4s, v25.4s
+	WORD $0x4E3ACF56 // fmla v22.4s, v26.4s, v26.4s
+	FMOVQ 416(R3), F27
+	FMOVQ 432(R3), F28
+	WORD $0x6E2FDF6F // fmul v15.4s, v27.4s, v15.4s
+	WORD $0x6E30DF90 // fmul v16.4s, v28.4s, v16.4s
+	WORD $0x4E2FCDF5 // fmla v21.4s, v15.4s, v15.4s
+	WORD $0x4E30CE16 // fmla v22.4s, v16.4s, v16.4s
+	WORD $0x4EB386B3 // add v19.4s, v21.4s, v19.4s
+	WORD $0x4EB486D4 // add v20.4s, v22.4s, v20.4s
+	WORD $0x4E37D635 // fadd v21.4s, v17.4s, v23.4s
+	WORD $0x4E38D656 // fadd v22.4s, v18.4s, v24.4s
+	WORD $0x4EB7D631 // fsub v17.4s, v17.4s, v23.4s
+	WORD $0x4EB8D652 // fsub v18.4s, v18.4s, v24.4s
+	WORD $0x4E2FD737 // fadd v23.4s, v25.4s, v15.4s
+	WORD $0x4E30D758 // fadd v24.4s, v26.4s, v16.4s
+	WORD $0x4EAFD72F // fsub v15.4s, v25.4s, v15.4s
+	WORD $0x4EB0D750 // fsub v16.4s, v26.4s, v16.4s
+	WORD $0x4E2FD6B9 // fadd v25.4s, v21.4s, v15.4s
+	WORD $0x4E30D6DA // fadd v26.4s, v22.4s, v16.4s
+	WORD $0x4EAFD6AF // fsub v15.4s, v21.4s, v15.4s
+	WORD $0x4EB0D6D0 // fsub v16.4s, v22.4s, v16.4s
+	WORD $0x4E37D635 // fadd v21.4s, v17.4s, v23.4s
+	WORD $0x4E38D656 // fadd v22.4s, v18.4s, v24.4s
+	WORD $0x4EB7D631 // fsub v17.4s, v17.4s, v23.4s
+	WORD $0x4EB8D652 // fsub v18.4s, v18.4s, v24.4s
+	WORD $0x4E020337 // tbl v23.16b, {v25.16b}, v2.16b
+	WORD $0x4E020358 // tbl v24.16b, {v26.16b}, v2.16b
+	WORD $0x4E20CF37 // fmla v23.4s, v25.4s, v0.4s
+	WORD $0x4E20CF58 // fmla v24.4s, v26.4s, v0.4s
+	WORD $0x4E0202B9 // tbl v25.16b, {v21.16b}, v2.16b
+	WORD $0x4E0202DA // tbl v26.16b, {v22.16b}, v2.16b
+	WORD $0x4E20CEB9 // fmla v25.4s, v21.4s, v0.4s
+	WORD $0x4E20CEDA // fmla v26.4s, v22.4s, v0.4s
+	WORD $0x4E0201F5 // tbl v21.16b, {v15.16b}, v2.16b
+	WORD $0x4E020216 // tbl v22.16b, {v16.16b}, v2.16b
+	WORD $0x4E20CDF5 // fmla v21.4s, v15.4s, v0.4s
+	WORD $0x4E20CE16 // fmla v22.4s, v16.4s, v0.4s
+	WORD $0x4E02022F // tbl v15.16b, {v17.16b}, v2.16b
+	WORD $0x4E020250 // tbl v16.16b, {v18.16b}, v2.16b
+	WORD $0x4E20CE2F // fmla v15.4s, v17.4s, v0.4s
+	WORD $0x4E20CE50 // fmla v16.4s, v18.4s, v0.4s
+	WORD $0x4E0302F1 // tbl v17.16b, {v23.16b}, v3.16b
+	WORD $0x4E030312 // tbl v18.16b, {v24.16b}, v3.16b
+	WORD $0x4E21CEF1 // fmla v17.4s, v23.4s, v1.4s
+	WORD $0x4E21CF12 // fmla v18.4s, v24.4s, v1.4s
+	WORD $0x4E030337 // tbl v23.16b, {v25.16b}, v3.16b
+	WORD $0x4E030358 // tbl v24.16b, {v26.16b}, v3.16b
+	WORD $0x4E21CF37 // fmla v23.4s, v25.4s, v1.4s
+	WORD $0x4E21CF58 // fmla v24.4s, v26.4s, v1.4s
+	WORD $0x4E0302B9 // tbl v25.16b, {v21.16b}, v3.16b
+	WORD $0x4E0302DA // tbl v26.16b, {v22.16b}, v3.16b
+	WORD $0x4E21CEB9 // fmla v25.4s, v21.4s, v1.4s
+	WORD $0x4E21CEDA // fmla v26.4s, v22.4s, v1.4s
+	WORD $0x4E0301F5 // tbl v21.16b, {v15.16b}, v3.16b
+	WORD $0x4E030216 // tbl v22.16b, {v16.16b}, v3.16b
+	WORD $0x4E21CDF5 // fmla v21.4s, v15.4s, v1.4s
+	WORD $0x4E21CE16 // fmla v22.4s, v16.4s, v1.4s
+	VMOV V18.B16, V15.B16
+	WORD $0x4E24CE2F // fmla v15.4s, v17.4s, v4.4s
+	WORD $0x4E25CE51 // fmla v17.4s, v18.4s, v5.4s
+	VMOV V24.B16, V16.B16
+	WORD $0x4E24CEF0 // fmla v16.4s, v23.4s, v4.4s
+	WORD $0x4E25CF17 // fmla v23.4s, v24.4s, v5.4s
+	VMOV V26.B16, V18.B16
+	WORD $0x4E24CF32 // fmla v18.4s, v25.4s, v4.4s
+	WORD $0x4E25CF59 // fmla v25.4s, v26.4s, v5.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E24CEB8 // fmla v24.4s, v21.4s, v4.4s
+	WORD $0x4E25CED5 // fmla v21.4s, v22.4s, v5.4s
+	FMOVQ F15, 32(R5)
+	FMOVQ F17, 48(R5)
+	FMOVQ F16, 160(R5)
+	FMOVQ F23, 176(R5)
+	FMOVQ F18, 288(R5)
+	FMOVQ F25, 304(R5)
+	FMOVQ F24, 416(R5)
+	FMOVQ F21, 432(R5)
+	WORD $0x6E271DAF // eor v15.16b, v13.16b, v7.16b
+	WORD $0x6E271DD0 // eor v16.16b, v14.16b, v7.16b
+	FMOVQ 64(R3), F17
+	FMOVQ 80(R3), F18
+	WORD $0x6E2FDE31 // fmul v17.4s, v17.4s, v15.4s
+	WORD $0x6E30DE52 // fmul v18.4s, v18.4s, v16.4s
+	VMOV V6.B16, V21.B16
+	WORD $0x4E31CE35 // fmla v21.4s, v17.4s, v17.4s
+	VMOV V6.B16, V22.B16
+	WORD $0x4E32CE56 // fmla v22.4s, v18.4s, v18.4s
+	FMOVQ 192(R3), F23
+	FMOVQ 208(R3), F24
+	WORD $0x6E2FDEF7 // fmul v23.4s, v23.4s, v15.4s
+	WORD $0x6E30DF18 // fmul v24.4s, v24.4s, v16.4s
+	WORD $0x4E37CEF5 // fmla v21.4s, v23.4s, v23.4s
+	WORD $0x4E38CF16 // fmla v22.4s, v24.4s, v24.4s
+	FMOVQ 320(R3), F25
+	FMOVQ 336(R3), F26
+	WORD $0x6E2FDF39 // fmul v25.4s, v25.4s, v15.4s
+	WORD $0x6E30DF5A // fmul v26.4s, v26.4s, v16.4s
+	WORD $0x4E39CF35 // fmla v21.4s, v25.4s, v25.4s
+	WORD $0x4E3ACF56 // fmla v22.4s, v26.4s, v26.4s
+	FMOVQ 448(R3), F27
+	FMOVQ 464(R3), F28
+	WORD $0x6E2FDF6F // fmul v15.4s, v27.4s, v15.4s
+	WORD $0x6E30DF90 // fmul v16.4s, v28.4s, v16.4s
+	WORD $0x4E2FCDF5 // fmla v21.4s, v15.4s, v15.4s
+	WORD $0x4E30CE16 // fmla v22.4s, v16.4s, v16.4s
+	WORD $0x4EB386B3 // add v19.4s, v21.4s, v19.4s
+	WORD $0x4EB486D4 // add v20.4s, v22.4s, v20.4s
+	WORD $0x4E37D635 // fadd v21.4s, v17.4s, v23.4s
+	WORD $0x4E38D656 // fadd v22.4s, v18.4s, v24.4s
+	WORD $0x4EB7D631 // fsub v17.4s, v17.4s, v23.4s
+	WORD $0x4EB8D652 // fsub v18.4s, v18.4s, v24.4s
+	WORD $0x4E2FD737 // fadd v23.4s, v25.4s, v15.4s
+	WORD $0x4E30D758 // fadd v24.4s, v26.4s, v16.4s
+	WORD $0x4EAFD72F // fsub v15.4s, v25.4s, v15.4s
+	WORD $0x4EB0D750 // fsub v16.4s, v26.4s, v16.4s
+	WORD $0x4E2FD6B9 // fadd v25.4s, v21.4s, v15.4s
+	WORD $0x4E30D6DA // fadd v26.4s, v22.4s, v16.4s
+	WORD $0x4EAFD6AF // fsub v15.4s, v21.4s, v15.4s
+	WORD $0x4EB0D6D0 // fsub v16.4s, v22.4s, v16.4s
+	WORD $0x4E37D635 // fadd v21.4s, v17.4s, v23.4s
+	WORD $0x4E38D656 // fadd v22.4s, v18.4s, v24.4s
+	WORD $0x4EB7D631 // fsub v17.4s, v17.4s, v23.4s
+	WORD $0x4EB8D652 // fsub v18.4s, v18.4s, v24.4s
+	WORD $0x4E020337 // tbl v23.16b, {v25.16b}, v2.16b
+	WORD $0x4E020358 // tbl v24.16b, {v26.16b}, v2.16b
+	WORD $0x4E20CF37 // fmla v23.4s, v25.4s, v0.4s
+	WORD $0x4E20CF58 // fmla v24.4s, v26.4s, v0.4s
+	WORD $0x4E0202B9 // tbl v25.16b, {v21.16b}, v2.16b
+	WORD $0x4E0202DA // tbl v26.16b, {v22.16b}, v2.16b
+	WORD $0x4E20CEB9 // fmla v25.4s, v21.4s, v0.4s
+	WORD $0x4E20CEDA // fmla v26.4s, v22.4s, v0.4s
+	WORD $0x4E0201F5 // tbl v21.16b, {v15.16b}, v2.16b
+	WORD $0x4E020216 // tbl v22.16b, {v16.16b}, v2.16b
+	WORD $0x4E20CDF5 // fmla v21.4s, v15.4s, v0.4s
+	WORD $0x4E20CE16 // fmla v22.4s, v16.4s, v0.4s
+	WORD $0x4E02022F // tbl v15.16b, {v17.16b}, v2.16b
+	WORD $0x4E020250 // tbl v16.16b, {v18.16b}, v2.16b
+	WORD $0x4E20CE2F // fmla v15.4s, v17.4s, v0.4s
+	WORD $0x4E20CE50 // fmla v16.4s, v18.4s, v0.4s
+	WORD $0x4E0302F1 // tbl v17.16b, {v23.16b}, v3.16b
+	WORD $0x4E030312 // tbl v18.16b, {v24.16b}, v3.16b
+	WORD $0x4E21CEF1 // fmla v17.4s, v23.4s, v1.4s
+	WORD $0x4E21CF12 // fmla v18.4s, v24.4s, v1.4s
+	WORD $0x4E030337 // tbl v23.16b, {v25.16b}, v3.16b
+	WORD $0x4E030358 // tbl v24.16b, {v26.16b}, v3.16b
+	WORD $0x4E21CF37 // fmla v23.4s, v25.4s, v1.4s
+	WORD $0x4E21CF58 // fmla v24.4s, v26.4s, v1.4s
+	WORD $0x4E0302B9 // tbl v25.16b, {v21.16b}, v3.16b
+	WORD $0x4E0302DA // tbl v26.16b, {v22.16b}, v3.16b
+	WORD $0x4E21CEB9 // fmla v25.4s, v21.4s, v1.4s
+	WORD $0x4E21CEDA // fmla v26.4s, v22.4s, v1.4s
+	WORD $0x4E0301F5 // tbl v21.16b, {v15.16b}, v3.16b
+	WORD $0x4E030216 // tbl v22.16b, {v16.16b}, v3.16b
+	WORD $0x4E21CDF5 // fmla v21.4s, v15.4s, v1.4s
+	WORD $0x4E21CE16 // fmla v22.4s, v16.4s, v1.4s
+	VMOV V18.B16, V15.B16
+	WORD $0x4E24CE2F // fmla v15.4s, v17.4s, v4.4s
+	WORD $0x4E25CE51 // fmla v17.4s, v18.4s, v5.4s
+	VMOV V24.B16, V16.B16
+	WORD $0x4E24CEF0 // fmla v16.4s, v23.4s, v4.4s
+	WORD $0x4E25CF17 // fmla v23.4s, v24.4s, v5.4s
+	VMOV V26.B16, V18.B16
+	WORD $0x4E24CF32 // fmla v18.4s, v25.4s, v4.4s
+	WORD $0x4E25CF59 // fmla v25.4s, v26.4s, v5.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E24CEB8 // fmla v24.4s, v21.4s, v4.4s
+	WORD $0x4E25CED5 // fmla v21.4s, v22.4s, v5.4s
+	FMOVQ F15, 64(R5)
+	FMOVQ F17, 80(R5)
+	FMOVQ F16, 192(R5)
+	FMOVQ F23, 208(R5)
+	FMOVQ F18, 320(R5)
+	FMOVQ F25, 336(R5)
+	FMOVQ F24, 448(R5)
+	FMOVQ F21, 464(R5)
+	WORD $0x6E271DAD // eor v13.16b, v13.16b, v7.16b
+	WORD $0x6E271DCE // eor v14.16b, v14.16b, v7.16b
+	FMOVQ 96(R3), F15
+	FMOVQ 112(R3), F16
+	WORD $0x6E2DDDEF // fmul v15.4s, v15.4s, v13.4s
+	WORD $0x6E2EDE10 // fmul v16.4s, v16.4s, v14.4s
+	VMOV V6.B16, V17.B16
+	WORD $0x4E2FCDF1 // fmla v17.4s, v15.4s, v15.4s
+	VMOV V6.B16, V18.B16
+	WORD $0x4E30CE12 // fmla v18.4s, v16.4s, v16.4s
+	FMOVQ 224(R3), F21
+	FMOVQ 240(R3), F22
+	WORD $0x6E2DDEB5 // fmul v21.4s, v21.4s, v13.4s
+	WORD $0x6E2EDED6 // fmul v22.4s, v22.4s, v14.4s
+	WORD $0x4E35CEB1 // fmla v17.4s, v21.4s, v21.4s
+	WORD $0x4E36CED2 // fmla v18.4s, v22.4s, v22.4s
+	FMOVQ 352(R3), F23
+	FMOVQ 368(R3), F24
+	WORD $0x6E2DDEF7 // fmul v23.4s, v23.4s, v13.4s
+	WORD $0x6E2EDF18 // fmul v24.4s, v24.4s, v14.4s
+	WORD $0x4E37CEF1 // fmla v17.4s, v23.4s, v23.4s
+	WORD $0x4E38CF12 // fmla v18.4s, v24.4s, v24.4s
+	FMOVQ 480(R3), F25
+	FMOVQ 496(R3), F26
+	WORD $0x6E2DDF2D // fmul v13.4s, v25.4s, v13.4s
+	WORD $0x6E2EDF4E // fmul v14.4s, v26.4s, v14.4s
+	WORD $0x4E2DCDB1 // fmla v17.4s, v13.4s, v13.4s
+	WORD $0x4E2ECDD2 // fmla v18.4s, v14.4s, v14.4s
+	WORD $0x4EB38631 // add v17.4s, v17.4s, v19.4s
+	WORD $0x4EB48652 // add v18.4s, v18.4s, v20.4s
+	WORD $0x4E35D5F3 // fadd v19.4s, v15.4s, v21.4s
+	WORD $0x4E36D614 // fadd v20.4s, v16.4s, v22.4s
+	WORD $0x4EB5D5EF // fsub v15.4s, v15.4s, v21.4s
+	WORD $0x4EB6D610 // fsub v16.4s, v16.4s, v22.4s
+	WORD $0x4E2DD6F5 // fadd v21.4s, v23.4s, v13.4s
+	WORD $0x4E2ED716 // fadd v22.4s, v24.4s, v14.4s
+	WORD $0x4EADD6ED // fsub v13.4s, v23.4s, v13.4s
+	WORD $0x4EAED70E // fsub v14.4s, v24.4s, v14.4s
+	WORD $0x4E2DD677 // fadd v23.4s, v19.4s, v13.4s
+	WORD $0x4E2ED698 // fadd v24.4s, v20.4s, v14.4s
+	WORD $0x4EADD66D // fsub v13.4s, v19.4s, v13.4s
+	WORD $0x4EAED68E // fsub v14.4s, v20.4s, v14.4s
+	WORD $0x4E35D5F3 // fadd v19.4s, v15.4s, v21.4s
+	WORD $0x4E36D614 // fadd v20.4s, v16.4s, v22.4s
+	WORD $0x4EB5D5EF // fsub v15.4s, v15.4s, v21.4s
+	WORD $0x4EB6D610 // fsub v16.4s, v16.4s, v22.4s
+	WORD $0x4E0202F5 // tbl v21.16b, {v23.16b}, v2.16b
+	WORD $0x4E020316 // tbl v22.16b, {v24.16b}, v2.16b
+	WORD $0x4E20CEF5 // fmla v21.4s, v23.4s, v0.4s
+	WORD $0x4E20CF16 // fmla v22.4s, v24.4s, v0.4s
+	WORD $0x4E020277 // tbl v23.16b, {v19.16b}, v2.16b
+	WORD $0x4E020298 // tbl v24.16b, {v20.16b}, v2.16b
+	WORD $0x4E20CE77 // fmla v23.4s, v19.4s, v0.4s
+	WORD $0x4E20CE98 // fmla v24.4s, v20.4s, v0.4s
+	WORD $0x4E0201B3 // tbl v19.16b, {v13.16b}, v2.16b
+	WORD $0x4E0201D4 // tbl v20.16b, {v14.16b}, v2.16b
+	WORD $0x4E20CDB3 // fmla v19.4s, v13.4s, v0.4s
+	WORD $0x4E20CDD4 // fmla v20.4s, v14.4s, v0.4s
+	WORD $0x4E0201ED // tbl v13.16b, {v15.16b}, v2.16b
+	WORD $0x4E02020E // tbl v14.16b, {v16.16b}, v2.16b
+	WORD $0x4E20CDED // fmla v13.4s, v15.4s, v0.4s
+	WORD $0x4E20CE0E // fmla v14.4s, v16.4s, v0.4s
+	WORD $0x4E0302AF // tbl v15.16b, {v21.16b}, v3.16b
+	WORD $0x4E0302D0 // tbl v16.16b, {v22.16b}, v3.16b
+	WORD $0x4E21CEAF // fmla v15.4s, v21.4s, v1.4s
+	WORD $0x4E21CED0 // fmla v16.4s, v22.4s, v1.4s
+	WORD $0x4E0302F5 // tbl v21.16b, {v23.16b}, v3.16b
+	WORD $0x4E030316 // tbl v22.16b, {v24.16b}, v3.16b
+	WORD $0x4E21CEF5 // fmla v21.4s, v23.4s, v1.4s
+	WORD $0x4E21CF16 // fmla v22.4s, v24.4s, v1.4s
+	WORD $0x4E030277 // tbl v23.16b, {v19.16b}, v3.16b
+	WORD $0x4E030298 // tbl v24.16b, {v20.16b}, v3.16b
+	WORD $0x4E21CE77 // fmla v23.4s, v19.4s, v1.4s
+	WORD $0x4E21CE98 // fmla v24.4s, v20.4s, v1.4s
+	WORD $0x4E0301B3 // tbl v19.16b, {v13.16b}, v3.16b
+	WORD $0x4E0301D4 // tbl v20.16b, {v14.16b}, v3.16b
+	WORD $0x4E21CDB3 // fmla v19.4s, v13.4s, v1.4s
+	WORD $0x4E21CDD4 // fmla v20.4s, v14.4s, v1.4s
+	VMOV V16.B16, V13.B16
+	WORD $0x4E24CDED // fmla v13.4s, v15.4s, v4.4s
+	WORD $0x4E25CE0F // fmla v15.4s, v16.4s, v5.4s
+	VMOV V22.B16, V14.B16
+	WORD $0x4E24CEAE // fmla v14.4s, v21.4s, v4.4s
+	WORD $0x4E25CED5 // fmla v21.4s, v22.4s, v5.4s
+	VMOV V24.B16, V16.B16
+	WORD $0x4E24CEF0 // fmla v16.4s, v23.4s, v4.4s
+	WORD $0x4E25CF17 // fmla v23.4s, v24.4s, v5.4s
+	VMOV V20.B16, V22.B16
+	WORD $0x4E24CE76 // fmla v22.4s, v19.4s, v4.4s
+	WORD $0x4E25CE93 // fmla v19.4s, v20.4s, v5.4s
+	FMOVQ F13, 96(R5)
+	FMOVQ F15, 112(R5)
+	FMOVQ F14, 224(R5)
+	FMOVQ F21, 240(R5)
+	FMOVQ F16, 352(R5)
+	FMOVQ F23, 368(R5)
+	FMOVQ F22, 480(R5)
+	FMOVQ F19, 496(R5)
+	WORD $0x4E02022D // tbl v13.16b, {v17.16b}, v2.16b
+	WORD $0x4E02024E // tbl v14.16b, {v18.16b}, v2.16b
+	WORD $0x4EAD862D // add v13.4s, v17.4s, v13.4s
+	WORD $0x4EAE864E // add v14.4s, v18.4s, v14.4s
+	WORD $0x4E0301AF // tbl v15.16b, {v13.16b}, v3.16b
+	WORD $0x4E0301D0 // tbl v16.16b, {v14.16b}, v3.16b
+	WORD $0x4EAF85AD // add v13.4s, v13.4s, v15.4s
+	WORD $0x4EB085CE // add v14.4s, v14.4s, v16.4s
+	WORD $0x4EAE85AF // add v15.4s, v13.4s, v14.4s
+	WORD $0x4EAD85CD // add v13.4s, v14.4s, v13.4s
+	WORD $0x6EAA85EF // sub v15.4s, v15.4s, v10.4s
+	WORD $0x6EAA85AD // sub v13.4s, v13.4s, v10.4s
+	WORD $0x4E21D9EF // scvtf v15.4s, v15.4s
+	WORD $0x4E21D9AD // scvtf v13.4s, v13.4s
+	FMOVQ F15, 96(R6)
+	FMOVQ F13, 112(R6)
+	WORD $0x6F3F05EE // ushr v14.4s, v15.4s, #1
+	WORD $0x6F3F05B0 // ushr v16.4s, v13.4s, #1
+	WORD $0x6EAE856E // sub v14.4s, v11.4s, v14.4s
+	WORD $0x6EB08570 // sub v16.4s, v11.4s, v16.4s
+	WORD $0x6E2EDDEF // fmul v15.4s, v15.4s, v14.4s
+	WORD $0x6E30DDAD // fmul v13.4s, v13.4s, v16.4s
+	WORD $0x6E2EDDEF // fmul v15.4s, v15.4s, v14.4s
+	WORD $0x6E30DDAD // fmul v13.4s, v13.4s, v16.4s
+	WORD $0x4EAFD58F // fsub v15.4s, v12.4s, v15.4s
+	WORD $0x4EADD58D // fsub v13.4s, v12.4s, v13.4s
+	ADD $400, R7, R2
+	VLD1R (R2), [V17.S4]
+	WORD $0x6E31DDCE // fmul v14.4s, v14.4s, v17.4s
+	WORD $0x6E31DE10 // fmul v16.4s, v16.4s, v17.4s
+	WORD $0x6E2FDDCE // fmul v14.4s, v14.4s, v15.4s
+	WORD $0x6E2DDE0D // fmul v13.4s, v16.4s, v13.4s
+	FMOVQ F14, 128(R6)
+	FMOVQ F13, 144(R6)
+	ADD $512, R3
+	ADD $512, R5
+	ADD $160, R6
+	SUBS $1, R9
+	BGT loop2
+	MOVD args_gap(R0), R2
+	ADD R2, R3
+	SUBS $1, R8
+	BGT loop1
+	RET
+
+TEXT ·quantizeRotatedNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 48(R1), F0
+	FMOVQ 384(R1), F1
+	FMOVQ 1152(R1), F2
+	FMOVQ 1168(R1), F3
+	MOVD args_src(R0), R3
+	MOVD args_srcAhead(R0), R4
+	MOVD args_rotated(R0), R5
+	MOVD args_aux(R0), R6
+	MOVD args_tables(R0), R7
+	MOVD args_dst(R0), R8
+	MOVD args_rows(R0), R9
+loop1:
+	MOVD args_count(R0), R10
+loop2:
+	ADD R4, R3, R2
+	PRFM 256(R2), PLDL1KEEP
+	FMOVQ 0(R5), F4
+	FMOVQ 16(R5), F5
+	FMOVQ 32(R5), F6
+	FMOVQ 48(R5), F7
+	FMOVQ 64(R5), F8
+	FMOVQ 80(R5), F9
+	FMOVQ 96(R5), F10
+	FMOVQ 112(R5), F11
+	WORD $0x4E26D48C // fadd v12.4s, v4.4s, v6.4s
+	WORD $0x4E27D4AD // fadd v13.4s, v5.4s, v7.4s
+	WORD $0x4EA6D484 // fsub v4.4s, v4.4s, v6.4s
+	WORD $0x4EA7D4A5 // fsub v5.4s, v5.4s, v7.4s
+	WORD $0x4E2AD506 // fadd v6.4s, v8.4s, v10.4s
+	WORD $0x4E2BD527 // fadd v7.4s, v9.4s, v11.4s
+	WORD $0x4EAAD508 // fsub v8.4s, v8.4s, v10.4s
+	WORD $0x4EABD529 // fsub v9.4s, v9.4s, v11.4s
+	WORD $0x4E26D58A // fadd v10.4s, v12.4s, v6.4s
+	WORD $0x4E27D5AB // fadd v11.4s, v13.4s, v7.4s
+	WORD $0x4EA6D586 // fsub v6.4s, v12.4s, v6.4s
+	WORD $0x4EA7D5A7 // fsub v7.4s, v13.4s, v7.4s
+	WORD $0x4E28D48C // fadd v12.4s, v4.4s, v8.4s
+	WORD $0x4E29D4AD // fadd v13.4s, v5.4s, v9.4s
+	WORD $0x4EA8D484 // fsub v4.4s, v4.4s, v8.4s
+	WORD $0x4EA9D4A5 // fsub v5.4s, v5.4s, v9.4s
+	WORD $0x4E0C5948 // uzp2 v8.16b, v10.16b, v12.16b
+	WORD $0x4E0D5969 // uzp2 v9.16b, v11.16b, v13.16b
+	WORD $0x4E0458CE // uzp2 v14.16b, v6.16b, v4.16b
+	WORD $0x4E0558EF // uzp2 v15.16b, v7.16b, v5.16b
+	WORD $0x4E0E5908 // uzp2 v8.16b, v8.16b, v14.16b
+	WORD $0x4E0F5929 // uzp2 v9.16b, v9.16b, v15.16b
+	FMOVQ 1072(R1), F14
+	WORD $0x4E2E1D08 // and v8.16b, v8.16b, v14.16b
+	WORD $0x4E2E1D29 // and v9.16b, v9.16b, v14.16b
+	WORD $0x4E201D4A // and v10.16b, v10.16b, v0.16b
+	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
+	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
+	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
+	WORD $0x4E201CC6 // and v6.16b, v6.16b, v0.16b
+	WORD $0x4E201CE7 // and v7.16b, v7.16b, v0.16b
+	WORD $0x4E201C84 // and v4.16b, v4.16b, v0.16b
+	WORD $0x4E201CA5 // and v5.16b, v5.16b, v0.16b
+	FMOVQ 128(R6), F14
+	FMOVQ 144(R6), F15
+	FMOVQ F10, 0(R5)
+	FMOVQ F11, 16(R5)
+	FMOVQ F12, 32(R5)
+	FMOVQ F13, 48(R5)
+	FMOVQ F6, 64(R5)
+	FMOVQ F7, 80(R5)
+	FMOVQ F4, 96(R5)
+	FMOVQ F5, 112(R5)
+	WORD $0x6E2EDD4A // fmul v10.4s, v10.4s, v14.4s
+	WORD $0x6E2FDD6B // fmul v11.4s, v11.4s, v15.4s
+	WORD $0x4EA16D4A // smin v10.4s, v10.4s, v1.4s
+	WORD $0x4EA16D6B // smin v11.4s, v11.4s, v1.4s
+	WORD $0x6E2EDD8C // fmul v12.4s, v12.4s, v14.4s
+	WORD $0x6E2FDDAD // fmul v13.4s, v13.4s, v15.4s
+	WORD $0x4EA16D8C // smin v12.4s, v12.4s, v1.4s
+	WORD $0x4EA16DAD // smin v13.4s, v13.4s, v1.4s
+	WORD $0x6E2EDCC6 // fmul v6.4s, v6.4s, v14.4s
+	WORD $0x6E2FDCE7 // fmul v7.4s, v7.4s, v15.4s
+	WORD $0x4EA16CC6 // smin v6.4s, v6.4s, v1.4s
+	WORD $0x4EA16CE7 // smin v7.4s, v7.4s, v1.4s
+	WORD $0x6E2EDC84 // fmul v4.4s, v4.4s, v14.4s
+	WORD $0x6E2FDCA5 // fmul v5.4s, v5.4s, v15.4s
+	WORD $0x4EA16C84 // smin v4.4s, v4.4s, v1.4s
+	WORD $0x4EA16CA5 // smin v5.4s, v5.4s, v1.4s
+	ADD $380, R7, R2
+	VLD1R (R2), [V14.S4]
+	ADD $376, R7, R2
+	VLD1R (R2), [V15.S4]
+	VMOV V15.B16, V16.B16
+	WORD $0x4E2ACDD0 // fmla v16.4s, v14.4s, v10.4s
+	VMOV V15.B16, V17.B16
+	WORD $0x4E2BCDD1 // fmla v17.4s, v14.4s, v11.4s
+	VMOV V15.B16, V18.B16
+	WORD $0x4E2CCDD2 // fmla v18.4s, v14.4s, v12.4s
+	VMOV V15.B16, V19.B16
+	WORD $0x4E2DCDD3 // fmla v19.4s, v14.4s, v13.4s
+	VMOV V15.B16, V20.B16
+	WORD $0x4E26CDD4 // fmla v20.4s, v14.4s, v6.4s
+	VMOV V15.B16, V21.B16
+	WORD $0x4E27CDD5 // fmla v21.4s, v14.4s, v7.4s
+	VMOV V15.B16, V22.B16
+	WORD $0x4E24CDD6 // fmla v22.4s, v14.4s, v4.4s
+	WORD $0x4E25CDCF // fmla v15.4s, v14.4s, v5.4s
+	ADD $372, R7, R2
+	VLD1R (R2), [V14.S4]
+	VMOV V14.B16, V23.B16
+	WORD $0x4E2ACE17 // fmla v23.4s, v16.4s, v10.4s
+	VMOV V14.B16, V16.B16
+	WORD $0x4E2BCE30 // fmla v16.4s, v17.4s, v11.4s
+	VMOV V14.B16, V17.B16
+	WORD $0x4E2CCE51 // fmla v17.4s, v18.4s, v12.4s
+	VMOV V14.B16, V18.B16
+	WORD $0x4E2DCE72 // fmla v18.4s, v19.4s, v13.4s
+	VMOV V14.B16, V19.B16
+	WORD $0x4E26CE93 // fmla v19.4s, v20.4s, v6.4s
+	VMOV V14.B16, V20.B16
+	WORD $0x4E27CEB4 // fmla v20.4s, v21.4s, v7.4s
+	VMOV V14.B16, V21.B16
+	WORD $0x4E24CED5 // fmla v21.4s, v22.4s, v4.4s
+	WORD $0x4E25CDEE // fmla v14.4s, v15.4s, v5.4s
+	ADD $368, R7, R2
+	VLD1R (R2), [V15.S4]
+	VMOV V15.B16, V22.B16
+	WORD $0x4E2ACEF6 // fmla v22.4s, v23.4s, v10.4s
+	VMOV V15.B16, V10.B16
+	WORD $0x4E2BCE0A // fmla v10.4s, v16.4s, v11.4s
+	VMOV V15.B16, V11.B16
+	WORD $0x4E2CCE2B // fmla v11.4s, v17.4s, v12.4s
+	VMOV V15.B16, V12.B16
+	WORD $0x4E2DCE4C // fmla v12.4s, v18.4s, v13.4s
+	VMOV V15.B16, V13.B16
+	WORD $0x4E26CE6D // fmla v13.4s, v19.4s, v6.4s
+	VMOV V15.B16, V6.B16
+	WORD $0x4E27CE86 // fmla v6.4s, v20.4s, v7.4s
+	VMOV V15.B16, V7.B16
+	WORD $0x4E24CEA7 // fmla v7.4s, v21.4s, v4.4s
+	WORD $0x4E25CDCF // fmla v15.4s, v14.4s, v5.4s
+	FMOVQ 1088(R1), F4
+	WORD $0x4E0402C5 // tbl v5.16b, {v22.16b}, v4.16b
+	WORD $0x4E040144 // tbl v4.16b, {v10.16b}, v4.16b
+	WORD $0x4EA51D05 // orr v5.16b, v8.16b, v5.16b
+	WORD $0x4EA41D24 // orr v4.16b, v9.16b, v4.16b
+	FMOVQ 1104(R1), F8
+	WORD $0x4E080169 // tbl v9.16b, {v11.16b}, v8.16b
+	WORD $0x4E080188 // tbl v8.16b, {v12.16b}, v8.16b
+	WORD $0x4EA91CA5 // orr v5.16b, v5.16b, v9.16b
+	WORD $0x4EA81C84 // orr v4.16b, v4.16b, v8.16b
+	FMOVQ 1120(R1), F8
+	WORD $0x4E0801A9 // tbl v9.16b, {v13.16b}, v8.16b
+	WORD $0x4E0800C8 // tbl v8.16b, {v6.16b}, v8.16b
+	WORD $0x4EA91CA5 // orr v5.16b, v5.16b, v9.16b
+	WORD $0x4EA81C84 // orr v4.16b, v4.16b, v8.16b
+	FMOVQ 1136(R1), F8
+	WORD $0x4E0800E9 // tbl v9.16b, {v7.16b}, v8.16b
+	WORD $0x4E0801E8 // tbl v8.16b, {v15.16b}, v8.16b
+	WORD $0x4EA91CA5 // orr v5.16b, v5.16b, v9.16b
+	WORD $0x4EA81C84 // orr v4.16b, v4.16b, v8.16b
+	ADD $404, R7, R2
+	VLD1R (R2), [V8.S4]
+	WORD $0x4E281ED6 // and v22.16b, v22.16b, v8.16b
+	WORD $0x4E281D4A // and v10.16b, v10.16b, v8.16b
+	WORD $0x4E281D6B // and v11.16b, v11.16b, v8.16b
+	WORD $0x4E281D8C // and v12.16b, v12.16b, v8.16b
+	WORD $0x4E281DAD // and v13.16b, v13.16b, v8.16b
+	WORD $0x4E281CC6 // and v6.16b, v6.16b, v8.16b
+	WORD $0x4E281CE7 // and v7.16b, v7.16b, v8.16b
+	WORD $0x4E281DE8 // and v8.16b, v15.16b, v8.16b
+	ADD $396, R7, R2
+	VLD1R (R2), [V9.S4]
+	ADD $392, R7, R2
+	VLD1R (R2), [V14.S4]
+	VMOV V14.B16, V15.B16
+	WORD $0x4E36CD2F // fmla v15.4s, v9.4s, v22.4s
+	VMOV V14.B16, V16.B16
+	WORD $0x4E2ACD30 // fmla v16.4s, v9.4s, v10.4s
+	VMOV V14.B16, V17.B16
+	WORD $0x4E2BCD31 // fmla v17.4s, v9.4s, v11.4s
+	VMOV V14.B16, V18.B16
+	WORD $0x4E2CCD32 // fmla v18.4s, v9.4s, v12.4s
+	VMOV V14.B16, V19.B16
+	WORD $0x4E2DCD33 // fmla v19.4s, v9.4s, v13.4s
+	VMOV V14.B16, V20.B16
+	WORD $0x4E26CD34 // fmla v20.4s, v9.4s, v6.4s
+	VMOV V14.B16, V21.B16
+	WORD $0x4E27CD35 // fmla v21.4s, v9.4s, v7.4s
+	WORD $0x4E28CD2E // fmla v14.4s, v9.4s, v8.4s
+	ADD $388, R7, R2
+	VLD1R (R2), [V9.S4]
+	VMOV V9.B16, V23.B16
+	WORD $0x4E36CDF7 // fmla v23.4s, v15.4s, v22.4s
+	VMOV V9.B16, V15.B16
+	WORD $0x4E2ACE0F // fmla v15.4s, v16.4s, v10.4s
+	VMOV V9.B16, V16.B16
+	WORD $0x4E2BCE30 // fmla v16.4s, v17.4s, v11.4s
+	VMOV V9.B16, V17.B16
+	WORD $0x4E2CCE51 // fmla v17.4s, v18.4s, v12.4s
+	VMOV V9.B16, V18.B16
+	WORD $0x4E2DCE72 // fmla v18.4s, v19.4s, v13.4s
+	VMOV V9.B16, V19.B16
+	WORD $0x4E26CE93 // fmla v19.4s, v20.4s, v6.4s
+	VMOV V9.B16, V20.B16
+	WORD $0x4E27CEB4 // fmla v20.4s, v21.4s, v7.4s
+	WORD $0x4E28CDC9 // fmla v9.4s, v14.4s, v8.4s
+	ADD $384, R7, R2
+	VLD1R (R2), [V14.S4]
+	VMOV V14.B16, V21.B16
+	WORD $0x4E36CEF5 // fmla v21.4s, v23.4s, v22.4s
+	VMOV V14.B16, V22.B16
+	WORD $0x4E2ACDF6 // fmla v22.4s, v15.4s, v10.4s
+	VMOV V14.B16, V10.B16
+	WORD $0x4E2BCE0A // fmla v10.4s, v16.4s, v11.4s
+	VMOV V14.B16, V11.B16
+	WORD $0x4E2CCE2B // fmla v11.4s, v17.4s, v12.4s
+	VMOV V14.B16, V12.B16
+	WORD $0x4E2DCE4C // fmla v12.4s, v18.4s, v13.4s
+	VMOV V14.B16, V13.B16
+	WORD $0x4E26CE6D // fmla v13.4s, v19.4s, v6.4s
+	VMOV V14.B16, V6.B16
+	WORD $0x4E27CE86 // fmla v6.4s, v20.4s, v7.4s
+	WORD $0x4E28CD2E // fmla v14.4s, v9.4s, v8.4s
+	WORD $0x4EA2D6B5 // fsub v21.4s, v21.4s, v2.4s
+	WORD $0x4EA2D6D6 // fsub v22.4s, v22.4s, v2.4s
+	WORD $0x4EA2D54A // fsub v10.4s, v10.4s, v2.4s
+	WORD $0x4EA2D56B // fsub v11.4s, v11.4s, v2.4s
+	WORD $0x4EA2D58C // fsub v12.4s, v12.4s, v2.4s
+	WORD $0x4EA2D5AD // fsub v13.4s, v13.4s, v2.4s
+	WORD $0x4EA2D4C6 // fsub v6.4s, v6.4s, v2.4s
+	WORD $0x4EA2D5CE // fsub v14.4s, v14.4s, v2.4s
+	FMOVQ 0(R5), F7
+	FMOVQ 16(R5), F8
+	VMOV V3.B16, V9.B16
+	WORD $0x4E27CEA9 // fmla v9.4s, v21.4s, v7.4s
+	VMOV V3.B16, V7.B16
+	WORD $0x4E28CEC7 // fmla v7.4s, v22.4s, v8.4s
+	FMOVQ 32(R5), F8
+	FMOVQ 48(R5), F15
+	VMOV V3.B16, V16.B16
+	WORD $0x4E28CD50 // fmla v16.4s, v10.4s, v8.4s
+	VMOV V3.B16, V8.B16
+	WORD $0x4E2FCD68 // fmla v8.4s, v11.4s, v15.4s
+	FMOVQ 64(R5), F10
+	FMOVQ 80(R5), F11
+	VMOV V3.B16, V15.B16
+	WORD $0x4E2ACD8F // fmla v15.4s, v12.4s, v10.4s
+	VMOV V3.B16, V10.B16
+	WORD $0x4E2BCDAA // fmla v10.4s, v13.4s, v11.4s
+	FMOVQ 96(R5), F11
+	FMOVQ 112(R5), F12
+	VMOV V3.B16, V13.B16
+	WORD $0x4E2BCCCD // fmla v13.4s, v6.4s, v11.4s
+	VMOV V3.B16, V6.B16
+	WORD $0x4E2CCDC6 // fmla v6.4s, v14.4s, v12.4s
+	ADD $408, R7, R2
+	VLD1R (R2), [V11.S4]
+	WORD $0x4E2B1CA5 // and v5.16b, v5.16b, v11.16b
+	WORD $0x4E2B1C84 // and v4.16b, v4.16b, v11.16b
+	WORD $0x4E8438AB // zip1 v11.4s, v5.4s, v4.4s
+	WORD $0x4E8478A4 // zip2 v4.4s, v5.4s, v4.4s
+	FMOVQ 1184(R1), F5
+	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
+	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
+	ADD $412, R7, R2
+	VLD1R (R2), [V14.S4]
+	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
+	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
+	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
+	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
+	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
+	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
+	FMOVQ 1200(R1), F5
+	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
+	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
+	ADD $416, R7, R2
+	VLD1R (R2), [V14.S4]
+	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
+	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
+	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
+	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
+	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
+	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
+	FMOVQ 320(R7), F5
+	FMOVQ 80(R1), F12
+	WORD $0x6EA58585 // sub v5.4s, v12.4s, v5.4s
+	WORD $0x6EA5456B // ushl v11.4s, v11.4s, v5.4s
+	WORD $0x6EA54484 // ushl v4.4s, v4.4s, v5.4s
+	FMOVQ 336(R7), F5
+	WORD $0x4E05016C // tbl v12.16b, {v11.16b}, v5.16b
+	WORD $0x4E050085 // tbl v5.16b, {v4.16b}, v5.16b
+	FMOVQ 352(R7), F14
+	WORD $0x4E0E016B // tbl v11.16b, {v11.16b}, v14.16b
+	WORD $0x4E0E0084 // tbl v4.16b, {v4.16b}, v14.16b
+	WORD $0x4EAB1D8B // orr v11.16b, v12.16b, v11.16b
+	WORD $0x4EA41CA4 // orr v4.16b, v5.16b, v4.16b
+	FMOVQ F11, 0(R8)
+	MOVD args_step(R0), R2
+	ADD R2, R8
+	FMOVQ F4, 0(R8)
+	MOVD args_step(R0), R2
+	ADD R2, R8
+	ADD R4, R3, R2
+	PRFM 320(R2), PLDL1KEEP
+	FMOVQ 128(R5), F4
+	FMOVQ 144(R5), F5
+	FMOVQ 160(R5), F11
+	FMOVQ 176(R5), F12
+	FMOVQ 192(R5), F14
+	FMOVQ 208(R5), F17
+	FMOVQ 224(R5), F18
+	FMOVQ 240(R5), F19
+	WORD $0x4E2BD494 // fadd v20.4s, v4.4s, v11.4s
+	WORD $0x4E2CD4B5 // fadd v21.4s, v5.4s, v12.4s
+	WORD $0x4EABD484 // fsub v4.4s, v4.4s, v11.4s
+	WORD $0x4EACD4A5 // fsub v5.4s, v5.4s, v12.4s
+	WORD $0x4E32D5CB // fadd v11.4s, v14.4s, v18.4s
+	WORD $0x4E33D62C // fadd v12.4s, v17.4s, v19.4s
+	WORD $0x4EB2D5CE // fsub v14.4s, v14.4s, v18.4s
+	WORD $0x4EB3D631 // fsub v17.4s, v17.4s, v19.4s
+	WORD $0x4E2BD692 // fadd v18.4s, v20.4s, v11.4s
+	WORD $0x4E2CD6B3 // fadd v19.4s, v21.4s, v12.4s
+	WORD $0x4EABD68B // fsub v11.4s, v20.4s, v11.4s
+	WORD $0x4EACD6AC // fsub v12.4s, v21.4s, v12.4s
+	WORD $0x4E2ED494 // fadd v20.4s, v4.4s, v14.4s
+	WORD $0x4E31D4B5 // fadd v21.4s, v5.4s, v17.4s
+	WORD $0x4EAED484 // fsub v4.4s, v4.4s, v14.4s
+	WORD $0x4EB1D4A5 // fsub v5.4s, v5.4s, v17.4s
+	WORD $0x4E145A4E // uzp2 v14.16b, v18.16b, v20.16b
+	WORD $0x4E155A71 // uzp2 v17.16b, v19.16b, v21.16b
+	WORD $0x4E045976 // uzp2 v22.16b, v11.16b, v4.16b
+	WORD $0x4E055997 // uzp2 v23.16b, v12.16b, v5.16b
+	WORD $0x4E1659CE // uzp2 v14.16b, v14.16b, v22.16b
+	WORD $0x4E175A31 // uzp2 v17.16b, v17.16b, v23.16b
+	FMOVQ 1072(R1), F22
+	WORD $0x4E361DCE // and v14.16b, v14.16b, v22.16b
+	WORD $0x4E361E31 // and v17.16b, v17.16b, v22.16b
+	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
+	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
+	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
+	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
+	WORD $0x4E201C84 // and v4.16b, v4.16b, v0.16b
+	WORD $0x4E201CA5 // and v5.16b, v5.16b, v0.16b
+	FMOVQ 128(R6), F22
+	FMOVQ 144(R6), F23
+	FMOVQ F18, 128(R5)
+	FMOVQ F19, 144(R5)
+	FMOVQ F20, 160(R5)
+	FMOVQ F21, 176(R5)
+	FMOVQ F11, 192(R5)
+	FMOVQ F12, 208(R5)
+	FMOVQ F4, 224(R5)
+	FMOVQ F5, 240(R5)
+	WORD $0x6E36DE52 // fmul v18.4s, v18.4s, v22.4s
+	WORD $0x6E37DE73 // fmul v19.4s, v19.4s, v23.4s
+	WORD $0x4EA16E52 // smin v18.4s, v18.4s, v1.4s
+	WORD $0x4EA16E73 // smin v19.4s, v19.4s, v1.4s
+	WORD $0x6E36DE94 // fmul v20.4s, v20.4s, v22.4s
+	WORD $0x6E37DEB5 // fmul v21.4s, v21.4s, v23.4s
+	WORD $0x4EA16E94 // smin v20.4s, v20.4s, v1.4s
+	WORD $0x4EA16EB5 // smin v21.4s, v21.4s, v1.4s
+	WORD $0x6E36DD6B // fmul v11.4s, v11.4s, v22.4s
+	WORD $0x6E37DD8C // fmul v12.4s, v12.4s, v23.4s
+	WORD $0x4EA16D6B // smin v11.4s, v11.4s, v1.4s
+	WORD $0x4EA16D8C // smin v12.4s, v12.4s, v1.4s
+	WORD $0x6E36DC84 // fmul v4.4s, v4.4s, v22.4s
+	WORD $0x6E37DCA5 // fmul v5.4s, v5.4s, v23.4s
+	WORD $0x4EA16C84 // smin v4.4s, v4.4s, v1.4s
+	WORD $0x4EA16CA5 // smin v5.4s, v5.4s, v1.4s
+	ADD $380, R7, R2
+	VLD1R (R2), [V22.S4]
+	ADD $376, R7, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V24.B16
+	WORD $0x4E32CED8 // fmla v24.4s, v22.4s, v18.4s
+	VMOV V23.B16, V25.B16
+	WORD $0x4E33CED9 // fmla v25.4s, v22.4s, v19.4s
+	VMOV V23.B16, V26.B16
+	WORD $0x4E34CEDA // fmla v26.4s, v22.4s, v20.4s
+	VMOV V23.B16, V27.B16
+	WORD $0x4E35CEDB // fmla v27.4s, v22.4s, v21.4s
+	VMOV V23.B16, V28.B16
+	WORD $0x4E2BCEDC // fmla v28.4s, v22.4s, v11.4s
+	VMOV V23.B16, V29.B16
+	WORD $0x4E2CCEDD // fmla v29.4s, v22.4s, v12.4s
+	VMOV V23.B16, V30.B16
+	WORD $0x4E24CEDE // fmla v30.4s, v22.4s, v4.4s
+	WORD $0x4E25CED7 // fmla v23.4s, v22.4s, v5.4s
+	ADD $372, R7, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V31.B16
+	WORD $0x4E32CF1F // fmla v31.4s, v24.4s, v18.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E33CF38 // fmla v24.4s, v25.4s, v19.4s
+	VMOV V22.B16, V25.B16
+	WORD $0x4E34CF59 // fmla v25.4s, v26.4s, v20.4s
+	VMOV V22.B16, V26.B16
+	WORD $0x4E35CF7A // fmla v26.4s, v27.4s, v21.4s
+	VMOV V22.B16, V27.B16
+	WORD $0x4E2BCF9B // fmla v27.4s, v28.4s, v11.4s
+	VMOV V22.B16, V28.B16
+	WORD $0x4E2CCFBC // fmla v28.4s, v29.4s, v12.4s
+	VMOV V22.B16, V29.B16
+	WORD $0x4E24CFDD // fmla v29.4s, v30.4s, v4.4s
+	WORD $0x4E25CEF6 // fmla v22.4s, v23.4s, v5.4s
+	ADD $368, R7, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V30.B16
+	WORD $0x4E32CFFE // fmla v30.4s, v31.4s, v18.4s
+	VMOV V23.B16, V18.B16
+	WORD $0x4E33CF12 // fmla v18.4s, v24.4s, v19.4s
+	VMOV V23.B16, V19.B16
+	WORD $0x4E34CF33 // fmla v19.4s, v25.4s, v20.4s
+	VMOV V23.B16, V20.B16
+	WORD $0x4E35CF54 // fmla v20.4s, v26.4s, v21.4s
+	VMOV V23.B16, V21.B16
+	WORD $0x4E2BCF75 // fmla v21.4s, v27.4s, v11.4s
+	VMOV V23.B16, V11.B16
+	WORD $0x4E2CCF8B // fmla v11.4s, v28.4s, v12.4s
+	VMOV V23.B16, V12.B16
+	WORD $0x4E24CFAC // fmla v12.4s, v29.4s, v4.4s
+	WORD $0x4E25CED7 // fmla v23.4s, v22.4s, v5.4s
+	FMOVQ 1088(R1), F4
+	WORD $0x4E0403C5 // tbl v5.16b, {v30.16b}, v4.16b
+	WORD $0x4E040244 // tbl v4.16b, {v18.16b}, v4.16b
+	WORD $0x4EA51DC5 // orr v5.16b, v14.16b, v5.16b
+	WORD $0x4EA41E24 // orr v4.16b, v17.16b, v4.16b
+	FMOVQ 1104(R1), F14
+	WORD $0x4E0E0271 // tbl v17.16b, {v19.16b}, v14.16b
+	WORD $0x4E0E028E // tbl v14.16b, {v20.16b}, v14.16b
+	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
+	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
+	FMOVQ 1120(R1), F14
+	WORD $0x4E0E02B1 // tbl v17.16b, {v21.16b}, v14.16b
+	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
+	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
+	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
+	FMOVQ 1136(R1), F14
+	WORD $0x4E0E0191 // tbl v17.16b, {v12.16b}, v14.16b
+	WORD $0x4E0E02EE // tbl v14.16b, {v23.16b}, v14.16b
+	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
+	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
+	ADD $404, R7, R2
+	VLD1R (R2), [V14.S4]
+	WORD $0x4E2E1FDE // and v30.16b, v30.16b, v14.16b
+	WORD $0x4E2E1E52 // and v18.16b, v18.16b, v14.16b
+	WORD $0x4E2E1E73 // and v19.16b, v19.16b, v14.16b
+	WORD $0x4E2E1E94 // and v20.16b, v20.16b, v14.16b
+	WORD $0x4E2E1EB5 // and v21.16b, v21.16b, v14.16b
+	WORD $0x4E2E1D6B // and v11.16b, v11.16b, v14.16b
+	WORD $0x4E2E1D8C // and v12.16b, v12.16b, v14.16b
+	WORD $0x4E2E1EEE // and v14.16b, v23.16b, v14.16b
+	ADD $396, R7, R2
+	VLD1R (R2), [V17.S4]
+	ADD $392, R7, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V23.B16
+	WORD $0x4E3ECE37 // fmla v23.4s, v17.4s, v30.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E32CE38 // fmla v24.4s, v17.4s, v18.4s
+	VMOV V22.B16, V25.B16
+	WORD $0x4E33CE39 // fmla v25.4s, v17.4s, v19.4s
+	VMOV V22.B16, V26.B16
+	WORD $0x4E34CE3A // fmla v26.4s, v17.4s, v20.4s
+	VMOV V22.B16, V27.B16
+	WORD $0x4E35CE3B // fmla v27.4s, v17.4s, v21.4s
+	VMOV V22.B16, V28.B16
+	WORD $0x4E2BCE3C // fmla v28.4s, v17.4s, v11.4s
+	VMOV V22.B16, V29.B16
+	WORD $0x4E2CCE3D // fmla v29.4s, v17.4s, v12.4s
+	WORD $0x4E2ECE36 // fmla v22.4s, v17.4s, v14.4s
+	ADD $388, R7, R2
+	VLD1R (R2), [V17.S4]
+	VMOV V17.B16, V31.B16
+	WORD $0x4E3ECEFF // fmla v31.4s, v23.4s, v30.4s
+	VMOV V17.B16, V23.B16
+	WORD $0x4E32CF17 // fmla v23.4s, v24.4s, v18.4s
+	VMOV V17.B16, V24.B16
+	WORD $0x4E33CF38 // fmla v24.4s, v25.4s, v19.4s
+	VMOV V17.B16, V25.B16
+	WORD $0x4E34CF59 // fmla v25.4s, v26.4s, v20.4s
+	VMOV V17.B16, V26.B16
+	WORD $0x4E35CF7A // fmla v26.4s, v27.4s, v21.4s
+	VMOV V17.B16, V27.B16
+	WORD $0x4E2BCF9B // fmla v27.4s, v28.4s, v11.4s
+	VMOV V17.B16, V28.B16
+	WORD $0x4E2CCFBC // fmla v28.4s, v29.4s, v12.4s
+	WORD $0x4E2ECED1 // fmla v17.4s, v22.4s, v14.4s
+	ADD $384, R7, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V29.B16
+	WORD $0x4E3ECFFD // fmla v29.4s, v31.4s, v30.4s
+	VMOV V22.B16, V30.B16
+	WORD $0x4E32CEFE // fmla v30.4s, v23.4s, v18.4s
+	VMOV V22.B16, V18.B16
+	WORD $0x4E33CF12 // fmla v18.4s, v24.4s, v19.4s
+	VMOV V22.B16, V19.B16
+	WORD $0x4E34CF33 // fmla v19.4s, v25.4s, v20.4s
+	VMOV V22.B16, V20.B16
+	WORD $0x4E35CF54 // fmla v20.4s, v26.4s, v21.4s
+	VMOV V22.B16, V21.B16
+	WORD $0x4E2BCF75 // fmla v21.4s, v27.4s, v11.4s
+	VMOV V22.B16, V11.B16
+	WORD $0x4E2CCF8B // fmla v11.4s, v28.4s, v12.4s
+	WORD $0x4E2ECE36 // fmla v22.4s, v17.4s, v14.4s
+	WORD $0x4EA2D7BD // fsub v29.4s, v29.4s, v2.4s
+	WORD $0x4EA2D7DE // fsub v30.4s, v30.4s, v2.4s
+	WORD $0x4EA2D652 // fsub v18.4s, v18.4s, v2.4s
+	WORD $0x4EA2D673 // fsub v19.4s, v19.4s, v2.4s
+	WORD $0x4EA2D694 // fsub v20.4s, v20.4s, v2.4s
+	WORD $0x4EA2D6B5 // fsub v21.4s, v21.4s, v2.4s
+	WORD $0x4EA2D56B // fsub v11.4s, v11.4s, v2.4s
+	WORD $0x4EA2D6D6 // fsub v22.4s, v22.4s, v2.4s
+	FMOVQ 128(R5), F12
+	FMOVQ 144(R5), F14
+	WORD $0x4E2CCFA9 // fmla v9.4s, v29.4s, v12.4s
+	WORD $0x4E2ECFC7 // fmla v7.4s, v30.4s, v14.4s
+	FMOVQ 160(R5), F12
+	FMOVQ 176(R5), F14
+	WORD $0x4E2CCE50 // fmla v16.4s, v18.4s, v12.4s
+	WORD $0x4E2ECE68 // fmla v8.4s, v19.4s, v14.4s
+	FMOVQ 192(R5), F12
+	FMOVQ 208(R5), F14
+	WORD $0x4E2CCE8F // fmla v15.4s, v20.4s, v12.4s
+	WORD $0x4E2ECEAA // fmla v10.4s, v21.4s, v14.4s
+	FMOVQ 224(R5), F12
+	FMOVQ 240(R5), F14
+	WORD $0x4E2CCD6D // fmla v13.4s, v11.4s, v12.4s
+	WORD $0x4E2ECEC6 // fmla v6.4s, v22.4s, v14.4s
+	ADD $408, R7, R2
+	VLD1R (R2), [V11.S4]
+	WORD $0x4E2B1CA5 // and v5.16b, v5.16b, v11.16b
+	WORD $0x4E2B1C84 // and v4.16b, v4.16b, v11.16b
+	WORD $0x4E8438AB // zip1 v11.4s, v5.4s, v4.4s
+	WORD $0x4E8478A4 // zip2 v4.4s, v5.4s, v4.4s
+	FMOVQ 1184(R1), F5
+	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
+	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
+	ADD $412, R7, R2
+	VLD1R (R2), [V14.S4]
+	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
+	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
+	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
+	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
+	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
+	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
+	FMOVQ 1200(R1), F5
+	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
+	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
+	ADD $416, R7, R2
+	VLD1R (R2), [V14.S4]
+	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
+	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
+	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
+	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
+	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
+	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
+	FMOVQ 320(R7), F5
+	FMOVQ 80(R1), F12
+	WORD $0x6EA58585 // sub v5.4s, v12.4s, v5.4s
+	WORD $0x6EA5456B // ushl v11.4s, v11.4s, v5.4s
+	WORD $0x6EA54484 // ushl v4.4s, v4.4s, v5.4s
+	FMOVQ 336(R7), F5
+	WORD $0x4E05016C // tbl v12.16b, {v11.16b}, v5.16b
+	WORD $0x4E050085 // tbl v5.16b, {v4.16b}, v5.16b
+	FMOVQ 352(R7), F14
+	WORD $0x4E0E016B // tbl v11.16b, {v11.16b}, v14.16b
+	WORD $0x4E0E0084 // tbl v4.16b, {v4.16b}, v14.16b
+	WORD $0x4EAB1D8B // orr v11.16b, v12.16b, v11.16b
+	WORD $0x4EA41CA4 // orr v4.16b, v5.16b, v4.16b
+	FMOVQ F11, 0(R8)
+	MOVD args_step(R0), R2
+	ADD R2, R8
+	FMOVQ F4, 0(R8)
+	MOVD args_step(R0), R2
+	ADD R2, R8
+	ADD R4, R3, R2
+	PRFM 384(R2), PLDL1KEEP
+	FMOVQ 256(R5), F4
+	FMOVQ 272(R5), F5
+	FMOVQ 288(R5), F11
+	FMOVQ 304(R5), F12
+	FMOVQ 320(R5), F14
+	FMOVQ 336(R5), F17
+	FMOVQ 352(R5), F18
+	FMOVQ 368(R5), F19
+	WORD $0x4E2BD494 // fadd v20.4s, v4.4s, v11.4s
+	WORD $0x4E2CD4B5 // fadd v21.4s, v5.4s, v12.4s
+	WORD $0x4EABD484 // fsub v4.4s, v4.4s, v11.4s
+	WORD $0x4EACD4A5 // fsub v5.4s, v5.4s, v12.4s
+	WORD $0x4E32D5CB // fadd v11.4s, v14.4s, v18.4s
+	WORD $0x4E33D62C // fadd v12.4s, v17.4s, v19.4s
+	WORD $0x4EB2D5CE // fsub v14.4s, v14.4s, v18.4s
+	WORD $0x4EB3D631 // fsub v17.4s, v17.4s, v19.4s
+	WORD $0x4E2BD692 // fadd v18.4s, v20.4s, v11.4s
+	WORD $0x4E2CD6B3 // fadd v19.4s, v21.4s, v12.4s
+	WORD $0x4EABD68B // fsub v11.4s, v20.4s, v11.4s
+	WORD $0x4EACD6AC // fsub v12.4s, v21.4s, v12.4s
+	WORD $0x4E2ED494 // fadd v20.4s, v4.4s, v14.4s
+	WORD $0x4E31D4B5 // fadd v21.4s, v5.4s, v17.4s
+	WORD $0x4EAED484 // fsub v4.4s, v4.4s, v14.4s
+	WORD $0x4EB1D4A5 // fsub v5.4s, v5.4s, v17.4s
+	WORD $0x4E145A4E // uzp2 v14.16b, v18.16b, v20.16b
+	WORD $0x4E155A71 // uzp2 v17.16b, v19.16b, v21.16b
+	WORD $0x4E045976 // uzp2 v22.16b, v11.16b, v4.16b
+	WORD $0x4E055997 // uzp2 v23.16b, v12.16b, v5.16b
+	WORD $0x4E1659CE // uzp2 v14.16b, v14.16b, v22.16b
+	WORD $0x4E175A31 // uzp2 v17.16b, v17.16b, v23.16b
+	FMOVQ 1072(R1), F22
+	WORD $0x4E361DCE // and v14.16b, v14.16b, v22.16b
+	WORD $0x4E361E31 // and v17.16b, v17.16b, v22.16b
+	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
+	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
+	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
+	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
+	WORD $0x4E201C84 // and v4.16b, v4.16b, v0.16b
+	WORD $0x4E201CA5 // and v5.16b, v5.16b, v0.16b
+	FMOVQ 128(R6), F22
+	FMOVQ 144(R6), F23
+	FMOVQ F18, 256(R5)
+	FMOVQ F19, 272(R5)
+	FMOVQ F20, 288(R5)
+	FMOVQ F21, 304(R5)
+	FMOVQ F11, 320(R5)
+	FMOVQ F12, 336(R5)
+	FMOVQ F4, 352(R5)
+	FMOVQ F5, 368(R5)
+	WORD $0x6E36DE52 // fmul v18.4s, v18.4s, v22.4s
+	WORD $0x6E37DE73 // fmul v19.4s, v19.4s, v23.4s
+	WORD $0x4EA16E52 // smin v18.4s, v18.4s, v1.4s
+	WORD $0x4EA16E73 // smin v19.4s, v19.4s, v1.4s
+	WORD $0x6E36DE94 // fmul v20.4s, v20.4s, v22.4s
+	WORD $0x6E37DEB5 // fmul v21.4s, v21.4s, v23.4s
+	WORD $0x4EA16E94 // smin v20.4s, v20.4s, v1.4s
+	WORD $0x4EA16EB5 // smin v21.4s, v21.4s, v1.4s
+	WORD $0x6E36DD6B // fmul v11.4s, v11.4s, v22.4s
+	WORD $0x6E37DD8C // fmul v12.4s, v12.4s, v23.4s
+	WORD $0x4EA16D6B // smin v11.4s, v11.4s, v1.4s
+	WORD $0x4EA16D8C // smin v12.4s, v12.4s, v1.4s
+	WORD $0x6E36DC84 // fmul v4.4s, v4.4s, v22.4s
+	WORD $0x6E37DCA5 // fmul v5.4s, v5.4s, v23.4s
+	WORD $0x4EA16C84 // smin v4.4s, v4.4s, v1.4s
+	WORD $0x4EA16CA5 // smin v5.4s, v5.4s, v1.4s
+	ADD $380, R7, R2
+	VLD1R (R2), [V22.S4]
+	ADD $376, R7, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V24.B16
+	WORD $0x4E32CED8 // fmla v24.4s, v22.4s, v18.4s
+	VMOV V23.B16, V25.B16
+	WORD $0x4E33CED9 // fmla v25.4s, v22.4s, v19.4s
+	VMOV V23.B16, V26.B16
+	WORD $0x4E34CEDA // fmla v26.4s, v22.4s, v20.4s
+	VMOV V23.B16, V27.B16
+	WORD $0x4E35CEDB // fmla v27.4s, v22.4s, v21.4s
+	VMOV V23.B16, V28.B16
+	WORD $0x4E2BCEDC // fmla v28.4s, v22.4s, v11.4s
+	VMOV V23.B16, V29.B16
+	WORD $0x4E2CCEDD // fmla v29.4s, v22.4s, v12.4s
+	VMOV V23.B16, V30.B16
+	WORD $0x4E24CEDE // fmla v30.4s, v22.4s, v4.4s
+	WORD $0x4E25CED7 // fmla v23.4s, v22.4s, v5.4s
+	ADD $372, R7, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V31.B16
+	WORD $0x4E32CF1F // fmla v31.4s, v24.4s, v18.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E33CF38 // fmla v24.4s, v25.4s, v19.4s
+	VMOV V22.B16, V25.B16
+	WORD $0x4E34CF59 // fmla v25.4s, v26.4s, v20.4s
+	VMOV V22.B16, V26.B16
+	WORD $0x4E35CF7A // fmla v26.4s, v27.4s, v21.4s
+	VMOV V22.B16, V27.B16
+	WORD $0x4E2BCF9B // fmla v27.4s, v28.4s, v11.4s
+	VMOV V22.B16, V28.B16
+	WORD $0x4E2CCFBC // fmla v28.4s, v29.4s, v12.4s
+	VMOV V22.B16, V29.B16
+	WORD $0x4E24CFDD // fmla v29.4s, v30.4s, v4.4s
+	WORD $0x4E25CEF6 // fmla v22.4s, v23.4s, v5.4s
+	ADD $368, R7, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V30.B16
+	WORD $0x4E32CFFE // fmla v30.4s, v31.4s, v18.4s
+	VMOV V23.B16, V18.B16
+	WORD $0x4E33CF12 // fmla v18.4s, v24.4s, v19.4s
+	VMOV V23.B16, V19.B16
+	WORD $0x4E34CF33 // fmla v19.4s, v25.4s, v20.4s
+	VMOV V23.B16, V20.B16
+	WORD $0x4E35CF54 // fmla v20.4s, v26.4s, v21.4s
+	VMOV V23.B16, V21.B16
+	WORD $0x4E2BCF75 // fmla v21.4s, v27.4s, v11.4s
+	VMOV V23.B16, V11.B16
+	WORD $0x4E2CCF8B // fmla v11.4s, v28.4s, v12.4s
+	VMOV V23.B16, V12.B16
+	WORD $0x4E24CFAC // fmla v12.4s, v29.4s, v4.4s
+	WORD $0x4E25CED7 // fmla v23.4s, v22.4s, v5.4s
+	FMOVQ 1088(R1), F4
+	WORD $0x4E0403C5 // tbl v5.16b, {v30.16b}, v4.16b
+	WORD $0x4E040244 // tbl v4.16b, {v18.16b}, v4.16b
+	WORD $0x4EA51DC5 // orr v5.16b, v14.16b, v5.16b
+	WORD $0x4EA41E24 // orr v4.16b, v17.16b, v4.16b
+	FMOVQ 1104(R1), F14
+	WORD $0x4E0E0271 // tbl v17.16b, {v19.16b}, v14.16b
+	WORD $0x4E0E028E // tbl v14.16b, {v20.16b}, v14.16b
+	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
+	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
+	FMOVQ 1120(R1), F14
+	WORD $0x4E0E02B1 // tbl v17.16b, {v21.16b}, v14.16b
+	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
+	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
+	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
+	FMOVQ 1136(R1), F14
+	WORD $0x4E0E0191 // tbl v17.16b, {v12.16b}, v14.16b
+	WORD $0x4E0E02EE // tbl v14.16b, {v23.16b}, v14.16b
+	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
+	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
+	ADD $404, R7, R2
+	VLD1R (R2), [V14.S4]
+	WORD $0x4E2E1FDE // and v30.16b, v30.16b, v14.16b
+	WORD $0x4E2E1E52 // and v18.16b, v18.16b, v14.16b
+	WORD $0x4E2E1E73 // and v19.16b, v19.16b, v14.16b
+	WORD $0x4E2E1E94 // and v20.16b, v20.16b, v14.16b
+	WORD $0x4E2E1EB5 // and v21.16b, v21.16b, v14.16b
+	WORD $0x4E2E1D6B // and v11.16b, v11.16b, v14.16b
+	WORD $0x4E2E1D8C // and v12.16b, v12.16b, v14.16b
+	WORD $0x4E2E1EEE // and v14.16b, v23.16b, v14.16b
+	ADD $396, R7, R2
+	VLD1R (R2), [V17.S4]
+	ADD $392, R7, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V23.B16
+	WORD $0x4E3ECE37 // fmla v23.4s, v17.4s, v30.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E32CE38 // fmla v24.4s, v17.4s, v18.4s
+	VMOV V22.B16, V25.B16
+	WORD $0x4E33CE39 // fmla v25.4s, v17.4s, v19.4s
+	VMOV V22.B16, V26.B16
+	WORD $0x4E34CE3A // fmla v26.4s, v17.4s, v20.4s
+	VMOV V22.B16, V27.B16
+	WORD $0x4E35CE3B // fmla v27.4s, v17.4s, v21.4s
+	VMOV V22.B16, V28.B16
+	WORD $0x4E2BCE3C // fmla v28.4s, v17.4s, v11.4s
+	VMOV V22.B16, V29.B16
+	WORD $0x4E2CCE3D // fmla v29.4s, v17.4s, v12.4s
+	WORD $0x4E2ECE36 // fmla v22.4s, v17.4s, v14.4s
+	ADD $388, R7, R2
+	VLD1R (R2), [V17.S4]
+	VMOV V17.B16, V31.B16
+	WORD $0x4E3ECEFF // fmla v31.4s, v23.4s, v30.4s
+	VMOV V17.B16, V23.B16
+	WORD $0x4E32CF17 // fmla v23.4s, v24.4s, v18.4s
+	VMOV V17.B16, V24.B16
+	WORD $0x4E33CF38 // fmla v24.4s, v25.4s, v19.4s
+	VMOV V17.B16, V25.B16
+	WORD $0x4E34CF59 // fmla v25.4s, v26.4s, v20.4s
+	VMOV V17.B16, V26.B16
+	WORD $0x4E35CF7A // fmla v26.4s, v27.4s, v21.4s
+	VMOV V17.B16, V27.B16
+	WORD $0x4E2BCF9B // fmla v27.4s, v28.4s, v11.4s
+	VMOV V17.B16, V28.B16
+	WORD $0x4E2CCFBC // fmla v28.4s, v29.4s, v12.4s
+	WORD $0x4E2ECED1 // fmla v17.4s, v22.4s, v14.4s
+	ADD $384, R7, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V29.B16
+	WORD $0x4E3ECFFD // fmla v29.4s, v31.4s, v30.4s
+	VMOV V22.B16, V30.B16
+	WORD $0x4E32CEFE // fmla v30.4s, v23.4s, v18.4s
+	VMOV V22.B16, V18.B16
+	WORD $0x4E33CF12 // fmla v18.4s, v24.4s, v19.4s
+	VMOV V22.B16, V19.B16
+	WORD $0x4E34CF33 // fmla v19.4s, v25.4s, v20.4s
+	VMOV V22.B16, V20.B16
+	WORD $0x4E35CF54 // fmla v20.4s, v26.4s, v21.4s
+	VMOV V22.B16, V21.B16
+	WORD $0x4E2BCF75 // fmla v21.4s, v27.4s, v11.4s
+	VMOV V22.B16, V11.B16
+	WORD $0x4E2CCF8B // fmla v11.4s, v28.4s, v12.4s
+	WORD $0x4E2ECE36 // fmla v22.4s, v17.4s, v14.4s
+	WORD $0x4EA2D7BD // fsub v29.4s, v29.4s, v2.4s
+	WORD $0x4EA2D7DE // fsub v30.4s, v30.4s, v2.4s
+	WORD $0x4EA2D652 // fsub v18.4s, v18.4s, v2.4s
+	WORD $0x4EA2D673 // fsub v19.4s, v19.4s, v2.4s
+	WORD $0x4EA2D694 // fsub v20.4s, v20.4s, v2.4s
+	WORD $0x4EA2D6B5 // fsub v21.4s, v21.4s, v2.4s
+	WORD $0x4EA2D56B // fsub v11.4s, v11.4s, v2.4s
+	WORD $0x4EA2D6D6 // fsub v22.4s, v22.4s, v2.4s
+	FMOVQ 256(R5), F12
+	FMOVQ 272(R5), F14
+	WORD $0x4E2CCFA9 // fmla v9.4s, v29.4s, v12.4s
+	WORD $0x4E2ECFC7 // fmla v7.4s, v30.4s, v14.4s
+	FMOVQ 288(R5), F12
+	FMOVQ 304(R5), F14
+	WORD $0x4E2CCE50 // fmla v16.4s, v18.4s, v12.4s
+	WORD $0x4E2ECE68 // fmla v8.4s, v19.4s, v14.4s
+	FMOVQ 320(R5), F12
+	FMOVQ 336(R5), F14
+	WORD $0x4E2CCE8F // fmla v15.4s, v20.4s, v12.4s
+	WORD $0x4E2ECEAA // fmla v10.4s, v21.4s, v14.4s
+	FMOVQ 352(R5), F12
+	FMOVQ 368(R5), F14
+	WORD $0x4E2CCD6D // fmla v13.4s, v11.4s, v12.4s
+	WORD $0x4E2ECEC6 // fmla v6.4s, v22.4s, v14.4s
+	ADD $408, R7, R2
+	VLD1R (R2), [V11.S4]
+	WORD $0x4E2B1CA5 // and v5.16b, v5.16b, v11.16b
+	WORD $0x4E2B1C84 // and v4.16b, v4.16b, v11.16b
+	WORD $0x4E8438AB // zip1 v11.4s, v5.4s, v4.4s
+	WORD $0x4E8478A4 // zip2 v4.4s, v5.4s, v4.4s
+	FMOVQ 1184(R1), F5
+	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
+	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
+	ADD $412, R7, R2
+	VLD1R (R2), [V14.S4]
+	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
+	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
+	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
+	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
+	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
+	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
+	FMOVQ 1200(R1), F5
+	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
+	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
+	ADD $416, R7, R2
+	VLD1R (R2), [V14.S4]
+	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
+	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
+	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
+	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
+	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
+	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
+	FMOVQ 320(R7), F5
+	FMOVQ 80(R1), F12
+	WORD $0x6EA58585 // sub v5.4s, v12.4s, v5.4s
+	WORD $0x6EA5456B // ushl v11.4s, v11.4s, v5.4s
+	WORD $0x6EA54484 // ushl v4.4s, v4.4s, v5.4s
+	FMOVQ 336(R7), F5
+	WORD $0x4E05016C // tbl v12.16b, {v11.16b}, v5.16b
+	WORD $0x4E050085 // tbl v5.16b, {v4.16b}, v5.16b
+	FMOVQ 352(R7), F14
+	WORD $0x4E0E016B // tbl v11.16b, {v11.16b}, v14.16b
+	WORD $0x4E0E0084 // tbl v4.16b, {v4.16b}, v14.16b
+	WORD $0x4EAB1D8B // orr v11.16b, v12.16b, v11.16b
+	WORD $0x4EA41CA4 // orr v4.16b, v5.16b, v4.16b
+	FMOVQ F11, 0(R8)
+	MOVD args_step(R0), R2
+	ADD R2, R8
+	FMOVQ F4, 0(R8)
+	MOVD args_step(R0), R2
+	ADD R2, R8
+	ADD R4, R3, R2
+	PRFM 192(R2), PLDL1KEEP
+	ADD R4, R3, R2
+	PRFM 448(R2), PLDL1KEEP
+	FMOVQ 384(R5), F4
+	FMOVQ 400(R5), F5
+	FMOVQ 416(R5), F11
+	FMOVQ 432(R5), F12
+	FMOVQ 448(R5), F14
+	FMOVQ 464(R5), F17
+	FMOVQ 480(R5), F18
+	FMOVQ 496(R5), F19
+	WORD $0x4E2BD494 // fadd v20.4s, v4.4s, v11.4s
+	WORD $0x4E2CD4B5 // fadd v21.4s, v5.4s, v12.4s
+	WORD $0x4EABD484 // fsub v4.4s, v4.4s, v11.4s
+	WORD $0x4EACD4A5 // fsub v5.4s, v5.4s, v12.4s
+	WORD $0x4E32D5CB // fadd v11.4s, v14.4s, v18.4s
+	WORD $0x4E33D62C // fadd v12.4s, v17.4s, v19.4s
+	WORD $0x4EB2D5CE // fsub v14.4s, v14.4s, v18.4s
+	WORD $0x4EB3D631 // fsub v17.4s, v17.4s, v19.4s
+	WORD $0x4E2BD692 // fadd v18.4s, v20.4s, v11.4s
+	WORD $0x4E2CD6B3 // fadd v19.4s, v21.4s, v12.4s
+	WORD $0x4EABD68B // fsub v11.4s, v20.4s, v11.4s
+	WORD $0x4EACD6AC // fsub v12.4s, v21.4s, v12.4s
+	WORD $0x4E2ED494 // fadd v20.4s, v4.4s, v14.4s
+	WORD $0x4E31D4B5 // fadd v21.4s, v5.4s, v17.4s
+	WORD $0x4EAED484 // fsub v4.4s, v4.4s, v14.4s
+	WORD $0x4EB1D4A5 // fsub v5.4s, v5.4s, v17.4s
+	WORD $0x4E145A4E // uzp2 v14.16b, v18.16b, v20.16b
+	WORD $0x4E155A71 // uzp2 v17.16b, v19.16b, v21.16b
+	WORD $0x4E045976 // uzp2 v22.16b, v11.16b, v4.16b
+	WORD $0x4E055997 // uzp2 v23.16b, v12.16b, v5.16b
+	WORD $0x4E1659CE // uzp2 v14.16b, v14.16b, v22.16b
+	WORD $0x4E175A31 // uzp2 v17.16b, v17.16b, v23.16b
+	FMOVQ 1072(R1), F22
+	WORD $0x4E361DCE // and v14.16b, v14.16b, v22.16b
+	WORD $0x4E361E31 // and v17.16b, v17.16b, v22.16b
+	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
+	WORD $0x4E201E73 // and v19.16b, v19.16b, v0.16b
+	WORD $0x4E201E94 // and v20.16b, v20.16b, v0.16b
+	WORD $0x4E201EB5 // and v21.16b, v21.16b, v0.16b
+	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
+	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
+	WORD $0x4E201C84 // and v4.16b, v4.16b, v0.16b
+	WORD $0x4E201CA5 // and v5.16b, v5.16b, v0.16b
+	FMOVQ 128(R6), F22
+	FMOVQ 144(R6), F23
+	FMOVQ F18, 384(R5)
+	FMOVQ F19, 400(R5)
+	FMOVQ F20, 416(R5)
+	FMOVQ F21, 432(R5)
+	FMOVQ F11, 448(R5)
+	FMOVQ F12, 464(R5)
+	FMOVQ F4, 480(R5)
+	FMOVQ F5, 496(R5)
+	WORD $0x6E36DE52 // fmul v18.4s, v18.4s, v22.4s
+	WORD $0x6E37DE73 // fmul v19.4s, v19.4s, v23.4s
+	WORD $0x4EA16E52 // smin v18.4s, v18.4s, v1.4s
+	WORD $0x4EA16E73 // smin v19.4s, v19.4s, v1.4s
+	WORD $0x6E36DE94 // fmul v20.4s, v20.4s, v22.4s
+	WORD $0x6E37DEB5 // fmul v21.4s, v21.4s, v23.4s
+	WORD $0x4EA16E94 // smin v20.4s, v20.4s, v1.4s
+	WORD $0x4EA16EB5 // smin v21.4s, v21.4s, v1.4s
+	WORD $0x6E36DD6B // fmul v11.4s, v11.4s, v22.4s
+	WORD $0x6E37DD8C // fmul v12.4s, v12.4s, v23.4s
+	WORD $0x4EA16D6B // smin v11.4s, v11.4s, v1.4s
+	WORD $0x4EA16D8C // smin v12.4s, v12.4s, v1.4s
+	WORD $0x6E36DC84 // fmul v4.4s, v4.4s, v22.4s
+	WORD $0x6E37DCA5 // fmul v5.4s, v5.4s, v23.4s
+	WORD $0x4EA16C84 // smin v4.4s, v4.4s, v1.4s
+	WORD $0x4EA16CA5 // smin v5.4s, v5.4s, v1.4s
+	ADD $380, R7, R2
+	VLD1R (R2), [V22.S4]
+	ADD $376, R7, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V24.B16
+	WORD $0x4E32CED8 // fmla v24.4s, v22.4s, v18.4s
+	VMOV V23.B16, V25.B16
+	WORD $0x4E33CED9 // fmla v25.4s, v22.4s, v19.4s
+	VMOV V23.B16, V26.B16
+	WORD $0x4E34CEDA // fmla v26.4s, v22.4s, v20.4s
+	VMOV V23.B16, V27.B16
+	WORD $0x4E35CEDB // fmla v27.4s, v22.4s, v21.4s
+	VMOV V23.B16, V28.B16
+	WORD $0x4E2BCEDC // fmla v28.4s, v22.4s, v11.4s
+	VMOV V23.B16, V29.B16
+	WORD $0x4E2CCEDD // fmla v29.4s, v22.4s, v12.4s
+	VMOV V23.B16, V30.B16
+	WORD $0x4E24CEDE // fmla v30.4s, v22.4s, v4.4s
+	WORD $0x4E25CED7 // fmla v23.4s, v22.4s, v5.4s
+	ADD $372, R7, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V31.B16
+	WORD $0x4E32CF1F // fmla v31.4s, v24.4s, v18.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E33CF38 // fmla v24.4s, v25.4s, v19.4s
+	VMOV V22.B16, V25.B16
+	WORD $0x4E34CF59 // fmla v25.4s, v26.4s, v20.4s
+	VMOV V22.B16, V26.B16
+	WORD $0x4E35CF7A // fmla v26.4s, v27.4s, v21.4s
+	VMOV V22.B16, V27.B16
+	WORD $0x4E2BCF9B // fmla v27.4s, v28.4s, v11.4s
+	VMOV V22.B16, V28.B16
+	WORD $0x4E2CCFBC // fmla v28.4s, v29.4s, v12.4s
+	VMOV V22.B16, V29.B16
+	WORD $0x4E24CFDD // fmla v29.4s, v30.4s, v4.4s
+	WORD $0x4E25CEF6 // fmla v22.4s, v23.4s, v5.4s
+	ADD $368, R7, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V30.B16
+	WORD $0x4E32CFFE // fmla v30.4s, v31.4s, v18.4s
+	VMOV V23.B16, V18.B16
+	WORD $0x4E33CF12 // fmla v18.4s, v24.4s, v19.4s
+	VMOV V23.B16, V19.B16
+	WORD $0x4E34CF33 // fmla v19.4s, v25.4s, v20.4s
+	VMOV V23.B16, V20.B16
+	WORD $0x4E35CF54 // fmla v20.4s, v26.4s, v21.4s
+	VMOV V23.B16, V21.B16
+	WORD $0x4E2BCF75 // fmla v21.4s, v27.4s, v11.4s
+	VMOV V23.B16, V11.B16
+	WORD $0x4E2CCF8B // fmla v11.4s, v28.4s, v12.4s
+	VMOV V23.B16, V12.B16
+	WORD $0x4E24CFAC // fmla v12.4s, v29.4s, v4.4s
+	WORD $0x4E25CED7 // fmla v23.4s, v22.4s, v5.4s
+	FMOVQ 1088(R1), F4
+	WORD $0x4E0403C5 // tbl v5.16b, {v30.16b}, v4.16b
+	WORD $0x4E040244 // tbl v4.16b, {v18.16b}, v4.16b
+	WORD $0x4EA51DC5 // orr v5.16b, v14.16b, v5.16b
+	WORD $0x4EA41E24 // orr v4.16b, v17.16b, v4.16b
+	FMOVQ 1104(R1), F14
+	WORD $0x4E0E0271 // tbl v17.16b, {v19.16b}, v14.16b
+	WORD $0x4E0E028E // tbl v14.16b, {v20.16b}, v14.16b
+	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
+	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
+	FMOVQ 1120(R1), F14
+	WORD $0x4E0E02B1 // tbl v17.16b, {v21.16b}, v14.16b
+	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
+	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
+	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
+	FMOVQ 1136(R1), F14
+	WORD $0x4E0E0191 // tbl v17.16b, {v12.16b}, v14.16b
+	WORD $0x4E0E02EE // tbl v14.16b, {v23.16b}, v14.16b
+	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
+	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
+	ADD $404, R7, R2
+	VLD1R (R2), [V14.S4]
+	WORD $0x4E2E1FDE // and v30.16b, v30.16b, v14.16b
+	WORD $0x4E2E1E52 // and v18.16b, v18.16b, v14.16b
+	WORD $0x4E2E1E73 // and v19.16b, v19.16b, v14.16b
+	WORD $0x4E2E1E94 // and v20.16b, v20.16b, v14.16b
+	WORD $0x4E2E1EB5 // and v21.16b, v21.16b, v14.16b
+	WORD $0x4E2E1D6B // and v11.16b, v11.16b, v14.16b
+	WORD $0x4E2E1D8C // and v12.16b, v12.16b, v14.16b
+	WORD $0x4E2E1EEE // and v14.16b, v23.16b, v14.16b
+	ADD $396, R7, R2
+	VLD1R (R2), [V17.S4]
+	ADD $392, R7, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V23.B16
+	WORD $0x4E3ECE37 // fmla v23.4s, v17.4s, v30.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E32CE38 // fmla v24.4s, v17.4s, v18.4s
+	VMOV V22.B16, V25.B16
+	WORD $0x4E33CE39 // fmla v25.4s, v17.4s, v19.4s
+	VMOV V22.B16, V26.B16
+	WORD $0x4E34CE3A // fmla v26.4s, v17.4s, v20.4s
+	VMOV V22.B16, V27.B16
+	WORD $0x4E35CE3B // fmla v27.4s, v17.4s, v21.4s
+	VMOV V22.B16, V28.B16
+	WORD $0x4E2BCE3C // fmla v28.4s, v17.4s, v11.4s
+	VMOV V22.B16, V29.B16
+	WORD $0x4E2CCE3D // fmla v29.4s, v17.4s, v12.4s
+	WORD $0x4E2ECE36 // fmla v22.4s, v17.4s, v14.4s
+	ADD $388, R7, R2
+	VLD1R (R2), [V17.S4]
+	VMOV V17.B16, V31.B16
+	WORD $0x4E3ECEFF // fmla v31.4s, v23.4s, v30.4s
+	VMOV V17.B16, V23.B16
+	WORD $0x4E32CF17 // fmla v23.4s, v24.4s, v18.4s
+	VMOV V17.B16, V24.B16
+	WORD $0x4E33CF38 // fmla v24.4s, v25.4s, v19.4s
+	VMOV V17.B16, V25.B16
+	WORD $0x4E34CF59 // fmla v25.4s, v26.4s, v20.4s
+	VMOV V17.B16, V26.B16
+	WORD $0x4E35CF7A // fmla v26.4s, v27.4s, v21.4s
+	VMOV V17.B16, V27.B16
+	WORD $0x4E2BCF9B // fmla v27.4s, v28.4s, v11.4s
+	VMOV V17.B16, V28.B16
+	WORD $0x4E2CCFBC // fmla v28.4s, v29.4s, v12.4s
+	WORD $0x4E2ECED1 // fmla v17.4s, v22.4s, v14.4s
+	ADD $384, R7, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V29.B16
+	WORD $0x4E3ECFFD // fmla v29.4s, v31.4s, v30.4s
+	VMOV V22.B16, V30.B16
+	WORD $0x4E32CEFE // fmla v30.4s, v23.4s, v18.4s
+	VMOV V22.B16, V18.B16
+	WORD $0x4E33CF12 // fmla v18.4s, v24.4s, v19.4s
+	VMOV V22.B16, V19.B16
+	WORD $0x4E34CF33 // fmla v19.4s, v25.4s, v20.4s
+	VMOV V22.B16, V20.B16
+	WORD $0x4E35CF54 // fmla v20.4s, v26.4s, v21.4s
+	VMOV V22.B16, V21.B16
+	WORD $0x4E2BCF75 // fmla v21.4s, v27.4s, v11.4s
+	VMOV V22.B16, V11.B16
+	WORD $0x4E2CCF8B // fmla v11.4s, v28.4s, v12.4s
+	WORD $0x4E2ECE36 // fmla v22.4s, v17.4s, v14.4s
+	WORD $0x4EA2D7BD // fsub v29.4s, v29.4s, v2.4s
+	WORD $0x4EA2D7DE // fsub v30.4s, v30.4s, v2.4s
+	WORD $0x4EA2D652 // fsub v18.4s, v18.4s, v2.4s
+	WORD $0x4EA2D673 // fsub v19.4s, v19.4s, v2.4s
+	WORD $0x4EA2D694 // fsub v20.4s, v20.4s, v2.4s
+	WORD $0x4EA2D6B5 // fsub v21.4s, v21.4s, v2.4s
+	WORD $0x4EA2D56B // fsub v11.4s, v11.4s, v2.4s
+	WORD $0x4EA2D6D6 // fsub v22.4s, v22.4s, v2.4s
+	FMOVQ 384(R5), F12
+	FMOVQ 400(R5), F14
+	WORD $0x4E2CCFA9 // fmla v9.4s, v29.4s, v12.4s
+	WORD $0x4E2ECFC7 // fmla v7.4s, v30.4s, v14.4s
+	FMOVQ 416(R5), F12
+	FMOVQ 432(R5), F14
+	WORD $0x4E2CCE50 // fmla v16.4s, v18.4s, v12.4s
+	WORD $0x4E2ECE68 // fmla v8.4s, v19.4s, v14.4s
+	FMOVQ 448(R5), F12
+	FMOVQ 464(R5), F14
+	WORD $0x4E2CCE8F // fmla v15.4s, v20.4s, v12.4s
+	WORD $0x4E2ECEAA // fmla v10.4s, v21.4s, v14.4s
+	FMOVQ 480(R5), F12
+	FMOVQ 496(R5), F14
+	WORD $0x4E2CCD6D // fmla v13.4s, v11.4s, v12.4s
+	WORD $0x4E2ECEC6 // fmla v6.4s, v22.4s, v14.4s
+	ADD $408, R7, R2
+	VLD1R (R2), [V11.S4]
+	WORD $0x4E2B1CA5 // and v5.16b, v5.16b, v11.16b
+	WORD $0x4E2B1C84 // and v4.16b, v4.16b, v11.16b
+	WORD $0x4E8438AB // zip1 v11.4s, v5.4s, v4.4s
+	WORD $0x4E8478A4 // zip2 v4.4s, v5.4s, v4.4s
+	FMOVQ 1184(R1), F5
+	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
+	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
+	ADD $412, R7, R2
+	VLD1R (R2), [V14.S4]
+	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
+	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
+	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
+	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
+	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
+	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
+	FMOVQ 1200(R1), F5
+	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
+	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
+	ADD $416, R7, R2
+	VLD1R (R2), [V14.S4]
+	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
+	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
+	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
+	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
+	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
+	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
+	FMOVQ 320(R7), F5
+	FMOVQ 80(R1), F12
+	WORD $0x6EA58585 // sub v5.4s, v12.4s, v5.4s
+	WORD $0x6EA5456B // ushl v11.4s, v11.4s, v5.4s
+	WORD $0x6EA54484 // ushl v4.4s, v4.4s, v5.4s
+	FMOVQ 336(R7), F5
+	WORD $0x4E05016C // tbl v12.16b, {v11.16b}, v5.16b
+	WORD $0x4E050085 // tbl v5.16b, {v4.16b}, v5.16b
+	FMOVQ 352(R7), F14
+	WORD $0x4E0E016B // tbl v11.16b, {v11.16b}, v14.16b
+	WORD $0x4E0E0084 // tbl v4.16b, {v4.16b}, v14.16b
+	WORD $0x4EAB1D8B // orr v11.16b, v12.16b, v11.16b
+	WORD $0x4EA41CA4 // orr v4.16b, v5.16b, v4.16b
+	FMOVQ F11, 0(R8)
+	MOVD args_step(R0), R2
+	ADD R2, R8
+	FMOVQ F4, 0(R8)
+	MOVD args_step(R0), R2
+	ADD R2, R8
+	WORD $0x4EB08529 // add v9.4s, v9.4s, v16.4s
+	WORD $0x4EA884E7 // add v7.4s, v7.4s, v8.4s
+	WORD $0x4EAF8529 // add v9.4s, v9.4s, v15.4s
+	WORD $0x4EAA84E7 // add v7.4s, v7.4s, v10.4s
+	WORD $0x4EAD8529 // add v9.4s, v9.4s, v13.4s
+	WORD $0x4EA684E6 // add v6.4s, v7.4s, v6.4s
+	FMOVQ 528(R1), F4
+	WORD $0x4E040125 // tbl v5.16b, {v9.16b}, v4.16b
+	WORD $0x4E0400C4 // tbl v4.16b, {v6.16b}, v4.16b
+	WORD $0x4EA58525 // add v5.4s, v9.4s, v5.4s
+	WORD $0x4EA484C4 // add v4.4s, v6.4s, v4.4s
+	FMOVQ 880(R1), F6
+	WORD $0x4E0600A7 // tbl v7.16b, {v5.16b}, v6.16b
+	WORD $0x4E060086 // tbl v6.16b, {v4.16b}, v6.16b
+	WORD $0x4EA784A5 // add v5.4s, v5.4s, v7.4s
+	WORD $0x4EA68484 // add v4.4s, v4.4s, v6.4s
+	WORD $0x4EA484A6 // add v6.4s, v5.4s, v4.4s
+	WORD $0x4EA58484 // add v4.4s, v4.4s, v5.4s
+	FMOVQ 1216(R1), F5
+	WORD $0x6EA584C6 // sub v6.4s, v6.4s, v5.4s
+	WORD $0x6EA58484 // sub v4.4s, v4.4s, v5.4s
+	FMOVQ 16(R1), F5
+	WORD $0x4EA564C6 // smax v6.4s, v6.4s, v5.4s
+	WORD $0x4EA56484 // smax v4.4s, v4.4s, v5.4s
+	WORD $0x4E21D8C6 // scvtf v6.4s, v6.4s
+	WORD $0x4E21D884 // scvtf v4.4s, v4.4s
+	FMOVQ 32(R6), F5
+	FMOVQ 48(R6), F7
+	FMOVQ 96(R6), F8
+	FMOVQ 112(R6), F9
+	WORD $0x6E26FD06 // fdiv v6.4s, v8.4s, v6.4s
+	WORD $0x6E24FD24 // fdiv v4.4s, v9.4s, v4.4s
+	FMOVQ 576(R1), F8
+	WORD $0x6E28DCC6 // fmul v6.4s, v6.4s, v8.4s
+	WORD $0x6E28DC84 // fmul v4.4s, v4.4s, v8.4s
+	FMOVQ 64(R6), F8
+	FMOVQ 80(R6), F9
+	WORD $0x6E28DCC6 // fmul v6.4s, v6.4s, v8.4s
+	WORD $0x6E29DC84 // fmul v4.4s, v4.4s, v9.4s
+	FMOVQ 1232(R1), F8
+	WORD $0x4EA834A9 // cmgt v9.4s, v5.4s, v8.4s
+	WORD $0x4EA834E8 // cmgt v8.4s, v7.4s, v8.4s
+	WORD $0x4E26E4CA // fcmeq v10.4s, v6.4s, v6.4s
+	WORD $0x4E24E48B // fcmeq v11.4s, v4.4s, v4.4s
+	FMOVQ 0(R1), F12
+	WORD $0x6E6C1CCA // bsl v10.16b, v6.16b, v12.16b
+	FMOVQ 0(R1), F6
+	WORD $0x6E661C8B // bsl v11.16b, v4.16b, v6.16b
+	WORD $0x6F300544 // ushr v4.4s, v10.4s, #16
+	WORD $0x6F300566 // ushr v6.4s, v11.4s, #16
+	FMOVQ 16(R1), F12
+	WORD $0x4E2C1C84 // and v4.16b, v4.16b, v12.16b
+	WORD $0x4E2C1CC6 // and v6.16b, v6.16b, v12.16b
+	FMOVQ 32(R1), F12
+	WORD $0x4EAC854A // add v10.4s, v10.4s, v12.4s
+	WORD $0x4EAC856B // add v11.4s, v11.4s, v12.4s
+	WORD $0x4EA48544 // add v4.4s, v10.4s, v4.4s
+	WORD $0x4EA68566 // add v6.4s, v11.4s, v6.4s
+	FMOVQ 672(R1), F10
+	WORD $0x4E2A1D29 // and v9.16b, v9.16b, v10.16b
+	WORD $0x4E2A1D08 // and v8.16b, v8.16b, v10.16b
+	WORD $0x4EA91C84 // orr v4.16b, v4.16b, v9.16b
+	WORD $0x4EA81CC6 // orr v6.16b, v6.16b, v8.16b
+	FMOVQ 64(R1), F8
+	WORD $0x4EA834A5 // cmgt v5.4s, v5.4s, v8.4s
+	WORD $0x4EA834E7 // cmgt v7.4s, v7.4s, v8.4s
+	FMOVQ 0(R1), F8
+	WORD $0x6E641D05 // bsl v5.16b, v8.16b, v4.16b
+	FMOVQ 0(R1), F4
+	WORD $0x6E661C87 // bsl v7.16b, v4.16b, v6.16b
+	FMOVQ F5, 0(R6)
+	FMOVQ F7, 16(R6)
+	ADD $2, R8
+	ADD $512, R3
+	ADD $512, R5
+	ADD $160, R6
+	SUBS $1, R10
+	BGT loop2
+	MOVD args_gap(R0), R2
+	ADD R2, R3
+	SUBS $1, R9
+	BGT loop1
+	RET
+
+TEXT ·decodeRotatedNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 80(R1), F0
+	FMOVQ 960(R1), F1
+	FMOVQ 976(R1), F2
+	FMOVQ 384(R1), F3
+	FMOVQ 528(R1), F4
+	FMOVQ 672(R1), F5
+	MOVD args_src(R0), R3
+	MOVD args_dst(R0), R4
+	MOVD args_rotated(R0), R5
+	MOVD args_tables(R0), R6
+	MOVD args_srcAhead(R0), R7
+	MOVD args_dstAhead(R0), R8
+	MOVD args_rows(R0), R10
+loop1:
+	MOVD args_count(R0), R11
+loop2:
+	ADD R7, R3, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R7, R3, R2
+	PRFM 64(R2), PLDL1KEEP
+	FMOVQ 0(R6), F6
+	FMOVQ 16(R6), F7
+	MOVD R3, R9
+	FMOVQ 0(R9), F8
+	WORD $0x4E060109 // tbl v9.16b, {v8.16b}, v6.16b
+	WORD $0x4E070108 // tbl v8.16b, {v8.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F10
+	WORD $0x4E06014B // tbl v11.16b, {v10.16b}, v6.16b
+	WORD $0x4E07014A // tbl v10.16b, {v10.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F12
+	WORD $0x4E06018D // tbl v13.16b, {v12.16b}, v6.16b
+	WORD $0x4E07018C // tbl v12.16b, {v12.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F14
+	WORD $0x4E0601C6 // tbl v6.16b, {v14.16b}, v6.16b
+	WORD $0x4E0701C7 // tbl v7.16b, {v14.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 64(R6), F14
+	FMOVQ 80(R6), F15
+	WORD $0x6EAE4529 // ushl v9.4s, v9.4s, v14.4s
+	WORD $0x6EAF4508 // ushl v8.4s, v8.4s, v15.4s
+	WORD $0x6EAE456B // ushl v11.4s, v11.4s, v14.4s
+	WORD $0x6EAF454A // ushl v10.4s, v10.4s, v15.4s
+	WORD $0x6EAE45AD // ushl v13.4s, v13.4s, v14.4s
+	WORD $0x6EAF458C // ushl v12.4s, v12.4s, v15.4s
+	WORD $0x6EAE44C6 // ushl v6.4s, v6.4s, v14.4s
+	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
+	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
+	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
+	FMOVQ 1248(R1), F16
+	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
+	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
+	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
+	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
+	FMOVQ 1248(R1), F18
+	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
+	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
+	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
+	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
+	FMOVQ 1248(R1), F20
+	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
+	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
+	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
+	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
+	FMOVQ 1248(R1), F22
+	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
+	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
+	ADD $404, R6, R2
+	VLD1R (R2), [V22.S4]
+	WORD $0x4E361DCE // and v14.16b, v14.16b, v22.16b
+	WORD $0x4E361DEF // and v15.16b, v15.16b, v22.16b
+	WORD $0x4E361E10 // and v16.16b, v16.16b, v22.16b
+	WORD $0x4E361E31 // and v17.16b, v17.16b, v22.16b
+	WORD $0x4E361E52 // and v18.16b, v18.16b, v22.16b
+	WORD $0x4E361E73 // and v19.16b, v19.16b, v22.16b
+	WORD $0x4E361E94 // and v20.16b, v20.16b, v22.16b
+	WORD $0x4E361EB5 // and v21.16b, v21.16b, v22.16b
+	ADD $396, R6, R2
+	VLD1R (R2), [V22.S4]
+	ADD $392, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V24.B16
+	WORD $0x4E2ECED8 // fmla v24.4s, v22.4s, v14.4s
+	VMOV V23.B16, V25.B16
+	WORD $0x4E2FCED9 // fmla v25.4s, v22.4s, v15.4s
+	VMOV V23.B16, V26.B16
+	WORD $0x4E30CEDA // fmla v26.4s, v22.4s, v16.4s
+	VMOV V23.B16, V27.B16
+	WORD $0x4E31CEDB // fmla v27.4s, v22.4s, v17.4s
+	VMOV V23.B16, V28.B16
+	WORD $0x4E32CEDC // fmla v28.4s, v22.4s, v18.4s
+	VMOV V23.B16, V29.B16
+	WORD $0x4E33CEDD // fmla v29.4s, v22.4s, v19.4s
+	VMOV V23.B16, V30.B16
+	WORD $0x4E34CEDE // fmla v30.4s, v22.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	ADD $388, R6, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V31.B16
+	WORD $0x4E2ECF1F // fmla v31.4s, v24.4s, v14.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E2FCF38 // fmla v24.4s, v25.4s, v15.4s
+	VMOV V22.B16, V25.B16
+	WORD $0x4E30CF59 // fmla v25.4s, v26.4s, v16.4s
+	VMOV V22.B16, V26.B16
+	WORD $0x4E31CF7A // fmla v26.4s, v27.4s, v17.4s
+	VMOV V22.B16, V27.B16
+	WORD $0x4E32CF9B // fmla v27.4s, v28.4s, v18.4s
+	VMOV V22.B16, V28.B16
+	WORD $0x4E33CFBC // fmla v28.4s, v29.4s, v19.4s
+	VMOV V22.B16, V29.B16
+	WORD $0x4E34CFDD // fmla v29.4s, v30.4s, v20.4s
+	WORD $0x4E35CEF6 // fmla v22.4s, v23.4s, v21.4s
+	ADD $384, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V30.B16
+	WORD $0x4E2ECFFE // fmla v30.4s, v31.4s, v14.4s
+	VMOV V23.B16, V14.B16
+	WORD $0x4E2FCF0E // fmla v14.4s, v24.4s, v15.4s
+	VMOV V23.B16, V15.B16
+	WORD $0x4E30CF2F // fmla v15.4s, v25.4s, v16.4s
+	VMOV V23.B16, V16.B16
+	WORD $0x4E31CF50 // fmla v16.4s, v26.4s, v17.4s
+	VMOV V23.B16, V17.B16
+	WORD $0x4E32CF71 // fmla v17.4s, v27.4s, v18.4s
+	VMOV V23.B16, V18.B16
+	WORD $0x4E33CF92 // fmla v18.4s, v28.4s, v19.4s
+	VMOV V23.B16, V19.B16
+	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
+	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
+	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
+	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
+	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
+	WORD $0x4E251D29 // and v9.16b, v9.16b, v5.16b
+	WORD $0x4E251D08 // and v8.16b, v8.16b, v5.16b
+	WORD $0x4EA91FC9 // orr v9.16b, v30.16b, v9.16b
+	WORD $0x4EA81DC8 // orr v8.16b, v14.16b, v8.16b
+	WORD $0x4E251D6B // and v11.16b, v11.16b, v5.16b
+	WORD $0x4E251D4A // and v10.16b, v10.16b, v5.16b
+	WORD $0x4EAB1DEB // orr v11.16b, v15.16b, v11.16b
+	WORD $0x4EAA1E0A // orr v10.16b, v16.16b, v10.16b
+	WORD $0x4E251DAD // and v13.16b, v13.16b, v5.16b
+	WORD $0x4E251D8C // and v12.16b, v12.16b, v5.16b
+	WORD $0x4EAD1E2D // orr v13.16b, v17.16b, v13.16b
+	WORD $0x4EAC1E4C // orr v12.16b, v18.16b, v12.16b
+	WORD $0x4E251CC6 // and v6.16b, v6.16b, v5.16b
+	WORD $0x4E251CE7 // and v7.16b, v7.16b, v5.16b
+	WORD $0x4EA61E66 // orr v6.16b, v19.16b, v6.16b
+	WORD $0x4EA71E87 // orr v7.16b, v20.16b, v7.16b
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	WORD $0x4E2BD52E // fadd v14.4s, v9.4s, v11.4s
+	WORD $0x4E2AD50F // fadd v15.4s, v8.4s, v10.4s
+	WORD $0x4EABD529 // fsub v9.4s, v9.4s, v11.4s
+	WORD $0x4EAAD508 // fsub v8.4s, v8.4s, v10.4s
+	WORD $0x4E26D5AA // fadd v10.4s, v13.4s, v6.4s
+	WORD $0x4E27D58B // fadd v11.4s, v12.4s, v7.4s
+	WORD $0x4EA6D5A6 // fsub v6.4s, v13.4s, v6.4s
+	WORD $0x4EA7D587 // fsub v7.4s, v12.4s, v7.4s
+	WORD $0x4E2AD5CC // fadd v12.4s, v14.4s, v10.4s
+	WORD $0x4E2BD5ED // fadd v13.4s, v15.4s, v11.4s
+	WORD $0x4EAAD5CA // fsub v10.4s, v14.4s, v10.4s
+	WORD $0x4EABD5EB // fsub v11.4s, v15.4s, v11.4s
+	WORD $0x4E29D4CE // fadd v14.4s, v6.4s, v9.4s
+	WORD $0x4E28D4EF // fadd v15.4s, v7.4s, v8.4s
+	WORD $0x4EA9D4C6 // fsub v6.4s, v6.4s, v9.4s
+	WORD $0x4EA8D4E7 // fsub v7.4s, v7.4s, v8.4s
+	WORD $0x4E040188 // tbl v8.16b, {v12.16b}, v4.16b
+	WORD $0x4E0401A9 // tbl v9.16b, {v13.16b}, v4.16b
+	WORD $0x4E21CD88 // fmla v8.4s, v12.4s, v1.4s
+	WORD $0x4E21CDA9 // fmla v9.4s, v13.4s, v1.4s
+	WORD $0x4E0401CC // tbl v12.16b, {v14.16b}, v4.16b
+	WORD $0x4E0401ED // tbl v13.16b, {v15.16b}, v4.16b
+	WORD $0x4E21CDCC // fmla v12.4s, v14.4s, v1.4s
+	WORD $0x4E21CDED // fmla v13.4s, v15.4s, v1.4s
+	WORD $0x4E04014E // tbl v14.16b, {v10.16b}, v4.16b
+	WORD $0x4E04016F // tbl v15.16b, {v11.16b}, v4.16b
+	WORD $0x4E21CD4E // fmla v14.4s, v10.4s, v1.4s
+	WORD $0x4E21CD6F // fmla v15.4s, v11.4s, v1.4s
+	WORD $0x4E0400CA // tbl v10.16b, {v6.16b}, v4.16b
+	WORD $0x4E0400EB // tbl v11.16b, {v7.16b}, v4.16b
+	WORD $0x4E21CCCA // fmla v10.4s, v6.4s, v1.4s
+	WORD $0x4E21CCEB // fmla v11.4s, v7.4s, v1.4s
+	FMOVQ 880(R1), F6
+	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
+	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
+	WORD $0x4E22CD07 // fmla v7.4s, v8.4s, v2.4s
+	WORD $0x4E22CD26 // fmla v6.4s, v9.4s, v2.4s
+	FMOVQ 880(R1), F8
+	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
+	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
+	WORD $0x4E22CD89 // fmla v9.4s, v12.4s, v2.4s
+	WORD $0x4E22CDA8 // fmla v8.4s, v13.4s, v2.4s
+	FMOVQ 880(R1), F12
+	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
+	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
+	WORD $0x4E22CDCD // fmla v13.4s, v14.4s, v2.4s
+	WORD $0x4E22CDEC // fmla v12.4s, v15.4s, v2.4s
+	FMOVQ 880(R1), F14
+	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
+	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
+	WORD $0x4E22CD4F // fmla v15.4s, v10.4s, v2.4s
+	WORD $0x4E22CD6E // fmla v14.4s, v11.4s, v2.4s
+	VMOV V6.B16, V10.B16
+	WORD $0x4E23CCEA // fmla v10.4s, v7.4s, v3.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
+	VMOV V8.B16, V6.B16
+	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
+	VMOV V12.B16, V8.B16
+	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
+	VMOV V14.B16, V11.B16
+	WORD $0x4E23CDEB // fmla v11.4s, v15.4s, v3.4s
+	FMOVQ 992(R1), F12
+	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
+	FMOVQ F10, 0(R5)
+	FMOVQ F7, 16(R5)
+	FMOVQ F6, 128(R5)
+	FMOVQ F9, 144(R5)
+	FMOVQ F8, 256(R5)
+	FMOVQ F13, 272(R5)
+	FMOVQ F11, 384(R5)
+	FMOVQ F15, 400(R5)
+	FMOVQ 0(R6), F6
+	FMOVQ 16(R6), F7
+	MOVD R3, R9
+	FMOVQ 0(R9), F8
+	WORD $0x4E060109 // tbl v9.16b, {v8.16b}, v6.16b
+	WORD $0x4E070108 // tbl v8.16b, {v8.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F10
+	WORD $0x4E06014B // tbl v11.16b, {v10.16b}, v6.16b
+	WORD $0x4E07014A // tbl v10.16b, {v10.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F12
+	WORD $0x4E06018D // tbl v13.16b, {v12.16b}, v6.16b
+	WORD $0x4E07018C // tbl v12.16b, {v12.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F14
+	WORD $0x4E0601C6 // tbl v6.16b, {v14.16b}, v6.16b
+	WORD $0x4E0701C7 // tbl v7.16b, {v14.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 64(R6), F14
+	FMOVQ 80(R6), F15
+	WORD $0x6EAE4529 // ushl v9.4s, v9.4s, v14.4s
+	WORD $0x6EAF4508 // ushl v8.4s, v8.4s, v15.4s
+	WORD $0x6EAE456B // ushl v11.4s, v11.4s, v14.4s
+	WORD $0x6EAF454A // ushl v10.4s, v10.4s, v15.4s
+	WORD $0x6EAE45AD // ushl v13.4s, v13.4s, v14.4s
+	WORD $0x6EAF458C // ushl v12.4s, v12.4s, v15.4s
+	WORD $0x6EAE44C6 // ushl v6.4s, v6.4s, v14.4s
+	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
+	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
+	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
+	FMOVQ 1248(R1), F16
+	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
+	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
+	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
+	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
+	FMOVQ 1248(R1), F18
+	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
+	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
+	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
+	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
+	FMOVQ 1248(R1), F20
+	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
+	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
+	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
+	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
+	FMOVQ 1248(R1), F22
+	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
+	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
+	ADD $404, R6, R2
+	VLD1R (R2), [V22.S4]
+	WORD $0x4E361DCE // and v14.16b, v14.16b, v22.16b
+	WORD $0x4E361DEF // and v15.16b, v15.16b, v22.16b
+	WORD $0x4E361E10 // and v16.16b, v16.16b, v22.16b
+	WORD $0x4E361E31 // and v17.16b, v17.16b, v22.16b
+	WORD $0x4E361E52 // and v18.16b, v18.16b, v22.16b
+	WORD $0x4E361E73 // and v19.16b, v19.16b, v22.16b
+	WORD $0x4E361E94 // and v20.16b, v20.16b, v22.16b
+	WORD $0x4E361EB5 // and v21.16b, v21.16b, v22.16b
+	ADD $396, R6, R2
+	VLD1R (R2), [V22.S4]
+	ADD $392, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V24.B16
+	WORD $0x4E2ECED8 // fmla v24.4s, v22.4s, v14.4s
+	VMOV V23.B16, V25.B16
+	WORD $0x4E2FCED9 // fmla v25.4s, v22.4s, v15.4s
+	VMOV V23.B16, V26.B16
+	WORD $0x4E30CEDA // fmla v26.4s, v22.4s, v16.4s
+	VMOV V23.B16, V27.B16
+	WORD $0x4E31CEDB // fmla v27.4s, v22.4s, v17.4s
+	VMOV V23.B16, V28.B16
+	WORD $0x4E32CEDC // fmla v28.4s, v22.4s, v18.4s
+	VMOV V23.B16, V29.B16
+	WORD $0x4E33CEDD // fmla v29.4s, v22.4s, v19.4s
+	VMOV V23.B16, V30.B16
+	WORD $0x4E34CEDE // fmla v30.4s, v22.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	ADD $388, R6, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V31.B16
+	WORD $0x4E2ECF1F // fmla v31.4s, v24.4s, v14.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E2FCF38 // fmla v24.4s, v25.4s, v15.4s
+	VMOV V22.B16, V25.B16
+	WORD $0x4E30CF59 // fmla v25.4s, v26.4s, v16.4s
+	VMOV V22.B16, V26.B16
+	WORD $0x4E31CF7A // fmla v26.4s, v27.4s, v17.4s
+	VMOV V22.B16, V27.B16
+	WORD $0x4E32CF9B // fmla v27.4s, v28.4s, v18.4s
+	VMOV V22.B16, V28.B16
+	WORD $0x4E33CFBC // fmla v28.4s, v29.4s, v19.4s
+	VMOV V22.B16, V29.B16
+	WORD $0x4E34CFDD // fmla v29.4s, v30.4s, v20.4s
+	WORD $0x4E35CEF6 // fmla v22.4s, v23.4s, v21.4s
+	ADD $384, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V30.B16
+	WORD $0x4E2ECFFE // fmla v30.4s, v31.4s, v14.4s
+	VMOV V23.B16, V14.B16
+	WORD $0x4E2FCF0E // fmla v14.4s, v24.4s, v15.4s
+	VMOV V23.B16, V15.B16
+	WORD $0x4E30CF2F // fmla v15.4s, v25.4s, v16.4s
+	VMOV V23.B16, V16.B16
+	WORD $0x4E31CF50 // fmla v16.4s, v26.4s, v17.4s
+	VMOV V23.B16, V17.B16
+	WORD $0x4E32CF71 // fmla v17.4s, v27.4s, v18.4s
+	VMOV V23.B16, V18.B16
+	WORD $0x4E33CF92 // fmla v18.4s, v28.4s, v19.4s
+	VMOV V23.B16, V19.B16
+	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
+	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
+	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
+	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
+	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
+	WORD $0x4E251D29 // and v9.16b, v9.16b, v5.16b
+	WORD $0x4E251D08 // and v8.16b, v8.16b, v5.16b
+	WORD $0x4EA91FC9 // orr v9.16b, v30.16b, v9.16b
+	WORD $0x4EA81DC8 // orr v8.16b, v14.16b, v8.16b
+	WORD $0x4E251D6B // and v11.16b, v11.16b, v5.16b
+	WORD $0x4E251D4A // and v10.16b, v10.16b, v5.16b
+	WORD $0x4EAB1DEB // orr v11.16b, v15.16b, v11.16b
+	WORD $0x4EAA1E0A // orr v10.16b, v16.16b, v10.16b
+	WORD $0x4E251DAD // and v13.16b, v13.16b, v5.16b
+	WORD $0x4E251D8C // and v12.16b, v12.16b, v5.16b
+	WORD $0x4EAD1E2D // orr v13.16b, v17.16b, v13.16b
+	WORD $0x4EAC1E4C // orr v12.16b, v18.16b, v12.16b
+	WORD $0x4E251CC6 // and v6.16b, v6.16b, v5.16b
+	WORD $0x4E251CE7 // and v7.16b, v7.16b, v5.16b
+	WORD $0x4EA61E66 // orr v6.16b, v19.16b, v6.16b
+	WORD $0x4EA71E87 // orr v7.16b, v20.16b, v7.16b
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	WORD $0x4E2BD52E // fadd v14.4s, v9.4s, v11.4s
+	WORD $0x4E2AD50F // fadd v15.4s, v8.4s, v10.4s
+	WORD $0x4EABD529 // fsub v9.4s, v9.4s, v11.4s
+	WORD $0x4EAAD508 // fsub v8.4s, v8.4s, v10.4s
+	WORD $0x4E26D5AA // fadd v10.4s, v13.4s, v6.4s
+	WORD $0x4E27D58B // fadd v11.4s, v12.4s, v7.4s
+	WORD $0x4EA6D5A6 // fsub v6.4s, v13.4s, v6.4s
+	WORD $0x4EA7D587 // fsub v7.4s, v12.4s, v7.4s
+	WORD $0x4E2AD5CC // fadd v12.4s, v14.4s, v10.4s
+	WORD $0x4E2BD5ED // fadd v13.4s, v15.4s, v11.4s
+	WORD $0x4EAAD5CA // fsub v10.4s, v14.4s, v10.4s
+	WORD $0x4EABD5EB // fsub v11.4s, v15.4s, v11.4s
+	WORD $0x4E29D4CE // fadd v14.4s, v6.4s, v9.4s
+	WORD $0x4E28D4EF // fadd v15.4s, v7.4s, v8.4s
+	WORD $0x4EA9D4C6 // fsub v6.4s, v6.4s, v9.4s
+	WORD $0x4EA8D4E7 // fsub v7.4s, v7.4s, v8.4s
+	WORD $0x4E040188 // tbl v8.16b, {v12.16b}, v4.16b
+	WORD $0x4E0401A9 // tbl v9.16b, {v13.16b}, v4.16b
+	WORD $0x4E21CD88 // fmla v8.4s, v12.4s, v1.4s
+	WORD $0x4E21CDA9 // fmla v9.4s, v13.4s, v1.4s
+	WORD $0x4E0401CC // tbl v12.16b, {v14.16b}, v4.16b
+	WORD $0x4E0401ED // tbl v13.16b, {v15.16b}, v4.16b
+	WORD $0x4E21CDCC // fmla v12.4s, v14.4s, v1.4s
+	WORD $0x4E21CDED // fmla v13.4s, v15.4s, v1.4s
+	WORD $0x4E04014E // tbl v14.16b, {v10.16b}, v4.16b
+	WORD $0x4E04016F // tbl v15.16b, {v11.16b}, v4.16b
+	WORD $0x4E21CD4E // fmla v14.4s, v10.4s, v1.4s
+	WORD $0x4E21CD6F // fmla v15.4s, v11.4s, v1.4s
+	WORD $0x4E0400CA // tbl v10.16b, {v6.16b}, v4.16b
+	WORD $0x4E0400EB // tbl v11.16b, {v7.16b}, v4.16b
+	WORD $0x4E21CCCA // fmla v10.4s, v6.4s, v1.4s
+	WORD $0x4E21CCEB // fmla v11.4s, v7.4s, v1.4s
+	FMOVQ 880(R1), F6
+	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
+	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
+	WORD $0x4E22CD07 // fmla v7.4s, v8.4s, v2.4s
+	WORD $0x4E22CD26 // fmla v6.4s, v9.4s, v2.4s
+	FMOVQ 880(R1), F8
+	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
+	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
+	WORD $0x4E22CD89 // fmla v9.4s, v12.4s, v2.4s
+	WORD $0x4E22CDA8 // fmla v8.4s, v13.4s, v2.4s
+	FMOVQ 880(R1), F12
+	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
+	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
+	WORD $0x4E22CDCD // fmla v13.4s, v14.4s, v2.4s
+	WORD $0x4E22CDEC // fmla v12.4s, v15.4s, v2.4s
+	FMOVQ 880(R1), F14
+	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
+	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
+	WORD $0x4E22CD4F // fmla v15.4s, v10.4s, v2.4s
+	WORD $0x4E22CD6E // fmla v14.4s, v11.4s, v2.4s
+	VMOV V6.B16, V10.B16
+	WORD $0x4E23CCEA // fmla v10.4s, v7.4s, v3.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
+	VMOV V8.B16, V6.B16
+	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
+	VMOV V12.B16, V8.B16
+	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
+	VMOV V14.B16, V11.B16
+	WORD $0x4E23CDEB // fmla v11.4s, v15.4s, v3.4s
+	FMOVQ 992(R1), F12
+	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
+	FMOVQ F10, 32(R5)
+	FMOVQ F7, 48(R5)
+	FMOVQ F6, 160(R5)
+	FMOVQ F9, 176(R5)
+	FMOVQ F8, 288(R5)
+	FMOVQ F13, 304(R5)
+	FMOVQ F11, 416(R5)
+	FMOVQ F15, 432(R5)
+	FMOVQ 0(R6), F6
+	FMOVQ 16(R6), F7
+	MOVD R3, R9
+	FMOVQ 0(R9), F8
+	WORD $0x4E060109 // tbl v9.16b, {v8.16b}, v6.16b
+	WORD $0x4E070108 // tbl v8.16b, {v8.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F10
+	WORD $0x4E06014B // tbl v11.16b, {v10.16b}, v6.16b
+	WORD $0x4E07014A // tbl v10.16b, {v10.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F12
+	WORD $0x4E06018D // tbl v13.16b, {v12.16b}, v6.16b
+	WORD $0x4E07018C // tbl v12.16b, {v12.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F14
+	WORD $0x4E0601C6 // tbl v6.16b, {v14.16b}, v6.16b
+	WORD $0x4E0701C7 // tbl v7.16b, {v14.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 64(R6), F14
+	FMOVQ 80(R6), F15
+	WORD $0x6EAE4529 // ushl v9.4s, v9.4s, v14.4s
+	WORD $0x6EAF4508 // ushl v8.4s, v8.4s, v15.4s
+	WORD $0x6EAE456B // ushl v11.4s, v11.4s, v14.4s
+	WORD $0x6EAF454A // ushl v10.4s, v10.4s, v15.4s
+	WORD $0x6EAE45AD // ushl v13.4s, v13.4s, v14.4s
+	WORD $0x6EAF458C // ushl v12.4s, v12.4s, v15.4s
+	WORD $0x6EAE44C6 // ushl v6.4s, v6.4s, v14.4s
+	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
+	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
+	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
+	FMOVQ 1248(R1), F16
+	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
+	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
+	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
+	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
+	FMOVQ 1248(R1), F18
+	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
+	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
+	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
+	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
+	FMOVQ 1248(R1), F20
+	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
+	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
+	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
+	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
+	FMOVQ 1248(R1), F22
+	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
+	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
+	ADD $404, R6, R2
+	VLD1R (R2), [V22.S4]
+	WORD $0x4E361DCE // and v14.16b, v14.16b, v22.16b
+	WORD $0x4E361DEF // and v15.16b, v15.16b, v22.16b
+	WORD $0x4E361E10 // and v16.16b, v16.16b, v22.16b
+	WORD $0x4E361E31 // and v17.16b, v17.16b, v22.16b
+	WORD $0x4E361E52 // and v18.16b, v18.16b, v22.16b
+	WORD $0x4E361E73 // and v19.16b, v19.16b, v22.16b
+	WORD $0x4E361E94 // and v20.16b, v20.16b, v22.16b
+	WORD $0x4E361EB5 // and v21.16b, v21.16b, v22.16b
+	ADD $396, R6, R2
+	VLD1R (R2), [V22.S4]
+	ADD $392, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V24.B16
+	WORD $0x4E2ECED8 // fmla v24.4s, v22.4s, v14.4s
+	VMOV V23.B16, V25.B16
+	WORD $0x4E2FCED9 // fmla v25.4s, v22.4s, v15.4s
+	VMOV V23.B16, V26.B16
+	WORD $0x4E30CEDA // fmla v26.4s, v22.4s, v16.4s
+	VMOV V23.B16, V27.B16
+	WORD $0x4E31CEDB // fmla v27.4s, v22.4s, v17.4s
+	VMOV V23.B16, V28.B16
+	WORD $0x4E32CEDC // fmla v28.4s, v22.4s, v18.4s
+	VMOV V23.B16, V29.B16
+	WORD $0x4E33CEDD // fmla v29.4s, v22.4s, v19.4s
+	VMOV V23.B16, V30.B16
+	WORD $0x4E34CEDE // fmla v30.4s, v22.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	ADD $388, R6, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V31.B16
+	WORD $0x4E2ECF1F // fmla v31.4s, v24.4s, v14.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E2FCF38 // fmla v24.4s, v25.4s, v15.4s
+	VMOV V22.B16, V25.B16
+	WORD $0x4E30CF59 // fmla v25.4s, v26.4s, v16.4s
+	VMOV V22.B16, V26.B16
+	WORD $0x4E31CF7A // fmla v26.4s, v27.4s, v17.4s
+	VMOV V22.B16, V27.B16
+	WORD $0x4E32CF9B // fmla v27.4s, v28.4s, v18.4s
+	VMOV V22.B16, V28.B16
+	WORD $0x4E33CFBC // fmla v28.4s, v29.4s, v19.4s
+	VMOV V22.B16, V29.B16
+	WORD $0x4E34CFDD // fmla v29.4s, v30.4s, v20.4s
+	WORD $0x4E35CEF6 // fmla v22.4s, v23.4s, v21.4s
+	ADD $384, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V30.B16
+	WORD $0x4E2ECFFE // fmla v30.4s, v31.4s, v14.4s
+	VMOV V23.B16, V14.B16
+	WORD $0x4E2FCF0E // fmla v14.4s, v24.4s, v15.4s
+	VMOV V23.B16, V15.B16
+	WORD $0x4E30CF2F // fmla v15.4s, v25.4s, v16.4s
+	VMOV V23.B16, V16.B16
+	WORD $0x4E31CF50 // fmla v16.4s, v26.4s, v17.4s
+	VMOV V23.B16, V17.B16
+	WORD $0x4E32CF71 // fmla v17.4s, v27.4s, v18.4s
+	VMOV V23.B16, V18.B16
+	WORD $0x4E33CF92 // fmla v18.4s, v28.4s, v19.4s
+	VMOV V23.B16, V19.B16
+	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
+	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
+	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
+	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
+	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
+	WORD $0x4E251D29 // and v9.16b, v9.16b, v5.16b
+	WORD $0x4E251D08 // and v8.16b, v8.16b, v5.16b
+	WORD $0x4EA91FC9 // orr v9.16b, v30.16b, v9.16b
+	WORD $0x4EA81DC8 // orr v8.16b, v14.16b, v8.16b
+	WORD $0x4E251D6B // and v11.16b, v11.16b, v5.16b
+	WORD $0x4E251D4A // and v10.16b, v10.16b, v5.16b
+	WORD $0x4EAB1DEB // orr v11.16b, v15.16b, v11.16b
+	WORD $0x4EAA1E0A // orr v10.16b, v16.16b, v10.16b
+	WORD $0x4E251DAD // and v13.16b, v13.16b, v5.16b
+	WORD $0x4E251D8C // and v12.16b, v12.16b, v5.16b
+	WORD $0x4EAD1E2D // orr v13.16b, v17.16b, v13.16b
+	WORD $0x4EAC1E4C // orr v12.16b, v18.16b, v12.16b
+	WORD $0x4E251CC6 // and v6.16b, v6.16b, v5.16b
+	WORD $0x4E251CE7 // and v7.16b, v7.16b, v5.16b
+	WORD $0x4EA61E66 // orr v6.16b, v19.16b, v6.16b
+	WORD $0x4EA71E87 // orr v7.16b, v20.16b, v7.16b
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	WORD $0x4E2BD52E // fadd v14.4s, v9.4s, v11.4s
+	WORD $0x4E2AD50F // fadd v15.4s, v8.4s, v10.4s
+	WORD $0x4EABD529 // fsub v9.4s, v9.4s, v11.4s
+	WORD $0x4EAAD508 // fsub v8.4s, v8.4s, v10.4s
+	WORD $0x4E26D5AA // fadd v10.4s, v13.4s, v6.4s
+	WORD $0x4E27D58B // fadd v11.4s, v12.4s, v7.4s
+	WORD $0x4EA6D5A6 // fsub v6.4s, v13.4s, v6.4s
+	WORD $0x4EA7D587 // fsub v7.4s, v12.4s, v7.4s
+	WORD $0x4E2AD5CC // fadd v12.4s, v14.4s, v10.4s
+	WORD $0x4E2BD5ED // fadd v13.4s, v15.4s, v11.4s
+	WORD $0x4EAAD5CA // fsub v10.4s, v14.4s, v10.4s
+	WORD $0x4EABD5EB // fsub v11.4s, v15.4s, v11.4s
+	WORD $0x4E29D4CE // fadd v14.4s, v6.4s, v9.4s
+	WORD $0x4E28D4EF // fadd v15.4s, v7.4s, v8.4s
+	WORD $0x4EA9D4C6 // fsub v6.4s, v6.4s, v9.4s
+	WORD $0x4EA8D4E7 // fsub v7.4s, v7.4s, v8.4s
+	WORD $0x4E040188 // tbl v8.16b, {v12.16b}, v4.16b
+	WORD $0x4E0401A9 // tbl v9.16b, {v13.16b}, v4.16b
+	WORD $0x4E21CD88 // fmla v8.4s, v12.4s, v1.4s
+	WORD $0x4E21CDA9 // fmla v9.4s, v13.4s, v1.4s
+	WORD $0x4E0401CC // tbl v12.16b, {v14.16b}, v4.16b
+	WORD $0x4E0401ED // tbl v13.16b, {v15.16b}, v4.16b
+	WORD $0x4E21CDCC // fmla v12.4s, v14.4s, v1.4s
+	WORD $0x4E21CDED // fmla v13.4s, v15.4s, v1.4s
+	WORD $0x4E04014E // tbl v14.16b, {v10.16b}, v4.16b
+	WORD $0x4E04016F // tbl v15.16b, {v11.16b}, v4.16b
+	WORD $0x4E21CD4E // fmla v14.4s, v10.4s, v1.4s
+	WORD $0x4E21CD6F // fmla v15.4s, v11.4s, v1.4s
+	WORD $0x4E0400CA // tbl v10.16b, {v6.16b}, v4.16b
+	WORD $0x4E0400EB // tbl v11.16b, {v7.16b}, v4.16b
+	WORD $0x4E21CCCA // fmla v10.4s, v6.4s, v1.4s
+	WORD $0x4E21CCEB // fmla v11.4s, v7.4s, v1.4s
+	FMOVQ 880(R1), F6
+	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
+	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
+	WORD $0x4E22CD07 // fmla v7.4s, v8.4s, v2.4s
+	WORD $0x4E22CD26 // fmla v6.4s, v9.4s, v2.4s
+	FMOVQ 880(R1), F8
+	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
+	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
+	WORD $0x4E22CD89 // fmla v9.4s, v12.4s, v2.4s
+	WORD $0x4E22CDA8 // fmla v8.4s, v13.4s, v2.4s
+	FMOVQ 880(R1), F12
+	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
+	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
+	WORD $0x4E22CDCD // fmla v13.4s, v14.4s, v2.4s
+	WORD $0x4E22CDEC // fmla v12.4s, v15.4s, v2.4s
+	FMOVQ 880(R1), F14
+	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
+	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
+	WORD $0x4E22CD4F // fmla v15.4s, v10.4s, v2.4s
+	WORD $0x4E22CD6E // fmla v14.4s, v11.4s, v2.4s
+	VMOV V6.B16, V10.B16
+	WORD $0x4E23CCEA // fmla v10.4s, v7.4s, v3.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
+	VMOV V8.B16, V6.B16
+	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
+	VMOV V12.B16, V8.B16
+	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
+	VMOV V14.B16, V11.B16
+	WORD $0x4E23CDEB // fmla v11.4s, v15.4s, v3.4s
+	FMOVQ 992(R1), F12
+	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
+	FMOVQ F10, 64(R5)
+	FMOVQ F7, 80(R5)
+	FMOVQ F6, 192(R5)
+	FMOVQ F9, 208(R5)
+	FMOVQ F8, 320(R5)
+	FMOVQ F13, 336(R5)
+	FMOVQ F11, 448(R5)
+	FMOVQ F15, 464(R5)
+	FMOVQ 0(R6), F6
+	FMOVQ 16(R6), F7
+	MOVD R3, R9
+	FMOVQ 0(R9), F8
+	WORD $0x4E060109 // tbl v9.16b, {v8.16b}, v6.16b
+	WORD $0x4E070108 // tbl v8.16b, {v8.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F10
+	WORD $0x4E06014B // tbl v11.16b, {v10.16b}, v6.16b
+	WORD $0x4E07014A // tbl v10.16b, {v10.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F12
+	WORD $0x4E06018D // tbl v13.16b, {v12.16b}, v6.16b
+	WORD $0x4E07018C // tbl v12.16b, {v12.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F14
+	WORD $0x4E0601C6 // tbl v6.16b, {v14.16b}, v6.16b
+	WORD $0x4E0701C7 // tbl v7.16b, {v14.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 64(R6), F14
+	FMOVQ 80(R6), F15
+	WORD $0x6EAE4529 // ushl v9.4s, v9.4s, v14.4s
+	WORD $0x6EAF4508 // ushl v8.4s, v8.4s, v15.4s
+	WORD $0x6EAE456B // ushl v11.4s, v11.4s, v14.4s
+	WORD $0x6EAF454A // ushl v10.4s, v10.4s, v15.4s
+	WORD $0x6EAE45AD // ushl v13.4s, v13.4s, v14.4s
+	WORD $0x6EAF458C // ushl v12.4s, v12.4s, v15.4s
+	WORD $0x6EAE44C6 // ushl v6.4s, v6.4s, v14.4s
+	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
+	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
+	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
+	FMOVQ 1248(R1), F16
+	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
+	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
+	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
+	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
+	FMOVQ 1248(R1), F18
+	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
+	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
+	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
+	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
+	FMOVQ 1248(R1), F20
+	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
+	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
+	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
+	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
+	FMOVQ 1248(R1), F22
+	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
+	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
+	ADD $404, R6, R2
+	VLD1R (R2), [V22.S4]
+	WORD $0x4E361DCE // and v14.16b, v14.16b, v22.16b
+	WORD $0x4E361DEF // and v15.16b, v15.16b, v22.16b
+	WORD $0x4E361E10 // and v16.16b, v16.16b, v22.16b
+	WORD $0x4E361E31 // and v17.16b, v17.16b, v22.16b
+	WORD $0x4E361E52 // and v18.16b, v18.16b, v22.16b
+	WORD $0x4E361E73 // and v19.16b, v19.16b, v22.16b
+	WORD $0x4E361E94 // and v20.16b, v20.16b, v22.16b
+	WORD $0x4E361EB5 // and v21.16b, v21.16b, v22.16b
+	ADD $396, R6, R2
+	VLD1R (R2), [V22.S4]
+	ADD $392, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V24.B16
+	WORD $0x4E2ECED8 // fmla v24.4s, v22.4s, v14.4s
+	VMOV V23.B16, V25.B16
+	WORD $0x4E2FCED9 // fmla v25.4s, v22.4s, v15.4s
+	VMOV V23.B16, V26.B16
+	WORD $0x4E30CEDA // fmla v26.4s, v22.4s, v16.4s
+	VMOV V23.B16, V27.B16
+	WORD $0x4E31CEDB // fmla v27.4s, v22.4s, v17.4s
+	VMOV V23.B16, V28.B16
+	WORD $0x4E32CEDC // fmla v28.4s, v22.4s, v18.4s
+	VMOV V23.B16, V29.B16
+	WORD $0x4E33CEDD // fmla v29.4s, v22.4s, v19.4s
+	VMOV V23.B16, V30.B16
+	WORD $0x4E34CEDE // fmla v30.4s, v22.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	ADD $388, R6, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V31.B16
+	WORD $0x4E2ECF1F // fmla v31.4s, v24.4s, v14.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E2FCF38 // fmla v24.4s, v25.4s, v15.4s
+	VMOV V22.B16, V25.B16
+	WORD $0x4E30CF59 // fmla v25.4s, v26.4s, v16.4s
+	VMOV V22.B16, V26.B16
+	WORD $0x4E31CF7A // fmla v26.4s, v27.4s, v17.4s
+	VMOV V22.B16, V27.B16
+	WORD $0x4E32CF9B // fmla v27.4s, v28.4s, v18.4s
+	VMOV V22.B16, V28.B16
+	WORD $0x4E33CFBC // fmla v28.4s, v29.4s, v19.4s
+	VMOV V22.B16, V29.B16
+	WORD $0x4E34CFDD // fmla v29.4s, v30.4s, v20.4s
+	WORD $0x4E35CEF6 // fmla v22.4s, v23.4s, v21.4s
+	ADD $384, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V30.B16
+	WORD $0x4E2ECFFE // fmla v30.4s, v31.4s, v14.4s
+	VMOV V23.B16, V14.B16
+	WORD $0x4E2FCF0E // fmla v14.4s, v24.4s, v15.4s
+	VMOV V23.B16, V15.B16
+	WORD $0x4E30CF2F // fmla v15.4s, v25.4s, v16.4s
+	VMOV V23.B16, V16.B16
+	WORD $0x4E31CF50 // fmla v16.4s, v26.4s, v17.4s
+	VMOV V23.B16, V17.B16
+	WORD $0x4E32CF71 // fmla v17.4s, v27.4s, v18.4s
+	VMOV V23.B16, V18.B16
+	WORD $0x4E33CF92 // fmla v18.4s, v28.4s, v19.4s
+	VMOV V23.B16, V19.B16
+	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
+	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
+	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
+	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
+	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
+	WORD $0x4E251D29 // and v9.16b, v9.16b, v5.16b
+	WORD $0x4E251D08 // and v8.16b, v8.16b, v5.16b
+	WORD $0x4EA91FC9 // orr v9.16b, v30.16b, v9.16b
+	WORD $0x4EA81DC8 // orr v8.16b, v14.16b, v8.16b
+	WORD $0x4E251D6B // and v11.16b, v11.16b, v5.16b
+	WORD $0x4E251D4A // and v10.16b, v10.16b, v5.16b
+	WORD $0x4EAB1DEB // orr v11.16b, v15.16b, v11.16b
+	WORD $0x4EAA1E0A // orr v10.16b, v16.16b, v10.16b
+	WORD $0x4E251DAD // and v13.16b, v13.16b, v5.16b
+	WORD $0x4E251D8C // and v12.16b, v12.16b, v5.16b
+	WORD $0x4EAD1E2D // orr v13.16b, v17.16b, v13.16b
+	WORD $0x4EAC1E4C // orr v12.16b, v18.16b, v12.16b
+	WORD $0x4E251CC6 // and v6.16b, v6.16b, v5.16b
+	WORD $0x4E251CE7 // and v7.16b, v7.16b, v5.16b
+	WORD $0x4EA61E66 // orr v6.16b, v19.16b, v6.16b
+	WORD $0x4EA71E87 // orr v7.16b, v20.16b, v7.16b
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	WORD $0x4E2BD52E // fadd v14.4s, v9.4s, v11.4s
+	WORD $0x4E2AD50F // fadd v15.4s, v8.4s, v10.4s
+	WORD $0x4EABD529 // fsub v9.4s, v9.4s, v11.4s
+	WORD $0x4EAAD508 // fsub v8.4s, v8.4s, v10.4s
+	WORD $0x4E26D5AA // fadd v10.4s, v13.4s, v6.4s
+	WORD $0x4E27D58B // fadd v11.4s, v12.4s, v7.4s
+	WORD $0x4EA6D5A6 // fsub v6.4s, v13.4s, v6.4s
+	WORD $0x4EA7D587 // fsub v7.4s, v12.4s, v7.4s
+	WORD $0x4E2AD5CC // fadd v12.4s, v14.4s, v10.4s
+	WORD $0x4E2BD5ED // fadd v13.4s, v15.4s, v11.4s
+	WORD $0x4EAAD5CA // fsub v10.4s, v14.4s, v10.4s
+	WORD $0x4EABD5EB // fsub v11.4s, v15.4s, v11.4s
+	WORD $0x4E29D4CE // fadd v14.4s, v6.4s, v9.4s
+	WORD $0x4E28D4EF // fadd v15.4s, v7.4s, v8.4s
+	WORD $0x4EA9D4C6 // fsub v6.4s, v6.4s, v9.4s
+	WORD $0x4EA8D4E7 // fsub v7.4s, v7.4s, v8.4s
+	WORD $0x4E040188 // tbl v8.16b, {v12.16b}, v4.16b
+	WORD $0x4E0401A9 // tbl v9.16b, {v13.16b}, v4.16b
+	WORD $0x4E21CD88 // fmla v8.4s, v12.4s, v1.4s
+	WORD $0x4E21CDA9 // fmla v9.4s, v13.4s, v1.4s
+	WORD $0x4E0401CC // tbl v12.16b, {v14.16b}, v4.16b
+	WORD $0x4E0401ED // tbl v13.16b, {v15.16b}, v4.16b
+	WORD $0x4E21CDCC // fmla v12.4s, v14.4s, v1.4s
+	WORD $0x4E21CDED // fmla v13.4s, v15.4s, v1.4s
+	WORD $0x4E04014E // tbl v14.16b, {v10.16b}, v4.16b
+	WORD $0x4E04016F // tbl v15.16b, {v11.16b}, v4.16b
+	WORD $0x4E21CD4E // fmla v14.4s, v10.4s, v1.4s
+	WORD $0x4E21CD6F // fmla v15.4s, v11.4s, v1.4s
+	WORD $0x4E0400CA // tbl v10.16b, {v6.16b}, v4.16b
+	WORD $0x4E0400EB // tbl v11.16b, {v7.16b}, v4.16b
+	WORD $0x4E21CCCA // fmla v10.4s, v6.4s, v1.4s
+	WORD $0x4E21CCEB // fmla v11.4s, v7.4s, v1.4s
+	FMOVQ 880(R1), F6
+	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
+	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
+	WORD $0x4E22CD07 // fmla v7.4s, v8.4s, v2.4s
+	WORD $0x4E22CD26 // fmla v6.4s, v9.4s, v2.4s
+	FMOVQ 880(R1), F8
+	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
+	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
+	WORD $0x4E22CD89 // fmla v9.4s, v12.4s, v2.4s
+	WORD $0x4E22CDA8 // fmla v8.4s, v13.4s, v2.4s
+	FMOVQ 880(R1), F12
+	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
+	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
+	WORD $0x4E22CDCD // fmla v13.4s, v14.4s, v2.4s
+	WORD $0x4E22CDEC // fmla v12.4s, v15.4s, v2.4s
+	FMOVQ 880(R1), F14
+	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
+	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
+	WORD $0x4E22CD4F // fmla v15.4s, v10.4s, v2.4s
+	WORD $0x4E22CD6E // fmla v14.4s, v11.4s, v2.4s
+	VMOV V6.B16, V10.B16
+	WORD $0x4E23CCEA // fmla v10.4s, v7.4s, v3.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
+	VMOV V8.B16, V6.B16
+	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
+	VMOV V12.B16, V8.B16
+	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
+	VMOV V14.B16, V11.B16
+	WORD $0x4E23CDEB // fmla v11.4s, v15.4s, v3.4s
+	FMOVQ 992(R1), F12
+	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
+	FMOVQ F10, 96(R5)
+	FMOVQ F7, 112(R5)
+	FMOVQ F6, 224(R5)
+	FMOVQ F9, 240(R5)
+	FMOVQ F8, 352(R5)
+	FMOVQ F13, 368(R5)
+	FMOVQ F11, 480(R5)
+	FMOVQ F15, 496(R5)
+	MOVD args_quarter(R0), R2
+	ADD R2, R3
+	MOVD args_quarter(R0), R2
+	ADD R2, R3
+	MOVD args_quarter(R0), R2
+	ADD R2, R3
+	ADD $-2, R3, R2
+	VLD1R (R2), [V6.S4]
+	FMOVQ 1264(R1), F7
+	WORD $0x4E271CC7 // and v7.16b, v6.16b, v7.16b
+	FMOVQ 944(R1), F8
+	WORD $0x4EA834E8 // cmgt v8.4s, v7.4s, v8.4s
+	VMOV V8.B16, V9.B16
+	WORD $0x6E601CE9 // bsl v9.16b, v7.16b, v0.16b
+	WORD $0x6E601CE8 // bsl v8.16b, v7.16b, v0.16b
+	FMOVQ 0(R5), F10
+	FMOVQ 16(R5), F11
+	FMOVQ 32(R5), F12
+	FMOVQ 48(R5), F13
+	FMOVQ 64(R5), F14
+	FMOVQ 80(R5), F15
+	FMOVQ 96(R5), F16
+	FMOVQ 112(R5), F17
+	WORD $0x4E2CD552 // fadd v18.4s, v10.4s, v12.4s
+	WORD $0x4E2DD573 // fadd v19.4s, v11.4s, v13.4s
+	WORD $0x4EACD54A // fsub v10.4s, v10.4s, v12.4s
+	WORD $0x4EADD56B // fsub v11.4s, v11.4s, v13.4s
+	WORD $0x4E30D5CC // fadd v12.4s, v14.4s, v16.4s
+	WORD $0x4E31D5ED // fadd v13.4s, v15.4s, v17.4s
+	WORD $0x4EB0D5CE // fsub v14.4s, v14.4s, v16.4s
+	WORD $0x4EB1D5EF // fsub v15.4s, v15.4s, v17.4s
+	WORD $0x4E2CD650 // fadd v16.4s, v18.4s, v12.4s
+	WORD $0x4E2DD671 // fadd v17.4s, v19.4s, v13.4s
+	WORD $0x4EACD64C // fsub v12.4s, v18.4s, v12.4s
+	WORD $0x4EADD66D // fsub v13.4s, v19.4s, v13.4s
+	WORD $0x4E2ED552 // fadd v18.4s, v10.4s, v14.4s
+	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
+	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
+	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	VMOV V0.B16, V15.B16
+	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
+	VMOV V0.B16, V16.B16
+	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	FMOVQ 1008(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V20.B16
+	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
+	VMOV V0.B16, V14.B16
+	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
+	FMOVQ 928(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V18.B16
+	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
+	VMOV V0.B16, V12.B16
+	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
+	FMOVQ 928(R1), F13
+	WORD $0x6E2D1CED // eor v13.16b, v7.16b, v13.16b
+	VMOV V0.B16, V17.B16
+	WORD $0x4E2DCD51 // fmla v17.4s, v10.4s, v13.4s
+	VMOV V0.B16, V10.B16
+	WORD $0x4E2DCD6A // fmla v10.4s, v11.4s, v13.4s
+	WORD $0x4EA81D2B // orr v11.16b, v9.16b, v8.16b
+	WORD $0x6EABA56B // umaxp v11.4s, v11.4s, v11.4s
+	FMOVD F11, R2
+	CBZ R2, usual3
+	FMOVQ 1280(R1), F11
+	WORD $0x4EAB34CB // cmgt v11.4s, v6.4s, v11.4s
+	VMOV V11.B16, V13.B16
+	FMOVQ 1232(R1), F19
+	FMOVQ 1296(R1), F21
+	WORD $0x6E751E6D // bsl v13.16b, v19.16b, v21.16b
+	FMOVQ 1232(R1), F19
+	FMOVQ 1296(R1), F21
+	WORD $0x6E751E6B // bsl v11.16b, v19.16b, v21.16b
+	FMOVQ 48(R1), F19
+	WORD $0x4E331CD3 // and v19.16b, v6.16b, v19.16b
+	FMOVQ 64(R1), F21
+	WORD $0x4EB53673 // cmgt v19.4s, v19.4s, v21.4s
+	FMOVQ 48(R1), F21
+	WORD $0x4E351DF6 // and v22.16b, v15.16b, v21.16b
+	WORD $0x4E351E15 // and v21.16b, v16.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361DF6 // eor v22.16b, v15.16b, v22.16b
+	WORD $0x6E351E15 // eor v21.16b, v16.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E761F17 // bsl v23.16b, v24.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E751F16 // bsl v22.16b, v24.16b, v21.16b
+	VMOV V23.B16, V15.B16
+	VMOV V22.B16, V16.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E96 // and v22.16b, v20.16b, v21.16b
+	WORD $0x4E351DD5 // and v21.16b, v14.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361E96 // eor v22.16b, v20.16b, v22.16b
+	WORD $0x6E351DD5 // eor v21.16b, v14.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E761F17 // bsl v23.16b, v24.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E751F16 // bsl v22.16b, v24.16b, v21.16b
+	VMOV V23.B16, V20.B16
+	VMOV V22.B16, V14.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E56 // and v22.16b, v18.16b, v21.16b
+	WORD $0x4E351D95 // and v21.16b, v12.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361E56 // eor v22.16b, v18.16b, v22.16b
+	WORD $0x6E351D95 // eor v21.16b, v12.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E761F17 // bsl v23.16b, v24.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E751F16 // bsl v22.16b, v24.16b, v21.16b
+	VMOV V23.B16, V18.B16
+	VMOV V22.B16, V12.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E36 // and v22.16b, v17.16b, v21.16b
+	WORD $0x4E351D55 // and v21.16b, v10.16b, v21.16b
+	WORD $0x4EAD6ECD // smin v13.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EAB // smin v11.4s, v21.4s, v11.4s
+	WORD $0x6E2D1ECD // eor v13.16b, v22.16b, v13.16b
+	WORD $0x6E2B1EAB // eor v11.16b, v21.16b, v11.16b
+	WORD $0x6E2D1E2D // eor v13.16b, v17.16b, v13.16b
+	WORD $0x6E2B1D4B // eor v11.16b, v10.16b, v11.16b
+	VMOV V19.B16, V21.B16
+	FMOVQ 0(R1), F22
+	WORD $0x6E6D1ED5 // bsl v21.16b, v22.16b, v13.16b
+	FMOVQ 0(R1), F13
+	WORD $0x6E6B1DB3 // bsl v19.16b, v13.16b, v11.16b
+	VMOV V21.B16, V17.B16
+	VMOV V19.B16, V10.B16
+usual3:
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V11.S4]
+	ADD R8, R4, R2
+	PRFM 0(R2), PLDL1KEEP
+	WORD $0x6E2BDDEF // fmul v15.4s, v15.4s, v11.4s
+	WORD $0x6E2BDE10 // fmul v16.4s, v16.4s, v11.4s
+	FMOVQ F15, 0(R4)
+	FMOVQ F16, 16(R4)
+	WORD $0x6E2BDE94 // fmul v20.4s, v20.4s, v11.4s
+	WORD $0x6E2BDDCE // fmul v14.4s, v14.4s, v11.4s
+	FMOVQ F20, 32(R4)
+	FMOVQ F14, 48(R4)
+	ADD R8, R4, R2
+	PRFM 64(R2), PLDL1KEEP
+	WORD $0x6E2BDE52 // fmul v18.4s, v18.4s, v11.4s
+	WORD $0x6E2BDD8C // fmul v12.4s, v12.4s, v11.4s
+	FMOVQ F18, 64(R4)
+	FMOVQ F12, 80(R4)
+	WORD $0x6E2BDE31 // fmul v17.4s, v17.4s, v11.4s
+	WORD $0x6E2BDD4A // fmul v10.4s, v10.4s, v11.4s
+	FMOVQ F17, 96(R4)
+	FMOVQ F10, 112(R4)
+	FMOVQ 128(R5), F10
+	FMOVQ 144(R5), F11
+	FMOVQ 160(R5), F12
+	FMOVQ 176(R5), F13
+	FMOVQ 192(R5), F14
+	FMOVQ 208(R5), F15
+	FMOVQ 224(R5), F16
+	FMOVQ 240(R5), F17
+	WORD $0x4E2CD552 // fadd v18.4s, v10.4s, v12.4s
+	WORD $0x4E2DD573 // fadd v19.4s, v11.4s, v13.4s
+	WORD $0x4EACD54A // fsub v10.4s, v10.4s, v12.4s
+	WORD $0x4EADD56B // fsub v11.4s, v11.4s, v13.4s
+	WORD $0x4E30D5CC // fadd v12.4s, v14.4s, v16.4s
+	WORD $0x4E31D5ED // fadd v13.4s, v15.4s, v17.4s
+	WORD $0x4EB0D5CE // fsub v14.4s, v14.4s, v16.4s
+	WORD $0x4EB1D5EF // fsub v15.4s, v15.4s, v17.4s
+	WORD $0x4E2CD650 // fadd v16.4s, v18.4s, v12.4s
+	WORD $0x4E2DD671 // fadd v17.4s, v19.4s, v13.4s
+	WORD $0x4EACD64C // fsub v12.4s, v18.4s, v12.4s
+	WORD $0x4EADD66D // fsub v13.4s, v19.4s, v13.4s
+	WORD $0x4E2ED552 // fadd v18.4s, v10.4s, v14.4s
+	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
+	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
+	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	VMOV V0.B16, V15.B16
+	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
+	VMOV V0.B16, V16.B16
+	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	FMOVQ 1008(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V20.B16
+	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
+	VMOV V0.B16, V14.B16
+	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
+	FMOVQ 928(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V18.B16
+	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
+	VMOV V0.B16, V12.B16
+	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
+	FMOVQ 928(R1), F13
+	WORD $0x6E2D1CED // eor v13.16b, v7.16b, v13.16b
+	VMOV V0.B16, V17.B16
+	WORD $0x4E2DCD51 // fmla v17.4s, v10.4s, v13.4s
+	VMOV V0.B16, V10.B16
+	WORD $0x4E2DCD6A // fmla v10.4s, v11.4s, v13.4s
+	WORD $0x4EA81D2B // orr v11.16b, v9.16b, v8.16b
+	WORD $0x6EABA56B // umaxp v11.4s, v11.4s, v11.4s
+	FMOVD F11, R2
+	CBZ R2, usual4
+	FMOVQ 1280(R1), F11
+	WORD $0x4EAB34CB // cmgt v11.4s, v6.4s, v11.4s
+	VMOV V11.B16, V13.B16
+	FMOVQ 1232(R1), F19
+	FMOVQ 1296(R1), F21
+	WORD $0x6E751E6D // bsl v13.16b, v19.16b, v21.16b
+	FMOVQ 1232(R1), F19
+	FMOVQ 1296(R1), F21
+	WORD $0x6E751E6B // bsl v11.16b, v19.16b, v21.16b
+	FMOVQ 48(R1), F19
+	WORD $0x4E331CD3 // and v19.16b, v6.16b, v19.16b
+	FMOVQ 64(R1), F21
+	WORD $0x4EB53673 // cmgt v19.4s, v19.4s, v21.4s
+	FMOVQ 48(R1), F21
+	WORD $0x4E351DF6 // and v22.16b, v15.16b, v21.16b
+	WORD $0x4E351E15 // and v21.16b, v16.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361DF6 // eor v22.16b, v15.16b, v22.16b
+	WORD $0x6E351E15 // eor v21.16b, v16.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E761F17 // bsl v23.16b, v24.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E751F16 // bsl v22.16b, v24.16b, v21.16b
+	VMOV V23.B16, V15.B16
+	VMOV V22.B16, V16.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E96 // and v22.16b, v20.16b, v21.16b
+	WORD $0x4E351DD5 // and v21.16b, v14.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361E96 // eor v22.16b, v20.16b, v22.16b
+	WORD $0x6E351DD5 // eor v21.16b, v14.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E761F17 // bsl v23.16b, v24.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E751F16 // bsl v22.16b, v24.16b, v21.16b
+	VMOV V23.B16, V20.B16
+	VMOV V22.B16, V14.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E56 // and v22.16b, v18.16b, v21.16b
+	WORD $0x4E351D95 // and v21.16b, v12.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361E56 // eor v22.16b, v18.16b, v22.16b
+	WORD $0x6E351D95 // eor v21.16b, v12.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E761F17 // bsl v23.16b, v24.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E751F16 // bsl v22.16b, v24.16b, v21.16b
+	VMOV V23.B16, V18.B16
+	VMOV V22.B16, V12.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E36 // and v22.16b, v17.16b, v21.16b
+	WORD $0x4E351D55 // and v21.16b, v10.16b, v21.16b
+	WORD $0x4EAD6ECD // smin v13.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EAB // smin v11.4s, v21.4s, v11.4s
+	WORD $0x6E2D1ECD // eor v13.16b, v22.16b, v13.16b
+	WORD $0x6E2B1EAB // eor v11.16b, v21.16b, v11.16b
+	WORD $0x6E2D1E2D // eor v13.16b, v17.16b, v13.16b
+	WORD $0x6E2B1D4B // eor v11.16b, v10.16b, v11.16b
+	VMOV V19.B16, V21.B16
+	FMOVQ 0(R1), F22
+	WORD $0x6E6D1ED5 // bsl v21.16b, v22.16b, v13.16b
+	FMOVQ 0(R1), F13
+	WORD $0x6E6B1DB3 // bsl v19.16b, v13.16b, v11.16b
+	VMOV V21.B16, V17.B16
+	VMOV V19.B16, V10.B16
+usual4:
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V11.S4]
+	ADD R8, R4, R2
+	PRFM 128(R2), PLDL1KEEP
+	WORD $0x6E2BDDEF // fmul v15.4s, v15.4s, v11.4s
+	WORD $0x6E2BDE10 // fmul v16.4s, v16.4s, v11.4s
+	FMOVQ F15, 128(R4)
+	FMOVQ F16, 144(R4)
+	WORD $0x6E2BDE94 // fmul v20.4s, v20.4s, v11.4s
+	WORD $0x6E2BDDCE // fmul v14.4s, v14.4s, v11.4s
+	FMOVQ F20, 160(R4)
+	FMOVQ F14, 176(R4)
+	ADD R8, R4, R2
+	PRFM 192(R2), PLDL1KEEP
+	WORD $0x6E2BDE52 // fmul v18.4s, v18.4s, v11.4s
+	WORD $0x6E2BDD8C // fmul v12.4s, v12.4s, v11.4s
+	FMOVQ F18, 192(R4)
+	FMOVQ F12, 208(R4)
+	WORD $0x6E2BDE31 // fmul v17.4s, v17.4s, v11.4s
+	WORD $0x6E2BDD4A // fmul v10.4s, v10.4s, v11.4s
+	FMOVQ F17, 224(R4)
+	FMOVQ F10, 240(R4)
+	FMOVQ 256(R5), F10
+	FMOVQ 272(R5), F11
+	FMOVQ 288(R5), F12
+	FMOVQ 304(R5), F13
+	FMOVQ 320(R5), F14
+	FMOVQ 336(R5), F15
+	FMOVQ 352(R5), F16
+	FMOVQ 368(R5), F17
+	WORD $0x4E2CD552 // fadd v18.4s, v10.4s, v12.4s
+	WORD $0x4E2DD573 // fadd v19.4s, v11.4s, v13.4s
+	WORD $0x4EACD54A // fsub v10.4s, v10.4s, v12.4s
+	WORD $0x4EADD56B // fsub v11.4s, v11.4s, v13.4s
+	WORD $0x4E30D5CC // fadd v12.4s, v14.4s, v16.4s
+	WORD $0x4E31D5ED // fadd v13.4s, v15.4s, v17.4s
+	WORD $0x4EB0D5CE // fsub v14.4s, v14.4s, v16.4s
+	WORD $0x4EB1D5EF // fsub v15.4s, v15.4s, v17.4s
+	WORD $0x4E2CD650 // fadd v16.4s, v18.4s, v12.4s
+	WORD $0x4E2DD671 // fadd v17.4s, v19.4s, v13.4s
+	WORD $0x4EACD64C // fsub v12.4s, v18.4s, v12.4s
+	WORD $0x4EADD66D // fsub v13.4s, v19.4s, v13.4s
+	WORD $0x4E2ED552 // fadd v18.4s, v10.4s, v14.4s
+	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
+	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
+	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	VMOV V0.B16, V15.B16
+	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
+	VMOV V0.B16, V16.B16
+	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	FMOVQ 1008(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V20.B16
+	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
+	VMOV V0.B16, V14.B16
+	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
+	FMOVQ 928(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V18.B16
+	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
+	VMOV V0.B16, V12.B16
+	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
+	FMOVQ 928(R1), F13
+	WORD $0x6E2D1CED // eor v13.16b, v7.16b, v13.16b
+	VMOV V0.B16, V17.B16
+	WORD $0x4E2DCD51 // fmla v17.4s, v10.4s, v13.4s
+	VMOV V0.B16, V10.B16
+	WORD $0x4E2DCD6A // fmla v10.4s, v11.4s, v13.4s
+	WORD $0x4EA81D2B // orr v11.16b, v9.16b, v8.16b
+	WORD $0x6EABA56B // umaxp v11.4s, v11.4s, v11.4s
+	FMOVD F11, R2
+	CBZ R2, usual5
+	FMOVQ 1280(R1), F11
+	WORD $0x4EAB34CB // cmgt v11.4s, v6.4s, v11.4s
+	VMOV V11.B16, V13.B16
+	FMOVQ 1232(R1), F19
+	FMOVQ 1296(R1), F21
+	WORD $0x6E751E6D // bsl v13.16b, v19.16b, v21.16b
+	FMOVQ 1232(R1), F19
+	FMOVQ 1296(R1), F21
+	WORD $0x6E751E6B // bsl v11.16b, v19.16b, v21.16b
+	FMOVQ 48(R1), F19
+	WORD $0x4E331CD3 // and v19.16b, v6.16b, v19.16b
+	FMOVQ 64(R1), F21
+	WORD $0x4EB53673 // cmgt v19.4s, v19.4s, v21.4s
+	FMOVQ 48(R1), F21
+	WORD $0x4E351DF6 // and v22.16b, v15.16b, v21.16b
+	WORD $0x4E351E15 // and v21.16b, v16.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361DF6 // eor v22.16b, v15.16b, v22.16b
+	WORD $0x6E351E15 // eor v21.16b, v16.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E761F17 // bsl v23.16b, v24.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E751F16 // bsl v22.16b, v24.16b, v21.16b
+	VMOV V23.B16, V15.B16
+	VMOV V22.B16, V16.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E96 // and v22.16b, v20.16b, v21.16b
+	WORD $0x4E351DD5 // and v21.16b, v14.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361E96 // eor v22.16b, v20.16b, v22.16b
+	WORD $0x6E351DD5 // eor v21.16b, v14.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E761F17 // bsl v23.16b, v24.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E751F16 // bsl v22.16b, v24.16b, v21.16b
+	VMOV V23.B16, V20.B16
+	VMOV V22.B16, V14.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E56 // and v22.16b, v18.16b, v21.16b
+	WORD $0x4E351D95 // and v21.16b, v12.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361E56 // eor v22.16b, v18.16b, v22.16b
+	WORD $0x6E351D95 // eor v21.16b, v12.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E761F17 // bsl v23.16b, v24.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	FMOVQ 0(R1), F24
+	WORD $0x6E751F16 // bsl v22.16b, v24.16b, v21.16b
+	VMOV V23.B16, V18.B16
+	VMOV V22.B16, V12.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E36 // and v22.16b, v17.16b, v21.16b
+	WORD $0x4E351D55 // and v21.16b, v10.16b, v21.16b
+	WORD $0x4EAD6ECD // smin v13.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EAB // smin v11.4s, v21.4s, v11.4s
+	WORD $0x6E2D1ECD // eor v13.16b, v22.16b, v13.16b
+	WORD $0x6E2B1EAB // eor v11.16b, v21.16b, v11.16b
+	WORD $0x6E2D1E2D // eor v13.16b, v17.16b, v13.16b
+	WORD $0x6E2B1D4B // eor v11.16b, v10.16b, v11.16b
+	VMOV V19.B16, V21.B16
+	FMOVQ 0(R1), F22
+	WORD $0x6E6D1ED5 // bsl v21.16b, v22.16b, v13.16b
+	FMOVQ 0(R1), F13
+	WORD $0x6E6B1DB3 // bsl v19.16b, v13.16b, v11.16b
+	VMOV V21.B16, V17.B16
+	VMOV V19.B16, V10.B16
+usual5:
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V11.S4]
+	ADD R8, R4, R2
+	PRFM 256(R2), PLDL1KEEP
+	WORD $0x6E2BDDEF // fmul v15.4s, v15.4s, v11.4s
+	WORD $0x6E2BDE10 // fmul v16.4s, v16.4s, v11.4s
+	FMOVQ F15, 256(R4)
+	FMOVQ F16, 272(R4)
+	WORD $0x6E2BDE94 // fmul v20.4s, v20.4s, v11.4s
+	WORD $0x6E2BDDCE // fmul v14.4s, v14.4s, v11.4s
+	FMOVQ F20, 288(R4)
+	FMOVQ F14, 304(R4)
+	ADD R8, R4, R2
+	PRFM 320(R2), PLDL1KEEP
+	WORD $0x6E2BDE52 // fmul v18.4s, v18.4s, v11.4s
+	WORD $0x6E2BDD8C // fmul v12.4s, v12.4s, v11.4s
+	FMOVQ F18, 320(R4)
+	FMOVQ F12, 336(R4)
+	WORD $0x6E2BDE31 // fmul v17.4s, v17.4s, v11.4s
+	WORD $0x6E2BDD4A // fmul v10.4s, v10.4s, v11.4s
+	FMOVQ F17, 352(R4)
+	FMOVQ F10, 368(R4)
+	FMOVQ 384(R5), F10
+	FMOVQ 400(R5), F11
+	FMOVQ 416(R5), F12
+	FMOVQ 432(R5), F13
+	FMOVQ 448(R5), F14
+	FMOVQ 464(R5), F15
+	FMOVQ 480(R5), F16
+	FMOVQ 496(R5), F17
+	WORD $0x4E2CD552 // fadd v18.4s, v10.4s, v12.4s
+	WORD $0x4E2DD573 // fadd v19.4s, v11.4s, v13.4s
+	WORD $0x4EACD54A // fsub v10.4s, v10.4s, v12.4s
+	WORD $0x4EADD56B // fsub v11.4s, v11.4s, v13.4s
+	WORD $0x4E30D5CC // fadd v12.4s, v14.4s, v16.4s
+	WORD $0x4E31D5ED // fadd v13.4s, v15.4s, v17.4s
+	WORD $0x4EB0D5CE // fsub v14.4s, v14.4s, v16.4s
+	WORD $0x4EB1D5EF // fsub v15.4s, v15.4s, v17.4s
+	WORD $0x4E2CD650 // fadd v16.4s, v18.4s, v12.4s
+	WORD $0x4E2DD671 // fadd v17.4s, v19.4s, v13.4s
+	WORD $0x4EACD64C // fsub v12.4s, v18.4s, v12.4s
+	WORD $0x4EADD66D // fsub v13.4s, v19.4s, v13.4s
+	WORD $0x4E2ED552 // fadd v18.4s, v10.4s, v14.4s
+	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
+	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
+	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	VMOV V0.B16, V15.B16
+	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
+	VMOV V0.B16, V16.B16
+	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	FMOVQ 1008(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V20.B16
+	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
+	VMOV V0.B16, V14.B16
+	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
+	FMOVQ 928(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V18.B16
+	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
+	VMOV V0.B16, V12.B16
+	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
+	FMOVQ 928(R1), F13
+	WORD $0x6E2D1CE7 // eor v7.16b, v7.16b, v13.16b
+	VMOV V0.B16, V13.B16
+	WORD $0x4E27CD4D // fmla v13.4s, v10.4s, v7.4s
+	VMOV V0.B16, V10.B16
+	WORD $0x4E27CD6A // fmla v10.4s, v11.4s, v7.4s
+	WORD $0x4EA81D28 // orr v8.16b, v9.16b, v8.16b
+	WORD $0x6EA8A508 // umaxp v8.4s, v8.4s, v8.4s
+	FMOVD F8, R2
+	CBZ R2, usual6
+	FMOVQ 1280(R1), F7
+	WORD $0x4EA734C7 // cmgt v7.4s, v6.4s, v7.4s
+	VMOV V7.B16, V8.B16
+	FMOVQ 1232(R1), F9
+	FMOVQ 1296(R1), F11
+	WORD $0x6E6B1D28 // bsl v8.16b, v9.16b, v11.16b
+	FMOVQ 1232(R1), F9
+	FMOVQ 1296(R1), F11
+	WORD $0x6E6B1D27 // bsl v7.16b, v9.16b, v11.16b
+	FMOVQ 48(R1), F9
+	WORD $0x4E291CC6 // and v6.16b, v6.16b, v9.16b
+	FMOVQ 64(R1), F9
+	WORD $0x4EA934C6 // cmgt v6.4s, v6.4s, v9.4s
+	FMOVQ 48(R1), F9
+	WORD $0x4E291DEB // and v11.16b, v15.16b, v9.16b
+	WORD $0x4E291E09 // and v9.16b, v16.16b, v9.16b
+	WORD $0x4EA86D71 // smin v17.4s, v11.4s, v8.4s
+	WORD $0x4EA76D33 // smin v19.4s, v9.4s, v7.4s
+	WORD $0x6E311D6B // eor v11.16b, v11.16b, v17.16b
+	WORD $0x6E331D29 // eor v9.16b, v9.16b, v19.16b
+	WORD $0x6E2B1DEB // eor v11.16b, v15.16b, v11.16b
+	WORD $0x6E291E09 // eor v9.16b, v16.16b, v9.16b
+	VMOV V6.B16, V17.B16
+	FMOVQ 0(R1), F19
+	WORD $0x6E6B1E71 // bsl v17.16b, v19.16b, v11.16b
+	VMOV V6.B16, V11.B16
+	FMOVQ 0(R1), F19
+	WORD $0x6E691E6B // bsl v11.16b, v19.16b, v9.16b
+	VMOV V17.B16, V15.B16
+	VMOV V11.B16, V16.B16
+	FMOVQ 48(R1), F9
+	WORD $0x4E291E8B // and v11.16b, v20.16b, v9.16b
+	WORD $0x4E291DC9 // and v9.16b, v14.16b, v9.16b
+	WORD $0x4EA86D71 // smin v17.4s, v11.4s, v8.4s
+	WORD $0x4EA76D33 // smin v19.4s, v9.4s, v7.4s
+	WORD $0x6E311D6B // eor v11.16b, v11.16b, v17.16b
+	WORD $0x6E331D29 // eor v9.16b, v9.16b, v19.16b
+	WORD $0x6E2B1E8B // eor v11.16b, v20.16b, v11.16b
+	WORD $0x6E291DC9 // eor v9.16b, v14.16b, v9.16b
+	VMOV V6.B16, V17.B16
+	FMOVQ 0(R1), F19
+	WORD $0x6E6B1E71 // bsl v17.16b, v19.16b, v11.16b
+	VMOV V6.B16, V11.B16
+	FMOVQ 0(R1), F19
+	WORD $0x6E691E6B // bsl v11.16b, v19.16b, v9.16b
+	VMOV V17.B16, V20.B16
+	VMOV V11.B16, V14.B16
+	FMOVQ 48(R1), F9
+	WORD $0x4E291E4B // and v11.16b, v18.16b, v9.16b
+	WORD $0x4E291D89 // and v9.16b, v12.16b, v9.16b
+	WORD $0x4EA86D71 // smin v17.4s, v11.4s, v8.4s
+	WORD $0x4EA76D33 // smin v19.4s, v9.4s, v7.4s
+	WORD $0x6E311D6B // eor v11.16b, v11.16b, v17.16b
+	WORD $0x6E331D29 // eor v9.16b, v9.16b, v19.16b
+	WORD $0x6E2B1E4B // eor v11.16b, v18.16b, v11.16b
+	WORD $0x6E291D89 // eor v9.16b, v12.16b, v9.16b
+	VMOV V6.B16, V17.B16
+	FMOVQ 0(R1), F19
+	WORD $0x6E6B1E71 // bsl v17.16b, v19.16b, v11.16b
+	VMOV V6.B16, V11.B16
+	FMOVQ 0(R1), F19
+	WORD $0x6E691E6B // bsl v11.16b, v19.16b, v9.16b
+	VMOV V17.B16, V18.B16
+	VMOV V11.B16, V12.B16
+	FMOVQ 48(R1), F9
+	WORD $0x4E291DAB // and v11.16b, v13.16b, v9.16b
+	WORD $0x4E291D49 // and v9.16b, v10.16b, v9.16b
+	WORD $0x4EA86D68 // smin v8.4s, v11.4s, v8.4s
+	WORD $0x4EA76D27 // smin v7.4s, v9.4s, v7.4s
+	WORD $0x6E281D68 // eor v8.16b, v11.16b, v8.16b
+	WORD $0x6E271D27 // eor v7.16b, v9.16b, v7.16b
+	WORD $0x6E281DA8 // eor v8.16b, v13.16b, v8.16b
+	WORD $0x6E271D47 // eor v7.16b, v10.16b, v7.16b
+	VMOV V6.B16, V9.B16
+	FMOVQ 0(R1), F11
+	WORD $0x6E681D69 // bsl v9.16b, v11.16b, v8.16b
+	FMOVQ 0(R1), F8
+	WORD $0x6E671D06 // bsl v6.16b, v8.16b, v7.16b
+	VMOV V9.B16, V13.B16
+	VMOV V6.B16, V10.B16
+usual6:
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V6.S4]
+	ADD R8, R4, R2
+	PRFM 384(R2), PLDL1KEEP
+	WORD $0x6E26DDEF // fmul v15.4s, v15.4s, v6.4s
+	WORD $0x6E26DE10 // fmul v16.4s, v16.4s, v6.4s
+	FMOVQ F15, 384(R4)
+	FMOVQ F16, 400(R4)
+	WORD $0x6E26DE94 // fmul v20.4s, v20.4s, v6.4s
+	WORD $0x6E26DDCE // fmul v14.4s, v14.4s, v6.4s
+	FMOVQ F20, 416(R4)
+	FMOVQ F14, 432(R4)
+	ADD R8, R4, R2
+	PRFM 448(R2), PLDL1KEEP
+	WORD $0x6E26DE52 // fmul v18.4s, v18.4s, v6.4s
+	WORD $0x6E26DD8C // fmul v12.4s, v12.4s, v6.4s
+	FMOVQ F18, 448(R4)
+	FMOVQ F12, 464(R4)
+	WORD $0x6E26DDAD // fmul v13.4s, v13.4s, v6.4s
+	WORD $0x6E26DD46 // fmul v6.4s, v10.4s, v6.4s
+	FMOVQ F13, 480(R4)
+	FMOVQ F6, 496(R4)
+	ADD $2, R3
+	ADD $512, R4
+	SUBS $1, R11
+	BGT loop2
+	MOVD args_gap(R0), R2
+	ADD R2, R4
+	SUBS $1, R10
+	BGT loop1
+	RET
+
+TEXT ·decodeRotatedAddedNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 80(R1), F0
+	FMOVQ 0(R1), F1
+	FMOVQ 960(R1), F2
+	FMOVQ 976(R1), F3
+	FMOVQ 384(R1), F4
+	FMOVQ 528(R1), F5
+	MOVD args_src(R0), R3
+	MOVD args_dst(R0), R4
+	MOVD args_rotated(R0), R5
+	MOVD args_tables(R0), R6
+	MOVD args_srcAhead(R0), R7
+	MOVD args_dstAhead(R0), R8
+	MOVD args_rows(R0), R10
+loop1:
+	MOVD args_count(R0), R11
+loop2:
+	ADD R7, R3, R2
+	PRFM 0(R2), PLDL1KEEP
+	ADD R7, R3, R2
+	PRFM 64(R2), PLDL1KEEP
+	FMOVQ 0(R6), F6
+	FMOVQ 16(R6), F7
+	MOVD R3, R9
+	FMOVQ 0(R9), F8
+	WORD $0x4E060109 // tbl v9.16b, {v8.16b}, v6.16b
+	WORD $0x4E070108 // tbl v8.16b, {v8.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F10
+	WORD $0x4E06014B // tbl v11.16b, {v10.16b}, v6.16b
+	WORD $0x4E07014A // tbl v10.16b, {v10.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F12
+	WORD $0x4E06018D // tbl v13.16b, {v12.16b}, v6.16b
+	WORD $0x4E07018C // tbl v12.16b, {v12.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F14
+	WORD $0x4E0601C6 // tbl v6.16b, {v14.16b}, v6.16b
+	WORD $0x4E0701C7 // tbl v7.16b, {v14.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 64(R6), F14
+	FMOVQ 80(R6), F15
+	WORD $0x6EAE4529 // ushl v9.4s, v9.4s, v14.4s
+	WORD $0x6EAF4508 // ushl v8.4s, v8.4s, v15.4s
+	WORD $0x6EAE456B // ushl v11.4s, v11.4s, v14.4s
+	WORD $0x6EAF454A // ushl v10.4s, v10.4s, v15.4s
+	WORD $0x6EAE45AD // ushl v13.4s, v13.4s, v14.4s
+	WORD $0x6EAF458C // ushl v12.4s, v12.4s, v15.4s
+	WORD $0x6EAE44C6 // ushl v6.4s, v6.4s, v14.4s
+	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
+	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
+	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
+	FMOVQ 1248(R1), F16
+	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
+	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
+	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
+	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
+	FMOVQ 1248(R1), F18
+	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
+	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
+	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
+	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
+	FMOVQ 1248(R1), F20
+	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
+	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
+	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
+	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
+	FMOVQ 1248(R1), F22
+	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
+	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
+	ADD $404, R6, R2
+	VLD1R (R2), [V22.S4]
+	WORD $0x4E361DCE // and v14.16b, v14.16b, v22.16b
+	WORD $0x4E361DEF // and v15.16b, v15.16b, v22.16b
+	WORD $0x4E361E10 // and v16.16b, v16.16b, v22.16b
+	WORD $0x4E361E31 // and v17.16b, v17.16b, v22.16b
+	WORD $0x4E361E52 // and v18.16b, v18.16b, v22.16b
+	WORD $0x4E361E73 // and v19.16b, v19.16b, v22.16b
+	WORD $0x4E361E94 // and v20.16b, v20.16b, v22.16b
+	WORD $0x4E361EB5 // and v21.16b, v21.16b, v22.16b
+	ADD $396, R6, R2
+	VLD1R (R2), [V22.S4]
+	ADD $392, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V24.B16
+	WORD $0x4E2ECED8 // fmla v24.4s, v22.4s, v14.4s
+	VMOV V23.B16, V25.B16
+	WORD $0x4E2FCED9 // fmla v25.4s, v22.4s, v15.4s
+	VMOV V23.B16, V26.B16
+	WORD $0x4E30CEDA // fmla v26.4s, v22.4s, v16.4s
+	VMOV V23.B16, V27.B16
+	WORD $0x4E31CEDB // fmla v27.4s, v22.4s, v17.4s
+	VMOV V23.B16, V28.B16
+	WORD $0x4E32CEDC // fmla v28.4s, v22.4s, v18.4s
+	VMOV V23.B16, V29.B16
+	WORD $0x4E33CEDD // fmla v29.4s, v22.4s, v19.4s
+	VMOV V23.B16, V30.B16
+	WORD $0x4E34CEDE // fmla v30.4s, v22.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	ADD $388, R6, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V31.B16
+	WORD $0x4E2ECF1F // fmla v31.4s, v24.4s, v14.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E2FCF38 // fmla v24.4s, v25.4s, v15.4s
+	VMOV V22.B16, V25.B16
+	WORD $0x4E30CF59 // fmla v25.4s, v26.4s, v16.4s
+	VMOV V22.B16, V26.B16
+	WORD $0x4E31CF7A // fmla v26.4s, v27.4s, v17.4s
+	VMOV V22.B16, V27.B16
+	WORD $0x4E32CF9B // fmla v27.4s, v28.4s, v18.4s
+	VMOV V22.B16, V28.B16
+	WORD $0x4E33CFBC // fmla v28.4s, v29.4s, v19.4s
+	VMOV V22.B16, V29.B16
+	WORD $0x4E34CFDD // fmla v29.4s, v30.4s, v20.4s
+	WORD $0x4E35CEF6 // fmla v22.4s, v23.4s, v21.4s
+	ADD $384, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V30.B16
+	WORD $0x4E2ECFFE // fmla v30.4s, v31.4s, v14.4s
+	VMOV V23.B16, V14.B16
+	WORD $0x4E2FCF0E // fmla v14.4s, v24.4s, v15.4s
+	VMOV V23.B16, V15.B16
+	WORD $0x4E30CF2F // fmla v15.4s, v25.4s, v16.4s
+	VMOV V23.B16, V16.B16
+	WORD $0x4E31CF50 // fmla v16.4s, v26.4s, v17.4s
+	VMOV V23.B16, V17.B16
+	WORD $0x4E32CF71 // fmla v17.4s, v27.4s, v18.4s
+	VMOV V23.B16, V18.B16
+	WORD $0x4E33CF92 // fmla v18.4s, v28.4s, v19.4s
+	VMOV V23.B16, V19.B16
+	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
+	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
+	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
+	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
+	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
+	FMOVQ 672(R1), F21
+	WORD $0x4E351D29 // and v9.16b, v9.16b, v21.16b
+	WORD $0x4E351D08 // and v8.16b, v8.16b, v21.16b
+	WORD $0x4EA91FC9 // orr v9.16b, v30.16b, v9.16b
+	WORD $0x4EA81DC8 // orr v8.16b, v14.16b, v8.16b
+	FMOVQ 672(R1), F14
+	WORD $0x4E2E1D6B // and v11.16b, v11.16b, v14.16b
+	WORD $0x4E2E1D4A // and v10.16b, v10.16b, v14.16b
+	WORD $0x4EAB1DEB // orr v11.16b, v15.16b, v11.16b
+	WORD $0x4EAA1E0A // orr v10.16b, v16.16b, v10.16b
+	FMOVQ 672(R1), F14
+	WORD $0x4E2E1DAD // and v13.16b, v13.16b, v14.16b
+	WORD $0x4E2E1D8C // and v12.16b, v12.16b, v14.16b
+	WORD $0x4EAD1E2D // orr v13.16b, v17.16b, v13.16b
+	WORD $0x4EAC1E4C // orr v12.16b, v18.16b, v12.16b
+	FMOVQ 672(R1), F14
+	WORD $0x4E2E1CC6 // and v6.16b, v6.16b, v14.16b
+	WORD $0x4E2E1CE7 // and v7.16b, v7.16b, v14.16b
+	WORD $0x4EA61E66 // orr v6.16b, v19.16b, v6.16b
+	WORD $0x4EA71E87 // orr v7.16b, v20.16b, v7.16b
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	WORD $0x4E2BD52E // fadd v14.4s, v9.4s, v11.4s
+	WORD $0x4E2AD50F // fadd v15.4s, v8.4s, v10.4s
+	WORD $0x4EABD529 // fsub v9.4s, v9.4s, v11.4s
+	WORD $0x4EAAD508 // fsub v8.4s, v8.4s, v10.4s
+	WORD $0x4E26D5AA // fadd v10.4s, v13.4s, v6.4s
+	WORD $0x4E27D58B // fadd v11.4s, v12.4s, v7.4s
+	WORD $0x4EA6D5A6 // fsub v6.4s, v13.4s, v6.4s
+	WORD $0x4EA7D587 // fsub v7.4s, v12.4s, v7.4s
+	WORD $0x4E2AD5CC // fadd v12.4s, v14.4s, v10.4s
+	WORD $0x4E2BD5ED // fadd v13.4s, v15.4s, v11.4s
+	WORD $0x4EAAD5CA // fsub v10.4s, v14.4s, v10.4s
+	WORD $0x4EABD5EB // fsub v11.4s, v15.4s, v11.4s
+	WORD $0x4E29D4CE // fadd v14.4s, v6.4s, v9.4s
+	WORD $0x4E28D4EF // fadd v15.4s, v7.4s, v8.4s
+	WORD $0x4EA9D4C6 // fsub v6.4s, v6.4s, v9.4s
+	WORD $0x4EA8D4E7 // fsub v7.4s, v7.4s, v8.4s
+	WORD $0x4E050188 // tbl v8.16b, {v12.16b}, v5.16b
+	WORD $0x4E0501A9 // tbl v9.16b, {v13.16b}, v5.16b
+	WORD $0x4E22CD88 // fmla v8.4s, v12.4s, v2.4s
+	WORD $0x4E22CDA9 // fmla v9.4s, v13.4s, v2.4s
+	WORD $0x4E0501CC // tbl v12.16b, {v14.16b}, v5.16b
+	WORD $0x4E0501ED // tbl v13.16b, {v15.16b}, v5.16b
+	WORD $0x4E22CDCC // fmla v12.4s, v14.4s, v2.4s
+	WORD $0x4E22CDED // fmla v13.4s, v15.4s, v2.4s
+	WORD $0x4E05014E // tbl v14.16b, {v10.16b}, v5.16b
+	WORD $0x4E05016F // tbl v15.16b, {v11.16b}, v5.16b
+	WORD $0x4E22CD4E // fmla v14.4s, v10.4s, v2.4s
+	WORD $0x4E22CD6F // fmla v15.4s, v11.4s, v2.4s
+	WORD $0x4E0500CA // tbl v10.16b, {v6.16b}, v5.16b
+	WORD $0x4E0500EB // tbl v11.16b, {v7.16b}, v5.16b
+	WORD $0x4E22CCCA // fmla v10.4s, v6.4s, v2.4s
+	WORD $0x4E22CCEB // fmla v11.4s, v7.4s, v2.4s
+	FMOVQ 880(R1), F6
+	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
+	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
+	WORD $0x4E23CD07 // fmla v7.4s, v8.4s, v3.4s
+	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
+	FMOVQ 880(R1), F8
+	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
+	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
+	WORD $0x4E23CD89 // fmla v9.4s, v12.4s, v3.4s
+	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
+	FMOVQ 880(R1), F12
+	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
+	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
+	WORD $0x4E23CDCD // fmla v13.4s, v14.4s, v3.4s
+	WORD $0x4E23CDEC // fmla v12.4s, v15.4s, v3.4s
+	FMOVQ 880(R1), F14
+	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
+	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
+	WORD $0x4E23CD4F // fmla v15.4s, v10.4s, v3.4s
+	WORD $0x4E23CD6E // fmla v14.4s, v11.4s, v3.4s
+	VMOV V6.B16, V10.B16
+	WORD $0x4E24CCEA // fmla v10.4s, v7.4s, v4.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
+	VMOV V8.B16, V6.B16
+	WORD $0x4E24CD26 // fmla v6.4s, v9.4s, v4.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
+	VMOV V12.B16, V8.B16
+	WORD $0x4E24CDA8 // fmla v8.4s, v13.4s, v4.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
+	VMOV V14.B16, V11.B16
+	WORD $0x4E24CDEB // fmla v11.4s, v15.4s, v4.4s
+	FMOVQ 992(R1), F12
+	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
+	FMOVQ F10, 0(R5)
+	FMOVQ F7, 16(R5)
+	FMOVQ F6, 128(R5)
+	FMOVQ F9, 144(R5)
+	FMOVQ F8, 256(R5)
+	FMOVQ F13, 272(R5)
+	FMOVQ F11, 384(R5)
+	FMOVQ F15, 400(R5)
+	FMOVQ 0(R6), F6
+	FMOVQ 16(R6), F7
+	MOVD R3, R9
+	FMOVQ 0(R9), F8
+	WORD $0x4E060109 // tbl v9.16b, {v8.16b}, v6.16b
+	WORD $0x4E070108 // tbl v8.16b, {v8.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F10
+	WORD $0x4E06014B // tbl v11.16b, {v10.16b}, v6.16b
+	WORD $0x4E07014A // tbl v10.16b, {v10.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F12
+	WORD $0x4E06018D // tbl v13.16b, {v12.16b}, v6.16b
+	WORD $0x4E07018C // tbl v12.16b, {v12.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F14
+	WORD $0x4E0601C6 // tbl v6.16b, {v14.16b}, v6.16b
+	WORD $0x4E0701C7 // tbl v7.16b, {v14.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 64(R6), F14
+	FMOVQ 80(R6), F15
+	WORD $0x6EAE4529 // ushl v9.4s, v9.4s, v14.4s
+	WORD $0x6EAF4508 // ushl v8.4s, v8.4s, v15.4s
+	WORD $0x6EAE456B // ushl v11.4s, v11.4s, v14.4s
+	WORD $0x6EAF454A // ushl v10.4s, v10.4s, v15.4s
+	WORD $0x6EAE45AD // ushl v13.4s, v13.4s, v14.4s
+	WORD $0x6EAF458C // ushl v12.4s, v12.4s, v15.4s
+	WORD $0x6EAE44C6 // ushl v6.4s, v6.4s, v14.4s
+	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
+	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
+	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
+	FMOVQ 1248(R1), F16
+	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
+	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
+	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
+	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
+	FMOVQ 1248(R1), F18
+	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
+	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
+	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
+	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
+	FMOVQ 1248(R1), F20
+	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
+	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
+	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
+	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
+	FMOVQ 1248(R1), F22
+	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
+	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
+	ADD $404, R6, R2
+	VLD1R (R2), [V22.S4]
+	WORD $0x4E361DCE // and v14.16b, v14.16b, v22.16b
+	WORD $0x4E361DEF // and v15.16b, v15.16b, v22.16b
+	WORD $0x4E361E10 // and v16.16b, v16.16b, v22.16b
+	WORD $0x4E361E31 // and v17.16b, v17.16b, v22.16b
+	WORD $0x4E361E52 // and v18.16b, v18.16b, v22.16b
+	WORD $0x4E361E73 // and v19.16b, v19.16b, v22.16b
+	WORD $0x4E361E94 // and v20.16b, v20.16b, v22.16b
+	WORD $0x4E361EB5 // and v21.16b, v21.16b, v22.16b
+	ADD $396, R6, R2
+	VLD1R (R2), [V22.S4]
+	ADD $392, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V24.B16
+	WORD $0x4E2ECED8 // fmla v24.4s, v22.4s, v14.4s
+	VMOV V23.B16, V25.B16
+	WORD $0x4E2FCED9 // fmla v25.4s, v22.4s, v15.4s
+	VMOV V23.B16, V26.B16
+	WORD $0x4E30CEDA // fmla v26.4s, v22.4s, v16.4s
+	VMOV V23.B16, V27.B16
+	WORD $0x4E31CEDB // fmla v27.4s, v22.4s, v17.4s
+	VMOV V23.B16, V28.B16
+	WORD $0x4E32CEDC // fmla v28.4s, v22.4s, v18.4s
+	VMOV V23.B16, V29.B16
+	WORD $0x4E33CEDD // fmla v29.4s, v22.4s, v19.4s
+	VMOV V23.B16, V30.B16
+	WORD $0x4E34CEDE // fmla v30.4s, v22.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	ADD $388, R6, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V31.B16
+	WORD $0x4E2ECF1F // fmla v31.4s, v24.4s, v14.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E2FCF38 // fmla v24.4s, v25.4s, v15.4s
+	VMOV V22.B16, V25.B16
+	WORD $0x4E30CF59 // fmla v25.4s, v26.4s, v16.4s
+	VMOV V22.B16, V26.B16
+	WORD $0x4E31CF7A // fmla v26.4s, v27.4s, v17.4s
+	VMOV V22.B16, V27.B16
+	WORD $0x4E32CF9B // fmla v27.4s, v28.4s, v18.4s
+	VMOV V22.B16, V28.B16
+	WORD $0x4E33CFBC // fmla v28.4s, v29.4s, v19.4s
+	VMOV V22.B16, V29.B16
+	WORD $0x4E34CFDD // fmla v29.4s, v30.4s, v20.4s
+	WORD $0x4E35CEF6 // fmla v22.4s, v23.4s, v21.4s
+	ADD $384, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V30.B16
+	WORD $0x4E2ECFFE // fmla v30.4s, v31.4s, v14.4s
+	VMOV V23.B16, V14.B16
+	WORD $0x4E2FCF0E // fmla v14.4s, v24.4s, v15.4s
+	VMOV V23.B16, V15.B16
+	WORD $0x4E30CF2F // fmla v15.4s, v25.4s, v16.4s
+	VMOV V23.B16, V16.B16
+	WORD $0x4E31CF50 // fmla v16.4s, v26.4s, v17.4s
+	VMOV V23.B16, V17.B16
+	WORD $0x4E32CF71 // fmla v17.4s, v27.4s, v18.4s
+	VMOV V23.B16, V18.B16
+	WORD $0x4E33CF92 // fmla v18.4s, v28.4s, v19.4s
+	VMOV V23.B16, V19.B16
+	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
+	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
+	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
+	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
+	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
+	FMOVQ 672(R1), F21
+	WORD $0x4E351D29 // and v9.16b, v9.16b, v21.16b
+	WORD $0x4E351D08 // and v8.16b, v8.16b, v21.16b
+	WORD $0x4EA91FC9 // orr v9.16b, v30.16b, v9.16b
+	WORD $0x4EA81DC8 // orr v8.16b, v14.16b, v8.16b
+	FMOVQ 672(R1), F14
+	WORD $0x4E2E1D6B // and v11.16b, v11.16b, v14.16b
+	WORD $0x4E2E1D4A // and v10.16b, v10.16b, v14.16b
+	WORD $0x4EAB1DEB // orr v11.16b, v15.16b, v11.16b
+	WORD $0x4EAA1E0A // orr v10.16b, v16.16b, v10.16b
+	FMOVQ 672(R1), F14
+	WORD $0x4E2E1DAD // and v13.16b, v13.16b, v14.16b
+	WORD $0x4E2E1D8C // and v12.16b, v12.16b, v14.16b
+	WORD $0x4EAD1E2D // orr v13.16b, v17.16b, v13.16b
+	WORD $0x4EAC1E4C // orr v12.16b, v18.16b, v12.16b
+	FMOVQ 672(R1), F14
+	WORD $0x4E2E1CC6 // and v6.16b, v6.16b, v14.16b
+	WORD $0x4E2E1CE7 // and v7.16b, v7.16b, v14.16b
+	WORD $0x4EA61E66 // orr v6.16b, v19.16b, v6.16b
+	WORD $0x4EA71E87 // orr v7.16b, v20.16b, v7.16b
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	WORD $0x4E2BD52E // fadd v14.4s, v9.4s, v11.4s
+	WORD $0x4E2AD50F // fadd v15.4s, v8.4s, v10.4s
+	WORD $0x4EABD529 // fsub v9.4s, v9.4s, v11.4s
+	WORD $0x4EAAD508 // fsub v8.4s, v8.4s, v10.4s
+	WORD $0x4E26D5AA // fadd v10.4s, v13.4s, v6.4s
+	WORD $0x4E27D58B // fadd v11.4s, v12.4s, v7.4s
+	WORD $0x4EA6D5A6 // fsub v6.4s, v13.4s, v6.4s
+	WORD $0x4EA7D587 // fsub v7.4s, v12.4s, v7.4s
+	WORD $0x4E2AD5CC // fadd v12.4s, v14.4s, v10.4s
+	WORD $0x4E2BD5ED // fadd v13.4s, v15.4s, v11.4s
+	WORD $0x4EAAD5CA // fsub v10.4s, v14.4s, v10.4s
+	WORD $0x4EABD5EB // fsub v11.4s, v15.4s, v11.4s
+	WORD $0x4E29D4CE // fadd v14.4s, v6.4s, v9.4s
+	WORD $0x4E28D4EF // fadd v15.4s, v7.4s, v8.4s
+	WORD $0x4EA9D4C6 // fsub v6.4s, v6.4s, v9.4s
+	WORD $0x4EA8D4E7 // fsub v7.4s, v7.4s, v8.4s
+	WORD $0x4E050188 // tbl v8.16b, {v12.16b}, v5.16b
+	WORD $0x4E0501A9 // tbl v9.16b, {v13.16b}, v5.16b
+	WORD $0x4E22CD88 // fmla v8.4s, v12.4s, v2.4s
+	WORD $0x4E22CDA9 // fmla v9.4s, v13.4s, v2.4s
+	WORD $0x4E0501CC // tbl v12.16b, {v14.16b}, v5.16b
+	WORD $0x4E0501ED // tbl v13.16b, {v15.16b}, v5.16b
+	WORD $0x4E22CDCC // fmla v12.4s, v14.4s, v2.4s
+	WORD $0x4E22CDED // fmla v13.4s, v15.4s, v2.4s
+	WORD $0x4E05014E // tbl v14.16b, {v10.16b}, v5.16b
+	WORD $0x4E05016F // tbl v15.16b, {v11.16b}, v5.16b
+	WORD $0x4E22CD4E // fmla v14.4s, v10.4s, v2.4s
+	WORD $0x4E22CD6F // fmla v15.4s, v11.4s, v2.4s
+	WORD $0x4E0500CA // tbl v10.16b, {v6.16b}, v5.16b
+	WORD $0x4E0500EB // tbl v11.16b, {v7.16b}, v5.16b
+	WORD $0x4E22CCCA // fmla v10.4s, v6.4s, v2.4s
+	WORD $0x4E22CCEB // fmla v11.4s, v7.4s, v2.4s
+	FMOVQ 880(R1), F6
+	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
+	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
+	WORD $0x4E23CD07 // fmla v7.4s, v8.4s, v3.4s
+	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
+	FMOVQ 880(R1), F8
+	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
+	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
+	WORD $0x4E23CD89 // fmla v9.4s, v12.4s, v3.4s
+	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
+	FMOVQ 880(R1), F12
+	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
+	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
+	WORD $0x4E23CDCD // fmla v13.4s, v14.4s, v3.4s
+	WORD $0x4E23CDEC // fmla v12.4s, v15.4s, v3.4s
+	FMOVQ 880(R1), F14
+	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
+	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
+	WORD $0x4E23CD4F // fmla v15.4s, v10.4s, v3.4s
+	WORD $0x4E23CD6E // fmla v14.4s, v11.4s, v3.4s
+	VMOV V6.B16, V10.B16
+	WORD $0x4E24CCEA // fmla v10.4s, v7.4s, v4.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
+	VMOV V8.B16, V6.B16
+	WORD $0x4E24CD26 // fmla v6.4s, v9.4s, v4.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
+	VMOV V12.B16, V8.B16
+	WORD $0x4E24CDA8 // fmla v8.4s, v13.4s, v4.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
+	VMOV V14.B16, V11.B16
+	WORD $0x4E24CDEB // fmla v11.4s, v15.4s, v4.4s
+	FMOVQ 992(R1), F12
+	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
+	FMOVQ F10, 32(R5)
+	FMOVQ F7, 48(R5)
+	FMOVQ F6, 160(R5)
+	FMOVQ F9, 176(R5)
+	FMOVQ F8, 288(R5)
+	FMOVQ F13, 304(R5)
+	FMOVQ F11, 416(R5)
+	FMOVQ F15, 432(R5)
+	FMOVQ 0(R6), F6
+	FMOVQ 16(R6), F7
+	MOVD R3, R9
+	FMOVQ 0(R9), F8
+	WORD $0x4E060109 // tbl v9.16b, {v8.16b}, v6.16b
+	WORD $0x4E070108 // tbl v8.16b, {v8.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F10
+	WORD $0x4E06014B // tbl v11.16b, {v10.16b}, v6.16b
+	WORD $0x4E07014A // tbl v10.16b, {v10.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F12
+	WORD $0x4E06018D // tbl v13.16b, {v12.16b}, v6.16b
+	WORD $0x4E07018C // tbl v12.16b, {v12.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F14
+	WORD $0x4E0601C6 // tbl v6.16b, {v14.16b}, v6.16b
+	WORD $0x4E0701C7 // tbl v7.16b, {v14.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 64(R6), F14
+	FMOVQ 80(R6), F15
+	WORD $0x6EAE4529 // ushl v9.4s, v9.4s, v14.4s
+	WORD $0x6EAF4508 // ushl v8.4s, v8.4s, v15.4s
+	WORD $0x6EAE456B // ushl v11.4s, v11.4s, v14.4s
+	WORD $0x6EAF454A // ushl v10.4s, v10.4s, v15.4s
+	WORD $0x6EAE45AD // ushl v13.4s, v13.4s, v14.4s
+	WORD $0x6EAF458C // ushl v12.4s, v12.4s, v15.4s
+	WORD $0x6EAE44C6 // ushl v6.4s, v6.4s, v14.4s
+	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
+	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
+	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
+	FMOVQ 1248(R1), F16
+	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
+	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
+	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
+	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
+	FMOVQ 1248(R1), F18
+	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
+	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
+	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
+	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
+	FMOVQ 1248(R1), F20
+	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
+	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
+	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
+	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
+	FMOVQ 1248(R1), F22
+	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
+	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
+	ADD $404, R6, R2
+	VLD1R (R2), [V22.S4]
+	WORD $0x4E361DCE // and v14.16b, v14.16b, v22.16b
+	WORD $0x4E361DEF // and v15.16b, v15.16b, v22.16b
+	WORD $0x4E361E10 // and v16.16b, v16.16b, v22.16b
+	WORD $0x4E361E31 // and v17.16b, v17.16b, v22.16b
+	WORD $0x4E361E52 // and v18.16b, v18.16b, v22.16b
+	WORD $0x4E361E73 // and v19.16b, v19.16b, v22.16b
+	WORD $0x4E361E94 // and v20.16b, v20.16b, v22.16b
+	WORD $0x4E361EB5 // and v21.16b, v21.16b, v22.16b
+	ADD $396, R6, R2
+	VLD1R (R2), [V22.S4]
+	ADD $392, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V24.B16
+	WORD $0x4E2ECED8 // fmla v24.4s, v22.4s, v14.4s
+	VMOV V23.B16, V25.B16
+	WORD $0x4E2FCED9 // fmla v25.4s, v22.4s, v15.4s
+	VMOV V23.B16, V26.B16
+	WORD $0x4E30CEDA // fmla v26.4s, v22.4s, v16.4s
+	VMOV V23.B16, V27.B16
+	WORD $0x4E31CEDB // fmla v27.4s, v22.4s, v17.4s
+	VMOV V23.B16, V28.B16
+	WORD $0x4E32CEDC // fmla v28.4s, v22.4s, v18.4s
+	VMOV V23.B16, V29.B16
+	WORD $0x4E33CEDD // fmla v29.4s, v22.4s, v19.4s
+	VMOV V23.B16, V30.B16
+	WORD $0x4E34CEDE // fmla v30.4s, v22.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	ADD $388, R6, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V31.B16
+	WORD $0x4E2ECF1F // fmla v31.4s, v24.4s, v14.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E2FCF38 // fmla v24.4s, v25.4s, v15.4s
+	VMOV V22.B16, V25.B16
+	WORD $0x4E30CF59 // fmla v25.4s, v26.4s, v16.4s
+	VMOV V22.B16, V26.B16
+	WORD $0x4E31CF7A // fmla v26.4s, v27.4s, v17.4s
+	VMOV V22.B16, V27.B16
+	WORD $0x4E32CF9B // fmla v27.4s, v28.4s, v18.4s
+	VMOV V22.B16, V28.B16
+	WORD $0x4E33CFBC // fmla v28.4s, v29.4s, v19.4s
+	VMOV V22.B16, V29.B16
+	WORD $0x4E34CFDD // fmla v29.4s, v30.4s, v20.4s
+	WORD $0x4E35CEF6 // fmla v22.4s, v23.4s, v21.4s
+	ADD $384, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V30.B16
+	WORD $0x4E2ECFFE // fmla v30.4s, v31.4s, v14.4s
+	VMOV V23.B16, V14.B16
+	WORD $0x4E2FCF0E // fmla v14.4s, v24.4s, v15.4s
+	VMOV V23.B16, V15.B16
+	WORD $0x4E30CF2F // fmla v15.4s, v25.4s, v16.4s
+	VMOV V23.B16, V16.B16
+	WORD $0x4E31CF50 // fmla v16.4s, v26.4s, v17.4s
+	VMOV V23.B16, V17.B16
+	WORD $0x4E32CF71 // fmla v17.4s, v27.4s, v18.4s
+	VMOV V23.B16, V18.B16
+	WORD $0x4E33CF92 // fmla v18.4s, v28.4s, v19.4s
+	VMOV V23.B16, V19.B16
+	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
+	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
+	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
+	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
+	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
+	FMOVQ 672(R1), F21
+	WORD $0x4E351D29 // and v9.16b, v9.16b, v21.16b
+	WORD $0x4E351D08 // and v8.16b, v8.16b, v21.16b
+	WORD $0x4EA91FC9 // orr v9.16b, v30.16b, v9.16b
+	WORD $0x4EA81DC8 // orr v8.16b, v14.16b, v8.16b
+	FMOVQ 672(R1), F14
+	WORD $0x4E2E1D6B // and v11.16b, v11.16b, v14.16b
+	WORD $0x4E2E1D4A // and v10.16b, v10.16b, v14.16b
+	WORD $0x4EAB1DEB // orr v11.16b, v15.16b, v11.16b
+	WORD $0x4EAA1E0A // orr v10.16b, v16.16b, v10.16b
+	FMOVQ 672(R1), F14
+	WORD $0x4E2E1DAD // and v13.16b, v13.16b, v14.16b
+	WORD $0x4E2E1D8C // and v12.16b, v12.16b, v14.16b
+	WORD $0x4EAD1E2D // orr v13.16b, v17.16b, v13.16b
+	WORD $0x4EAC1E4C // orr v12.16b, v18.16b, v12.16b
+	FMOVQ 672(R1), F14
+	WORD $0x4E2E1CC6 // and v6.16b, v6.16b, v14.16b
+	WORD $0x4E2E1CE7 // and v7.16b, v7.16b, v14.16b
+	WORD $0x4EA61E66 // orr v6.16b, v19.16b, v6.16b
+	WORD $0x4EA71E87 // orr v7.16b, v20.16b, v7.16b
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	WORD $0x4E2BD52E // fadd v14.4s, v9.4s, v11.4s
+	WORD $0x4E2AD50F // fadd v15.4s, v8.4s, v10.4s
+	WORD $0x4EABD529 // fsub v9.4s, v9.4s, v11.4s
+	WORD $0x4EAAD508 // fsub v8.4s, v8.4s, v10.4s
+	WORD $0x4E26D5AA // fadd v10.4s, v13.4s, v6.4s
+	WORD $0x4E27D58B // fadd v11.4s, v12.4s, v7.4s
+	WORD $0x4EA6D5A6 // fsub v6.4s, v13.4s, v6.4s
+	WORD $0x4EA7D587 // fsub v7.4s, v12.4s, v7.4s
+	WORD $0x4E2AD5CC // fadd v12.4s, v14.4s, v10.4s
+	WORD $0x4E2BD5ED // fadd v13.4s, v15.4s, v11.4s
+	WORD $0x4EAAD5CA // fsub v10.4s, v14.4s, v10.4s
+	WORD $0x4EABD5EB // fsub v11.4s, v15.4s, v11.4s
+	WORD $0x4E29D4CE // fadd v14.4s, v6.4s, v9.4s
+	WORD $0x4E28D4EF // fadd v15.4s, v7.4s, v8.4s
+	WORD $0x4EA9D4C6 // fsub v6.4s, v6.4s, v9.4s
+	WORD $0x4EA8D4E7 // fsub v7.4s, v7.4s, v8.4s
+	WORD $0x4E050188 // tbl v8.16b, {v12.16b}, v5.16b
+	WORD $0x4E0501A9 // tbl v9.16b, {v13.16b}, v5.16b
+	WORD $0x4E22CD88 // fmla v8.4s, v12.4s, v2.4s
+	WORD $0x4E22CDA9 // fmla v9.4s, v13.4s, v2.4s
+	WORD $0x4E0501CC // tbl v12.16b, {v14.16b}, v5.16b
+	WORD $0x4E0501ED // tbl v13.16b, {v15.16b}, v5.16b
+	WORD $0x4E22CDCC // fmla v12.4s, v14.4s, v2.4s
+	WORD $0x4E22CDED // fmla v13.4s, v15.4s, v2.4s
+	WORD $0x4E05014E // tbl v14.16b, {v10.16b}, v5.16b
+	WORD $0x4E05016F // tbl v15.16b, {v11.16b}, v5.16b
+	WORD $0x4E22CD4E // fmla v14.4s, v10.4s, v2.4s
+	WORD $0x4E22CD6F // fmla v15.4s, v11.4s, v2.4s
+	WORD $0x4E0500CA // tbl v10.16b, {v6.16b}, v5.16b
+	WORD $0x4E0500EB // tbl v11.16b, {v7.16b}, v5.16b
+	WORD $0x4E22CCCA // fmla v10.4s, v6.4s, v2.4s
+	WORD $0x4E22CCEB // fmla v11.4s, v7.4s, v2.4s
+	FMOVQ 880(R1), F6
+	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
+	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
+	WORD $0x4E23CD07 // fmla v7.4s, v8.4s, v3.4s
+	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
+	FMOVQ 880(R1), F8
+	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
+	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
+	WORD $0x4E23CD89 // fmla v9.4s, v12.4s, v3.4s
+	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
+	FMOVQ 880(R1), F12
+	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
+	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
+	WORD $0x4E23CDCD // fmla v13.4s, v14.4s, v3.4s
+	WORD $0x4E23CDEC // fmla v12.4s, v15.4s, v3.4s
+	FMOVQ 880(R1), F14
+	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
+	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
+	WORD $0x4E23CD4F // fmla v15.4s, v10.4s, v3.4s
+	WORD $0x4E23CD6E // fmla v14.4s, v11.4s, v3.4s
+	VMOV V6.B16, V10.B16
+	WORD $0x4E24CCEA // fmla v10.4s, v7.4s, v4.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
+	VMOV V8.B16, V6.B16
+	WORD $0x4E24CD26 // fmla v6.4s, v9.4s, v4.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
+	VMOV V12.B16, V8.B16
+	WORD $0x4E24CDA8 // fmla v8.4s, v13.4s, v4.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
+	VMOV V14.B16, V11.B16
+	WORD $0x4E24CDEB // fmla v11.4s, v15.4s, v4.4s
+	FMOVQ 992(R1), F12
+	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
+	FMOVQ F10, 64(R5)
+	FMOVQ F7, 80(R5)
+	FMOVQ F6, 192(R5)
+	FMOVQ F9, 208(R5)
+	FMOVQ F8, 320(R5)
+	FMOVQ F13, 336(R5)
+	FMOVQ F11, 448(R5)
+	FMOVQ F15, 464(R5)
+	FMOVQ 0(R6), F6
+	FMOVQ 16(R6), F7
+	MOVD R3, R9
+	FMOVQ 0(R9), F8
+	WORD $0x4E060109 // tbl v9.16b, {v8.16b}, v6.16b
+	WORD $0x4E070108 // tbl v8.16b, {v8.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F10
+	WORD $0x4E06014B // tbl v11.16b, {v10.16b}, v6.16b
+	WORD $0x4E07014A // tbl v10.16b, {v10.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F12
+	WORD $0x4E06018D // tbl v13.16b, {v12.16b}, v6.16b
+	WORD $0x4E07018C // tbl v12.16b, {v12.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 0(R9), F14
+	WORD $0x4E0601C6 // tbl v6.16b, {v14.16b}, v6.16b
+	WORD $0x4E0701C7 // tbl v7.16b, {v14.16b}, v7.16b
+	MOVD args_quarter(R0), R2
+	ADD R2, R9
+	FMOVQ 64(R6), F14
+	FMOVQ 80(R6), F15
+	WORD $0x6EAE4529 // ushl v9.4s, v9.4s, v14.4s
+	WORD $0x6EAF4508 // ushl v8.4s, v8.4s, v15.4s
+	WORD $0x6EAE456B // ushl v11.4s, v11.4s, v14.4s
+	WORD $0x6EAF454A // ushl v10.4s, v10.4s, v15.4s
+	WORD $0x6EAE45AD // ushl v13.4s, v13.4s, v14.4s
+	WORD $0x6EAF458C // ushl v12.4s, v12.4s, v15.4s
+	WORD $0x6EAE44C6 // ushl v6.4s, v6.4s, v14.4s
+	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
+	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
+	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
+	FMOVQ 1248(R1), F16
+	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
+	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
+	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
+	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
+	FMOVQ 1248(R1), F18
+	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
+	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
+	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
+	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
+	FMOVQ 1248(R1), F20
+	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
+	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
+	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
+	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
+	FMOVQ 1248(R1), F22
+	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
+	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
+	ADD $404, R6, R2
+	VLD1R (R2), [V22.S4]
+	WORD $0x4E361DCE // and v14.16b, v14.16b, v22.16b
+	WORD $0x4E361DEF // and v15.16b, v15.16b, v22.16b
+	WORD $0x4E361E10 // and v16.16b, v16.16b, v22.16b
+	WORD $0x4E361E31 // and v17.16b, v17.16b, v22.16b
+	WORD $0x4E361E52 // and v18.16b, v18.16b, v22.16b
+	WORD $0x4E361E73 // and v19.16b, v19.16b, v22.16b
+	WORD $0x4E361E94 // and v20.16b, v20.16b, v22.16b
+	WORD $0x4E361EB5 // and v21.16b, v21.16b, v22.16b
+	ADD $396, R6, R2
+	VLD1R (R2), [V22.S4]
+	ADD $392, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V24.B16
+	WORD $0x4E2ECED8 // fmla v24.4s, v22.4s, v14.4s
+	VMOV V23.B16, V25.B16
+	WORD $0x4E2FCED9 // fmla v25.4s, v22.4s, v15.4s
+	VMOV V23.B16, V26.B16
+	WORD $0x4E30CEDA // fmla v26.4s, v22.4s, v16.4s
+	VMOV V23.B16, V27.B16
+	WORD $0x4E31CEDB // fmla v27.4s, v22.4s, v17.4s
+	VMOV V23.B16, V28.B16
+	WORD $0x4E32CEDC // fmla v28.4s, v22.4s, v18.4s
+	VMOV V23.B16, V29.B16
+	WORD $0x4E33CEDD // fmla v29.4s, v22.4s, v19.4s
+	VMOV V23.B16, V30.B16
+	WORD $0x4E34CEDE // fmla v30.4s, v22.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	ADD $388, R6, R2
+	VLD1R (R2), [V22.S4]
+	VMOV V22.B16, V31.B16
+	WORD $0x4E2ECF1F // fmla v31.4s, v24.4s, v14.4s
+	VMOV V22.B16, V24.B16
+	WORD $0x4E2FCF38 // fmla v24.4s, v25.4s, v15.4s
+	VMOV V22.B16, V25.B16
+	WORD $0x4E30CF59 // fmla v25.4s, v26.4s, v16.4s
+	VMOV V22.B16, V26.B16
+	WORD $0x4E31CF7A // fmla v26.4s, v27.4s, v17.4s
+	VMOV V22.B16, V27.B16
+	WORD $0x4E32CF9B // fmla v27.4s, v28.4s, v18.4s
+	VMOV V22.B16, V28.B16
+	WORD $0x4E33CFBC // fmla v28.4s, v29.4s, v19.4s
+	VMOV V22.B16, V29.B16
+	WORD $0x4E34CFDD // fmla v29.4s, v30.4s, v20.4s
+	WORD $0x4E35CEF6 // fmla v22.4s, v23.4s, v21.4s
+	ADD $384, R6, R2
+	VLD1R (R2), [V23.S4]
+	VMOV V23.B16, V30.B16
+	WORD $0x4E2ECFFE // fmla v30.4s, v31.4s, v14.4s
+	VMOV V23.B16, V14.B16
+	WORD $0x4E2FCF0E // fmla v14.4s, v24.4s, v15.4s
+	VMOV V23.B16, V15.B16
+	WORD $0x4E30CF2F // fmla v15.4s, v25.4s, v16.4s
+	VMOV V23.B16, V16.B16
+	WORD $0x4E31CF50 // fmla v16.4s, v26.4s, v17.4s
+	VMOV V23.B16, V17.B16
+	WORD $0x4E32CF71 // fmla v17.4s, v27.4s, v18.4s
+	VMOV V23.B16, V18.B16
+	WORD $0x4E33CF92 // fmla v18.4s, v28.4s, v19.4s
+	VMOV V23.B16, V19.B16
+	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
+	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
+	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
+	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
+	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
+	FMOVQ 1152(R1), F20
+	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
+	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
+	FMOVQ 672(R1), F21
+	WORD $0x4E351D29 // and v9.16b, v9.16b, v21.16b
+	WORD $0x4E351D08 // and v8.16b, v8.16b, v21.16b
+	WORD $0x4EA91FC9 // orr v9.16b, v30.16b, v9.16b
+	WORD $0x4EA81DC8 // orr v8.16b, v14.16b, v8.16b
+	FMOVQ 672(R1), F14
+	WORD $0x4E2E1D6B // and v11.16b, v11.16b, v14.16b
+	WORD $0x4E2E1D4A // and v10.16b, v10.16b, v14.16b
+	WORD $0x4EAB1DEB // orr v11.16b, v15.16b, v11.16b
+	WORD $0x4EAA1E0A // orr v10.16b, v16.16b, v10.16b
+	FMOVQ 672(R1), F14
+	WORD $0x4E2E1DAD // and v13.16b, v13.16b, v14.16b
+	WORD $0x4E2E1D8C // and v12.16b, v12.16b, v14.16b
+	WORD $0x4EAD1E2D // orr v13.16b, v17.16b, v13.16b
+	WORD $0x4EAC1E4C // orr v12.16b, v18.16b, v12.16b
+	FMOVQ 672(R1), F14
+	WORD $0x4E2E1CC6 // and v6.16b, v6.16b, v14.16b
+	WORD $0x4E2E1CE7 // and v7.16b, v7.16b, v14.16b
+	WORD $0x4EA61E66 // orr v6.16b, v19.16b, v6.16b
+	WORD $0x4EA71E87 // orr v7.16b, v20.16b, v7.16b
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	WORD $0x4E2BD52E // fadd v14.4s, v9.4s, v11.4s
+	WORD $0x4E2AD50F // fadd v15.4s, v8.4s, v10.4s
+	WORD $0x4EABD529 // fsub v9.4s, v9.4s, v11.4s
+	WORD $0x4EAAD508 // fsub v8.4s, v8.4s, v10.4s
+	WORD $0x4E26D5AA // fadd v10.4s, v13.4s, v6.4s
+	WORD $0x4E27D58B // fadd v11.4s, v12.4s, v7.4s
+	WORD $0x4EA6D5A6 // fsub v6.4s, v13.4s, v6.4s
+	WORD $0x4EA7D587 // fsub v7.4s, v12.4s, v7.4s
+	WORD $0x4E2AD5CC // fadd v12.4s, v14.4s, v10.4s
+	WORD $0x4E2BD5ED // fadd v13.4s, v15.4s, v11.4s
+	WORD $0x4EAAD5CA // fsub v10.4s, v14.4s, v10.4s
+	WORD $0x4EABD5EB // fsub v11.4s, v15.4s, v11.4s
+	WORD $0x4E29D4CE // fadd v14.4s, v6.4s, v9.4s
+	WORD $0x4E28D4EF // fadd v15.4s, v7.4s, v8.4s
+	WORD $0x4EA9D4C6 // fsub v6.4s, v6.4s, v9.4s
+	WORD $0x4EA8D4E7 // fsub v7.4s, v7.4s, v8.4s
+	WORD $0x4E050188 // tbl v8.16b, {v12.16b}, v5.16b
+	WORD $0x4E0501A9 // tbl v9.16b, {v13.16b}, v5.16b
+	WORD $0x4E22CD88 // fmla v8.4s, v12.4s, v2.4s
+	WORD $0x4E22CDA9 // fmla v9.4s, v13.4s, v2.4s
+	WORD $0x4E0501CC // tbl v12.16b, {v14.16b}, v5.16b
+	WORD $0x4E0501ED // tbl v13.16b, {v15.16b}, v5.16b
+	WORD $0x4E22CDCC // fmla v12.4s, v14.4s, v2.4s
+	WORD $0x4E22CDED // fmla v13.4s, v15.4s, v2.4s
+	WORD $0x4E05014E // tbl v14.16b, {v10.16b}, v5.16b
+	WORD $0x4E05016F // tbl v15.16b, {v11.16b}, v5.16b
+	WORD $0x4E22CD4E // fmla v14.4s, v10.4s, v2.4s
+	WORD $0x4E22CD6F // fmla v15.4s, v11.4s, v2.4s
+	WORD $0x4E0500CA // tbl v10.16b, {v6.16b}, v5.16b
+	WORD $0x4E0500EB // tbl v11.16b, {v7.16b}, v5.16b
+	WORD $0x4E22CCCA // fmla v10.4s, v6.4s, v2.4s
+	WORD $0x4E22CCEB // fmla v11.4s, v7.4s, v2.4s
+	FMOVQ 880(R1), F6
+	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
+	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
+	WORD $0x4E23CD07 // fmla v7.4s, v8.4s, v3.4s
+	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
+	FMOVQ 880(R1), F8
+	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
+	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
+	WORD $0x4E23CD89 // fmla v9.4s, v12.4s, v3.4s
+	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
+	FMOVQ 880(R1), F12
+	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
+	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
+	WORD $0x4E23CDCD // fmla v13.4s, v14.4s, v3.4s
+	WORD $0x4E23CDEC // fmla v12.4s, v15.4s, v3.4s
+	FMOVQ 880(R1), F14
+	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
+	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
+	WORD $0x4E23CD4F // fmla v15.4s, v10.4s, v3.4s
+	WORD $0x4E23CD6E // fmla v14.4s, v11.4s, v3.4s
+	VMOV V6.B16, V10.B16
+	WORD $0x4E24CCEA // fmla v10.4s, v7.4s, v4.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
+	VMOV V8.B16, V6.B16
+	WORD $0x4E24CD26 // fmla v6.4s, v9.4s, v4.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
+	VMOV V12.B16, V8.B16
+	WORD $0x4E24CDA8 // fmla v8.4s, v13.4s, v4.4s
+	FMOVQ 992(R1), F11
+	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
+	VMOV V14.B16, V11.B16
+	WORD $0x4E24CDEB // fmla v11.4s, v15.4s, v4.4s
+	FMOVQ 992(R1), F12
+	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
+	FMOVQ F10, 96(R5)
+	FMOVQ F7, 112(R5)
+	FMOVQ F6, 224(R5)
+	FMOVQ F9, 240(R5)
+	FMOVQ F8, 352(R5)
+	FMOVQ F13, 368(R5)
+	FMOVQ F11, 480(R5)
+	FMOVQ F15, 496(R5)
+	MOVD args_quarter(R0), R2
+	ADD R2, R3
+	MOVD args_quarter(R0), R2
+	ADD R2, R3
+	MOVD args_quarter(R0), R2
+	ADD R2, R3
+	ADD $-2, R3, R2
+	VLD1R (R2), [V6.S4]
+	FMOVQ 1264(R1), F7
+	WORD $0x4E271CC7 // and v7.16b, v6.16b, v7.16b
+	FMOVQ 944(R1), F8
+	WORD $0x4EA834E8 // cmgt v8.4s, v7.4s, v8.4s
+	VMOV V8.B16, V9.B16
+	WORD $0x6E601CE9 // bsl v9.16b, v7.16b, v0.16b
+	WORD $0x6E601CE8 // bsl v8.16b, v7.16b, v0.16b
+	FMOVQ 0(R5), F10
+	FMOVQ 16(R5), F11
+	FMOVQ 32(R5), F12
+	FMOVQ 48(R5), F13
+	FMOVQ 64(R5), F14
+	FMOVQ 80(R5), F15
+	FMOVQ 96(R5), F16
+	FMOVQ 112(R5), F17
+	WORD $0x4E2CD552 // fadd v18.4s, v10.4s, v12.4s
+	WORD $0x4E2DD573 // fadd v19.4s, v11.4s, v13.4s
+	WORD $0x4EACD54A // fsub v10.4s, v10.4s, v12.4s
+	WORD $0x4EADD56B // fsub v11.4s, v11.4s, v13.4s
+	WORD $0x4E30D5CC // fadd v12.4s, v14.4s, v16.4s
+	WORD $0x4E31D5ED // fadd v13.4s, v15.4s, v17.4s
+	WORD $0x4EB0D5CE // fsub v14.4s, v14.4s, v16.4s
+	WORD $0x4EB1D5EF // fsub v15.4s, v15.4s, v17.4s
+	WORD $0x4E2CD650 // fadd v16.4s, v18.4s, v12.4s
+	WORD $0x4E2DD671 // fadd v17.4s, v19.4s, v13.4s
+	WORD $0x4EACD64C // fsub v12.4s, v18.4s, v12.4s
+	WORD $0x4EADD66D // fsub v13.4s, v19.4s, v13.4s
+	WORD $0x4E2ED552 // fadd v18.4s, v10.4s, v14.4s
+	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
+	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
+	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	VMOV V0.B16, V15.B16
+	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
+	VMOV V0.B16, V16.B16
+	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	FMOVQ 1008(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V20.B16
+	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
+	VMOV V0.B16, V14.B16
+	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
+	FMOVQ 928(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V18.B16
+	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
+	VMOV V0.B16, V12.B16
+	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
+	FMOVQ 928(R1), F13
+	WORD $0x6E2D1CED // eor v13.16b, v7.16b, v13.16b
+	VMOV V0.B16, V17.B16
+	WORD $0x4E2DCD51 // fmla v17.4s, v10.4s, v13.4s
+	VMOV V0.B16, V10.B16
+	WORD $0x4E2DCD6A // fmla v10.4s, v11.4s, v13.4s
+	WORD $0x4EA81D2B // orr v11.16b, v9.16b, v8.16b
+	WORD $0x6EABA56B // umaxp v11.4s, v11.4s, v11.4s
+	FMOVD F11, R2
+	CBZ R2, usual3
+	FMOVQ 1280(R1), F11
+	WORD $0x4EAB34CB // cmgt v11.4s, v6.4s, v11.4s
+	VMOV V11.B16, V13.B16
+	FMOVQ 1232(R1), F19
+	FMOVQ 1296(R1), F21
+	WORD $0x6E751E6D // bsl v13.16b, v19.16b, v21.16b
+	FMOVQ 1232(R1), F19
+	FMOVQ 1296(R1), F21
+	WORD $0x6E751E6B // bsl v11.16b, v19.16b, v21.16b
+	FMOVQ 48(R1), F19
+	WORD $0x4E331CD3 // and v19.16b, v6.16b, v19.16b
+	FMOVQ 64(R1), F21
+	WORD $0x4EB53673 // cmgt v19.4s, v19.4s, v21.4s
+	FMOVQ 48(R1), F21
+	WORD $0x4E351DF6 // and v22.16b, v15.16b, v21.16b
+	WORD $0x4E351E15 // and v21.16b, v16.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361DF6 // eor v22.16b, v15.16b, v22.16b
+	WORD $0x6E351E15 // eor v21.16b, v16.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	WORD $0x6E761C37 // bsl v23.16b, v1.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	WORD $0x6E751C36 // bsl v22.16b, v1.16b, v21.16b
+	VMOV V23.B16, V15.B16
+	VMOV V22.B16, V16.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E96 // and v22.16b, v20.16b, v21.16b
+	WORD $0x4E351DD5 // and v21.16b, v14.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361E96 // eor v22.16b, v20.16b, v22.16b
+	WORD $0x6E351DD5 // eor v21.16b, v14.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	WORD $0x6E761C37 // bsl v23.16b, v1.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	WORD $0x6E751C36 // bsl v22.16b, v1.16b, v21.16b
+	VMOV V23.B16, V20.B16
+	VMOV V22.B16, V14.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E56 // and v22.16b, v18.16b, v21.16b
+	WORD $0x4E351D95 // and v21.16b, v12.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361E56 // eor v22.16b, v18.16b, v22.16b
+	WORD $0x6E351D95 // eor v21.16b, v12.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	WORD $0x6E761C37 // bsl v23.16b, v1.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	WORD $0x6E751C36 // bsl v22.16b, v1.16b, v21.16b
+	VMOV V23.B16, V18.B16
+	VMOV V22.B16, V12.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E36 // and v22.16b, v17.16b, v21.16b
+	WORD $0x4E351D55 // and v21.16b, v10.16b, v21.16b
+	WORD $0x4EAD6ECD // smin v13.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EAB // smin v11.4s, v21.4s, v11.4s
+	WORD $0x6E2D1ECD // eor v13.16b, v22.16b, v13.16b
+	WORD $0x6E2B1EAB // eor v11.16b, v21.16b, v11.16b
+	WORD $0x6E2D1E2D // eor v13.16b, v17.16b, v13.16b
+	WORD $0x6E2B1D4B // eor v11.16b, v10.16b, v11.16b
+	VMOV V19.B16, V21.B16
+	WORD $0x6E6D1C35 // bsl v21.16b, v1.16b, v13.16b
+	WORD $0x6E6B1C33 // bsl v19.16b, v1.16b, v11.16b
+	VMOV V21.B16, V17.B16
+	VMOV V19.B16, V10.B16
+usual3:
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V11.S4]
+	ADD R8, R4, R2
+	PRFM 0(R2), PLDL1KEEP
+	WORD $0x6E2BDDEF // fmul v15.4s, v15.4s, v11.4s
+	WORD $0x6E2BDE10 // fmul v16.4s, v16.4s, v11.4s
+	FMOVQ 0(R4), F13
+	FMOVQ 16(R4), F19
+	WORD $0x4E2DD5ED // fadd v13.4s, v15.4s, v13.4s
+	WORD $0x4E33D610 // fadd v16.4s, v16.4s, v19.4s
+	WORD $0x4E2DE5AF // fcmeq v15.4s, v13.4s, v13.4s
+	WORD $0x4E30E613 // fcmeq v19.4s, v16.4s, v16.4s
+	WORD $0x6E611DAF // bsl v15.16b, v13.16b, v1.16b
+	WORD $0x6E611E13 // bsl v19.16b, v16.16b, v1.16b
+	FMOVQ F15, 0(R4)
+	FMOVQ F19, 16(R4)
+	WORD $0x6E2BDE94 // fmul v20.4s, v20.4s, v11.4s
+	WORD $0x6E2BDDCE // fmul v14.4s, v14.4s, v11.4s
+	FMOVQ 32(R4), F13
+	FMOVQ 48(R4), F15
+	WORD $0x4E2DD68D // fadd v13.4s, v20.4s, v13.4s
+	WORD $0x4E2FD5CE // fadd v14.4s, v14.4s, v15.4s
+	WORD $0x4E2DE5AF // fcmeq v15.4s, v13.4s, v13.4s
+	WORD $0x4E2EE5D0 // fcmeq v16.4s, v14.4s, v14.4s
+	WORD $0x6E611DAF // bsl v15.16b, v13.16b, v1.16b
+	WORD $0x6E611DD0 // bsl v16.16b, v14.16b, v1.16b
+	FMOVQ F15, 32(R4)
+	FMOVQ F16, 48(R4)
+	ADD R8, R4, R2
+	PRFM 64(R2), PLDL1KEEP
+	WORD $0x6E2BDE52 // fmul v18.4s, v18.4s, v11.4s
+	WORD $0x6E2BDD8C // fmul v12.4s, v12.4s, v11.4s
+	FMOVQ 64(R4), F13
+	FMOVQ 80(R4), F14
+	WORD $0x4E2DD64D // fadd v13.4s, v18.4s, v13.4s
+	WORD $0x4E2ED58C // fadd v12.4s, v12.4s, v14.4s
+	WORD $0x4E2DE5AE // fcmeq v14.4s, v13.4s, v13.4s
+	WORD $0x4E2CE58F // fcmeq v15.4s, v12.4s, v12.4s
+	WORD $0x6E611DAE // bsl v14.16b, v13.16b, v1.16b
+	WORD $0x6E611D8F // bsl v15.16b, v12.16b, v1.16b
+	FMOVQ F14, 64(R4)
+	FMOVQ F15, 80(R4)
+	WORD $0x6E2BDE31 // fmul v17.4s, v17.4s, v11.4s
+	WORD $0x6E2BDD4A // fmul v10.4s, v10.4s, v11.4s
+	FMOVQ 96(R4), F11
+	FMOVQ 112(R4), F12
+	WORD $0x4E2BD62B // fadd v11.4s, v17.4s, v11.4s
+	WORD $0x4E2CD54A // fadd v10.4s, v10.4s, v12.4s
+	WORD $0x4E2BE56C // fcmeq v12.4s, v11.4s, v11.4s
+	WORD $0x4E2AE54D // fcmeq v13.4s, v10.4s, v10.4s
+	WORD $0x6E611D6C // bsl v12.16b, v11.16b, v1.16b
+	WORD $0x6E611D4D // bsl v13.16b, v10.16b, v1.16b
+	FMOVQ F12, 96(R4)
+	FMOVQ F13, 112(R4)
+	FMOVQ 128(R5), F10
+	FMOVQ 144(R5), F11
+	FMOVQ 160(R5), F12
+	FMOVQ 176(R5), F13
+	FMOVQ 192(R5), F14
+	FMOVQ 208(R5), F15
+	FMOVQ 224(R5), F16
+	FMOVQ 240(R5), F17
+	WORD $0x4E2CD552 // fadd v18.4s, v10.4s, v12.4s
+	WORD $0x4E2DD573 // fadd v19.4s, v11.4s, v13.4s
+	WORD $0x4EACD54A // fsub v10.4s, v10.4s, v12.4s
+	WORD $0x4EADD56B // fsub v11.4s, v11.4s, v13.4s
+	WORD $0x4E30D5CC // fadd v12.4s, v14.4s, v16.4s
+	WORD $0x4E31D5ED // fadd v13.4s, v15.4s, v17.4s
+	WORD $0x4EB0D5CE // fsub v14.4s, v14.4s, v16.4s
+	WORD $0x4EB1D5EF // fsub v15.4s, v15.4s, v17.4s
+	WORD $0x4E2CD650 // fadd v16.4s, v18.4s, v12.4s
+	WORD $0x4E2DD671 // fadd v17.4s, v19.4s, v13.4s
+	WORD $0x4EACD64C // fsub v12.4s, v18.4s, v12.4s
+	WORD $0x4EADD66D // fsub v13.4s, v19.4s, v13.4s
+	WORD $0x4E2ED552 // fadd v18.4s, v10.4s, v14.4s
+	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
+	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
+	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	VMOV V0.B16, V15.B16
+	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
+	VMOV V0.B16, V16.B16
+	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	FMOVQ 1008(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V20.B16
+	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
+	VMOV V0.B16, V14.B16
+	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
+	FMOVQ 928(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V18.B16
+	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
+	VMOV V0.B16, V12.B16
+	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
+	FMOVQ 928(R1), F13
+	WORD $0x6E2D1CED // eor v13.16b, v7.16b, v13.16b
+	VMOV V0.B16, V17.B16
+	WORD $0x4E2DCD51 // fmla v17.4s, v10.4s, v13.4s
+	VMOV V0.B16, V10.B16
+	WORD $0x4E2DCD6A // fmla v10.4s, v11.4s, v13.4s
+	WORD $0x4EA81D2B // orr v11.16b, v9.16b, v8.16b
+	WORD $0x6EABA56B // umaxp v11.4s, v11.4s, v11.4s
+	FMOVD F11, R2
+	CBZ R2, usual4
+	FMOVQ 1280(R1), F11
+	WORD $0x4EAB34CB // cmgt v11.4s, v6.4s, v11.4s
+	VMOV V11.B16, V13.B16
+	FMOVQ 1232(R1), F19
+	FMOVQ 1296(R1), F21
+	WORD $0x6E751E6D // bsl v13.16b, v19.16b, v21.16b
+	FMOVQ 1232(R1), F19
+	FMOVQ 1296(R1), F21
+	WORD $0x6E751E6B // bsl v11.16b, v19.16b, v21.16b
+	FMOVQ 48(R1), F19
+	WORD $0x4E331CD3 // and v19.16b, v6.16b, v19.16b
+	FMOVQ 64(R1), F21
+	WORD $0x4EB53673 // cmgt v19.4s, v19.4s, v21.4s
+	FMOVQ 48(R1), F21
+	WORD $0x4E351DF6 // and v22.16b, v15.16b, v21.16b
+	WORD $0x4E351E15 // and v21.16b, v16.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361DF6 // eor v22.16b, v15.16b, v22.16b
+	WORD $0x6E351E15 // eor v21.16b, v16.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	WORD $0x6E761C37 // bsl v23.16b, v1.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	WORD $0x6E751C36 // bsl v22.16b, v1.16b, v21.16b
+	VMOV V23.B16, V15.B16
+	VMOV V22.B16, V16.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E96 // and v22.16b, v20.16b, v21.16b
+	WORD $0x4E351DD5 // and v21.16b, v14.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361E96 // eor v22.16b, v20.16b, v22.16b
+	WORD $0x6E351DD5 // eor v21.16b, v14.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	WORD $0x6E761C37 // bsl v23.16b, v1.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	WORD $0x6E751C36 // bsl v22.16b, v1.16b, v21.16b
+	VMOV V23.B16, V20.B16
+	VMOV V22.B16, V14.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E56 // and v22.16b, v18.16b, v21.16b
+	WORD $0x4E351D95 // and v21.16b, v12.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361E56 // eor v22.16b, v18.16b, v22.16b
+	WORD $0x6E351D95 // eor v21.16b, v12.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	WORD $0x6E761C37 // bsl v23.16b, v1.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	WORD $0x6E751C36 // bsl v22.16b, v1.16b, v21.16b
+	VMOV V23.B16, V18.B16
+	VMOV V22.B16, V12.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E36 // and v22.16b, v17.16b, v21.16b
+	WORD $0x4E351D55 // and v21.16b, v10.16b, v21.16b
+	WORD $0x4EAD6ECD // smin v13.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EAB // smin v11.4s, v21.4s, v11.4s
+	WORD $0x6E2D1ECD // eor v13.16b, v22.16b, v13.16b
+	WORD $0x6E2B1EAB // eor v11.16b, v21.16b, v11.16b
+	WORD $0x6E2D1E2D // eor v13.16b, v17.16b, v13.16b
+	WORD $0x6E2B1D4B // eor v11.16b, v10.16b, v11.16b
+	VMOV V19.B16, V21.B16
+	WORD $0x6E6D1C35 // bsl v21.16b, v1.16b, v13.16b
+	WORD $0x6E6B1C33 // bsl v19.16b, v1.16b, v11.16b
+	VMOV V21.B16, V17.B16
+	VMOV V19.B16, V10.B16
+usual4:
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V11.S4]
+	ADD R8, R4, R2
+	PRFM 128(R2), PLDL1KEEP
+	WORD $0x6E2BDDEF // fmul v15.4s, v15.4s, v11.4s
+	WORD $0x6E2BDE10 // fmul v16.4s, v16.4s, v11.4s
+	FMOVQ 128(R4), F13
+	FMOVQ 144(R4), F19
+	WORD $0x4E2DD5ED // fadd v13.4s, v15.4s, v13.4s
+	WORD $0x4E33D610 // fadd v16.4s, v16.4s, v19.4s
+	WORD $0x4E2DE5AF // fcmeq v15.4s, v13.4s, v13.4s
+	WORD $0x4E30E613 // fcmeq v19.4s, v16.4s, v16.4s
+	WORD $0x6E611DAF // bsl v15.16b, v13.16b, v1.16b
+	WORD $0x6E611E13 // bsl v19.16b, v16.16b, v1.16b
+	FMOVQ F15, 128(R4)
+	FMOVQ F19, 144(R4)
+	WORD $0x6E2BDE94 // fmul v20.4s, v20.4s, v11.4s
+	WORD $0x6E2BDDCE // fmul v14.4s, v14.4s, v11.4s
+	FMOVQ 160(R4), F13
+	FMOVQ 176(R4), F15
+	WORD $0x4E2DD68D // fadd v13.4s, v20.4s, v13.4s
+	WORD $0x4E2FD5CE // fadd v14.4s, v14.4s, v15.4s
+	WORD $0x4E2DE5AF // fcmeq v15.4s, v13.4s, v13.4s
+	WORD $0x4E2EE5D0 // fcmeq v16.4s, v14.4s, v14.4s
+	WORD $0x6E611DAF // bsl v15.16b, v13.16b, v1.16b
+	WORD $0x6E611DD0 // bsl v16.16b, v14.16b, v1.16b
+	FMOVQ F15, 160(R4)
+	FMOVQ F16, 176(R4)
+	ADD R8, R4, R2
+	PRFM 192(R2), PLDL1KEEP
+	WORD $0x6E2BDE52 // fmul v18.4s, v18.4s, v11.4s
+	WORD $0x6E2BDD8C // fmul v12.4s, v12.4s, v11.4s
+	FMOVQ 192(R4), F13
+	FMOVQ 208(R4), F14
+	WORD $0x4E2DD64D // fadd v13.4s, v18.4s, v13.4s
+	WORD $0x4E2ED58C // fadd v12.4s, v12.4s, v14.4s
+	WORD $0x4E2DE5AE // fcmeq v14.4s, v13.4s, v13.4s
+	WORD $0x4E2CE58F // fcmeq v15.4s, v12.4s, v12.4s
+	WORD $0x6E611DAE // bsl v14.16b, v13.16b, v1.16b
+	WORD $0x6E611D8F // bsl v15.16b, v12.16b, v1.16b
+	FMOVQ F14, 192(R4)
+	FMOVQ F15, 208(R4)
+	WORD $0x6E2BDE31 // fmul v17.4s, v17.4s, v11.4s
+	WORD $0x6E2BDD4A // fmul v10.4s, v10.4s, v11.4s
+	FMOVQ 224(R4), F11
+	FMOVQ 240(R4), F12
+	WORD $0x4E2BD62B // fadd v11.4s, v17.4s, v11.4s
+	WORD $0x4E2CD54A // fadd v10.4s, v10.4s, v12.4s
+	WORD $0x4E2BE56C // fcmeq v12.4s, v11.4s, v11.4s
+	WORD $0x4E2AE54D // fcmeq v13.4s, v10.4s, v10.4s
+	WORD $0x6E611D6C // bsl v12.16b, v11.16b, v1.16b
+	WORD $0x6E611D4D // bsl v13.16b, v10.16b, v1.16b
+	FMOVQ F12, 224(R4)
+	FMOVQ F13, 240(R4)
+	FMOVQ 256(R5), F10
+	FMOVQ 272(R5), F11
+	FMOVQ 288(R5), F12
+	FMOVQ 304(R5), F13
+	FMOVQ 320(R5), F14
+	FMOVQ 336(R5), F15
+	FMOVQ 352(R5), F16
+	FMOVQ 368(R5), F17
+	WORD $0x4E2CD552 // fadd v18.4s, v10.4s, v12.4s
+	WORD $0x4E2DD573 // fadd v19.4s, v11.4s, v13.4s
+	WORD $0x4EACD54A // fsub v10.4s, v10.4s, v12.4s
+	WORD $0x4EADD56B // fsub v11.4s, v11.4s, v13.4s
+	WORD $0x4E30D5CC // fadd v12.4s, v14.4s, v16.4s
+	WORD $0x4E31D5ED // fadd v13.4s, v15.4s, v17.4s
+	WORD $0x4EB0D5CE // fsub v14.4s, v14.4s, v16.4s
+	WORD $0x4EB1D5EF // fsub v15.4s, v15.4s, v17.4s
+	WORD $0x4E2CD650 // fadd v16.4s, v18.4s, v12.4s
+	WORD $0x4E2DD671 // fadd v17.4s, v19.4s, v13.4s
+	WORD $0x4EACD64C // fsub v12.4s, v18.4s, v12.4s
+	WORD $0x4EADD66D // fsub v13.4s, v19.4s, v13.4s
+	WORD $0x4E2ED552 // fadd v18.4s, v10.4s, v14.4s
+	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
+	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
+	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	VMOV V0.B16, V15.B16
+	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
+	VMOV V0.B16, V16.B16
+	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	FMOVQ 1008(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V20.B16
+	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
+	VMOV V0.B16, V14.B16
+	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
+	FMOVQ 928(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V18.B16
+	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
+	VMOV V0.B16, V12.B16
+	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
+	FMOVQ 928(R1), F13
+	WORD $0x6E2D1CED // eor v13.16b, v7.16b, v13.16b
+	VMOV V0.B16, V17.B16
+	WORD $0x4E2DCD51 // fmla v17.4s, v10.4s, v13.4s
+	VMOV V0.B16, V10.B16
+	WORD $0x4E2DCD6A // fmla v10.4s, v11.4s, v13.4s
+	WORD $0x4EA81D2B // orr v11.16b, v9.16b, v8.16b
+	WORD $0x6EABA56B // umaxp v11.4s, v11.4s, v11.4s
+	FMOVD F11, R2
+	CBZ R2, usual5
+	FMOVQ 1280(R1), F11
+	WORD $0x4EAB34CB // cmgt v11.4s, v6.4s, v11.4s
+	VMOV V11.B16, V13.B16
+	FMOVQ 1232(R1), F19
+	FMOVQ 1296(R1), F21
+	WORD $0x6E751E6D // bsl v13.16b, v19.16b, v21.16b
+	FMOVQ 1232(R1), F19
+	FMOVQ 1296(R1), F21
+	WORD $0x6E751E6B // bsl v11.16b, v19.16b, v21.16b
+	FMOVQ 48(R1), F19
+	WORD $0x4E331CD3 // and v19.16b, v6.16b, v19.16b
+	FMOVQ 64(R1), F21
+	WORD $0x4EB53673 // cmgt v19.4s, v19.4s, v21.4s
+	FMOVQ 48(R1), F21
+	WORD $0x4E351DF6 // and v22.16b, v15.16b, v21.16b
+	WORD $0x4E351E15 // and v21.16b, v16.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361DF6 // eor v22.16b, v15.16b, v22.16b
+	WORD $0x6E351E15 // eor v21.16b, v16.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	WORD $0x6E761C37 // bsl v23.16b, v1.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	WORD $0x6E751C36 // bsl v22.16b, v1.16b, v21.16b
+	VMOV V23.B16, V15.B16
+	VMOV V22.B16, V16.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E96 // and v22.16b, v20.16b, v21.16b
+	WORD $0x4E351DD5 // and v21.16b, v14.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361E96 // eor v22.16b, v20.16b, v22.16b
+	WORD $0x6E351DD5 // eor v21.16b, v14.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	WORD $0x6E761C37 // bsl v23.16b, v1.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	WORD $0x6E751C36 // bsl v22.16b, v1.16b, v21.16b
+	VMOV V23.B16, V20.B16
+	VMOV V22.B16, V14.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E56 // and v22.16b, v18.16b, v21.16b
+	WORD $0x4E351D95 // and v21.16b, v12.16b, v21.16b
+	WORD $0x4EAD6ED7 // smin v23.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EB8 // smin v24.4s, v21.4s, v11.4s
+	WORD $0x6E371ED6 // eor v22.16b, v22.16b, v23.16b
+	WORD $0x6E381EB5 // eor v21.16b, v21.16b, v24.16b
+	WORD $0x6E361E56 // eor v22.16b, v18.16b, v22.16b
+	WORD $0x6E351D95 // eor v21.16b, v12.16b, v21.16b
+	VMOV V19.B16, V23.B16
+	WORD $0x6E761C37 // bsl v23.16b, v1.16b, v22.16b
+	VMOV V19.B16, V22.B16
+	WORD $0x6E751C36 // bsl v22.16b, v1.16b, v21.16b
+	VMOV V23.B16, V18.B16
+	VMOV V22.B16, V12.B16
+	FMOVQ 48(R1), F21
+	WORD $0x4E351E36 // and v22.16b, v17.16b, v21.16b
+	WORD $0x4E351D55 // and v21.16b, v10.16b, v21.16b
+	WORD $0x4EAD6ECD // smin v13.4s, v22.4s, v13.4s
+	WORD $0x4EAB6EAB // smin v11.4s, v21.4s, v11.4s
+	WORD $0x6E2D1ECD // eor v13.16b, v22.16b, v13.16b
+	WORD $0x6E2B1EAB // eor v11.16b, v21.16b, v11.16b
+	WORD $0x6E2D1E2D // eor v13.16b, v17.16b, v13.16b
+	WORD $0x6E2B1D4B // eor v11.16b, v10.16b, v11.16b
+	VMOV V19.B16, V21.B16
+	WORD $0x6E6D1C35 // bsl v21.16b, v1.16b, v13.16b
+	WORD $0x6E6B1C33 // bsl v19.16b, v1.16b, v11.16b
+	VMOV V21.B16, V17.B16
+	VMOV V19.B16, V10.B16
+usual5:
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V11.S4]
+	ADD R8, R4, R2
+	PRFM 256(R2), PLDL1KEEP
+	WORD $0x6E2BDDEF // fmul v15.4s, v15.4s, v11.4s
+	WORD $0x6E2BDE10 // fmul v16.4s, v16.4s, v11.4s
+	FMOVQ 256(R4), F13
+	FMOVQ 272(R4), F19
+	WORD $0x4E2DD5ED // fadd v13.4s, v15.4s, v13.4s
+	WORD $0x4E33D610 // fadd v16.4s, v16.4s, v19.4s
+	WORD $0x4E2DE5AF // fcmeq v15.4s, v13.4s, v13.4s
+	WORD $0x4E30E613 // fcmeq v19.4s, v16.4s, v16.4s
+	WORD $0x6E611DAF // bsl v15.16b, v13.16b, v1.16b
+	WORD $0x6E611E13 // bsl v19.16b, v16.16b, v1.16b
+	FMOVQ F15, 256(R4)
+	FMOVQ F19, 272(R4)
+	WORD $0x6E2BDE94 // fmul v20.4s, v20.4s, v11.4s
+	WORD $0x6E2BDDCE // fmul v14.4s, v14.4s, v11.4s
+	FMOVQ 288(R4), F13
+	FMOVQ 304(R4), F15
+	WORD $0x4E2DD68D // fadd v13.4s, v20.4s, v13.4s
+	WORD $0x4E2FD5CE // fadd v14.4s, v14.4s, v15.4s
+	WORD $0x4E2DE5AF // fcmeq v15.4s, v13.4s, v13.4s
+	WORD $0x4E2EE5D0 // fcmeq v16.4s, v14.4s, v14.4s
+	WORD $0x6E611DAF // bsl v15.16b, v13.16b, v1.16b
+	WORD $0x6E611DD0 // bsl v16.16b, v14.16b, v1.16b
+	FMOVQ F15, 288(R4)
+	FMOVQ F16, 304(R4)
+	ADD R8, R4, R2
+	PRFM 320(R2), PLDL1KEEP
+	WORD $0x6E2BDE52 // fmul v18.4s, v18.4s, v11.4s
+	WORD $0x6E2BDD8C // fmul v12.4s, v12.4s, v11.4s
+	FMOVQ 320(R4), F13
+	FMOVQ 336(R4), F14
+	WORD $0x4E2DD64D // fadd v13.4s, v18.4s, v13.4s
+	WORD $0x4E2ED58C // fadd v12.4s, v12.4s, v14.4s
+	WORD $0x4E2DE5AE // fcmeq v14.4s, v13.4s, v13.4s
+	WORD $0x4E2CE58F // fcmeq v15.4s, v12.4s, v12.4s
+	WORD $0x6E611DAE // bsl v14.16b, v13.16b, v1.16b
+	WORD $0x6E611D8F // bsl v15.16b, v12.16b, v1.16b
+	FMOVQ F14, 320(R4)
+	FMOVQ F15, 336(R4)
+	WORD $0x6E2BDE31 // fmul v17.4s, v17.4s, v11.4s
+	WORD $0x6E2BDD4A // fmul v10.4s, v10.4s, v11.4s
+	FMOVQ 352(R4), F11
+	FMOVQ 368(R4), F12
+	WORD $0x4E2BD62B // fadd v11.4s, v17.4s, v11.4s
+	WORD $0x4E2CD54A // fadd v10.4s, v10.4s, v12.4s
+	WORD $0x4E2BE56C // fcmeq v12.4s, v11.4s, v11.4s
+	WORD $0x4E2AE54D // fcmeq v13.4s, v10.4s, v10.4s
+	WORD $0x6E611D6C // bsl v12.16b, v11.16b, v1.16b
+	WORD $0x6E611D4D // bsl v13.16b, v10.16b, v1.16b
+	FMOVQ F12, 352(R4)
+	FMOVQ F13, 368(R4)
+	FMOVQ 384(R5), F10
+	FMOVQ 400(R5), F11
+	FMOVQ 416(R5), F12
+	FMOVQ 432(R5), F13
+	FMOVQ 448(R5), F14
+	FMOVQ 464(R5), F15
+	FMOVQ 480(R5), F16
+	FMOVQ 496(R5), F17
+	WORD $0x4E2CD552 // fadd v18.4s, v10.4s, v12.4s
+	WORD $0x4E2DD573 // fadd v19.4s, v11.4s, v13.4s
+	WORD $0x4EACD54A // fsub v10.4s, v10.4s, v12.4s
+	WORD $0x4EADD56B // fsub v11.4s, v11.4s, v13.4s
+	WORD $0x4E30D5CC // fadd v12.4s, v14.4s, v16.4s
+	WORD $0x4E31D5ED // fadd v13.4s, v15.4s, v17.4s
+	WORD $0x4EB0D5CE // fsub v14.4s, v14.4s, v16.4s
+	WORD $0x4EB1D5EF // fsub v15.4s, v15.4s, v17.4s
+	WORD $0x4E2CD650 // fadd v16.4s, v18.4s, v12.4s
+	WORD $0x4E2DD671 // fadd v17.4s, v19.4s, v13.4s
+	WORD $0x4EACD64C // fsub v12.4s, v18.4s, v12.4s
+	WORD $0x4EADD66D // fsub v13.4s, v19.4s, v13.4s
+	WORD $0x4E2ED552 // fadd v18.4s, v10.4s, v14.4s
+	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
+	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
+	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	VMOV V0.B16, V15.B16
+	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
+	VMOV V0.B16, V16.B16
+	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
+	FMOVQ 928(R1), F14
+	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
+	FMOVQ 1008(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V20.B16
+	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
+	VMOV V0.B16, V14.B16
+	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
+	FMOVQ 928(R1), F17
+	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
+	VMOV V0.B16, V18.B16
+	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
+	VMOV V0.B16, V12.B16
+	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
+	FMOVQ 928(R1), F13
+	WORD $0x6E2D1CE7 // eor v7.16b, v7.16b, v13.16b
+	VMOV V0.B16, V13.B16
+	WORD $0x4E27CD4D // fmla v13.4s, v10.4s, v7.4s
+	VMOV V0.B16, V10.B16
+	WORD $0x4E27CD6A // fmla v10.4s, v11.4s, v7.4s
+	WORD $0x4EA81D28 // orr v8.16b, v9.16b, v8.16b
+	WORD $0x6EA8A508 // umaxp v8.4s, v8.4s, v8.4s
+	FMOVD F8, R2
+	CBZ R2, usual6
+	FMOVQ 1280(R1), F7
+	WORD $0x4EA734C7 // cmgt v7.4s, v6.4s, v7.4s
+	VMOV V7.B16, V8.B16
+	FMOVQ 1232(R1), F9
+	FMOVQ 1296(R1), F11
+	WORD $0x6E6B1D28 // bsl v8.16b, v9.16b, v11.16b
+	FMOVQ 1232(R1), F9
+	FMOVQ 1296(R1), F11
+	WORD $0x6E6B1D27 // bsl v7.16b, v9.16b, v11.16b
+	FMOVQ 48(R1), F9
+	WORD $0x4E291CC6 // and v6.16b, v6.16b, v9.16b
+	FMOVQ 64(R1), F9
+	WORD $0x4EA934C6 // cmgt v6.4s, v6.4s, v9.4s
+	FMOVQ 48(R1), F9
+	WORD $0x4E291DEB // and v11.16b, v15.16b, v9.16b
+	WORD $0x4E291E09 // and v9.16b, v16.16b, v9.16b
+	WORD $0x4EA86D71 // smin v17.4s, v11.4s, v8.4s
+	WORD $0x4EA76D33 // smin v19.4s, v9.4s, v7.4s
+	WORD $0x6E311D6B // eor v11.16b, v11.16b, v17.16b
+	WORD $0x6E331D29 // eor v9.16b, v9.16b, v19.16b
+	WORD $0x6E2B1DEB // eor v11.16b, v15.16b, v11.16b
+	WORD $0x6E291E09 // eor v9.16b, v16.16b, v9.16b
+	VMOV V6.B16, V17.B16
+	WORD $0x6E6B1C31 // bsl v17.16b, v1.16b, v11.16b
+	VMOV V6.B16, V11.B16
+	WORD $0x6E691C2B // bsl v11.16b, v1.16b, v9.16b
+	VMOV V17.B16, V15.B16
+	VMOV V11.B16, V16.B16
+	FMOVQ 48(R1), F9
+	WORD $0x4E291E8B // and v11.16b, v20.16b, v9.16b
+	WORD $0x4E291DC9 // and v9.16b, v14.16b, v9.16b
+	WORD $0x4EA86D71 // smin v17.4s, v11.4s, v8.4s
+	WORD $0x4EA76D33 // smin v19.4s, v9.4s, v7.4s
+	WORD $0x6E311D6B // eor v11.16b, v11.16b, v17.16b
+	WORD $0x6E331D29 // eor v9.16b, v9.16b, v19.16b
+	WORD $0x6E2B1E8B // eor v11.16b, v20.16b, v11.16b
+	WORD $0x6E291DC9 // eor v9.16b, v14.16b, v9.16b
+	VMOV V6.B16, V17.B16
+	WORD $0x6E6B1C31 // bsl v17.16b, v1.16b, v11.16b
+	VMOV V6.B16, V11.B16
+	WORD $0x6E691C2B // bsl v11.16b, v1.16b, v9.16b
+	VMOV V17.B16, V20.B16
+	VMOV V11.B16, V14.B16
+	FMOVQ 48(R1), F9
+	WORD $0x4E291E4B // and v11.16b, v18.16b, v9.16b
+	WORD $0x4E291D89 // and v9.16b, v12.16b, v9.16b
+	WORD $0x4EA86D71 // smin v17.4s, v11.4s, v8.4s
+	WORD $0x4EA76D33 // smin v19.4s, v9.4s, v7.4s
+	WORD $0x6E311D6B // eor v11.16b, v11.16b, v17.16b
+	WORD $0x6E331D29 // eor v9.16b, v9.16b, v19.16b
+	WORD $0x6E2B1E4B // eor v11.16b, v18.16b, v11.16b
+	WORD $0x6E291D89 // eor v9.16b, v12.16b, v9.16b
+	VMOV V6.B16, V17.B16
+	WORD $0x6E6B1C31 // bsl v17.16b, v1.16b, v11.16b
+	VMOV V6.B16, V11.B16
+	WORD $0x6E691C2B // bsl v11.16b, v1.16b, v9.16b
+	VMOV V17.B16, V18.B16
+	VMOV V11.B16, V12.B16
+	FMOVQ 48(R1), F9
+	WORD $0x4E291DAB // and v11.16b, v13.16b, v9.16b
+	WORD $0x4E291D49 // and v9.16b, v10.16b, v9.16b
+	WORD $0x4EA86D68 // smin v8.4s, v11.4s, v8.4s
+	WORD $0x4EA76D27 // smin v7.4s, v9.4s, v7.4s
+	WORD $0x6E281D68 // eor v8.16b, v11.16b, v8.16b
+	WORD $0x6E271D27 // eor v7.16b, v9.16b, v7.16b
+	WORD $0x6E281DA8 // eor v8.16b, v13.16b, v8.16b
+	WORD $0x6E271D47 // eor v7.16b, v10.16b, v7.16b
+	VMOV V6.B16, V9.B16
+	WORD $0x6E681C29 // bsl v9.16b, v1.16b, v8.16b
+	WORD $0x6E671C26 // bsl v6.16b, v1.16b, v7.16b
+	VMOV V9.B16, V13.B16
+	VMOV V6.B16, V10.B16
+usual6:
+	ADD $args_factor, R0, R2
+	VLD1R (R2), [V6.S4]
+	ADD R8, R4, R2
+	PRFM 384(R2), PLDL1KEEP
+	WORD $0x6E26DDEF // fmul v15.4s, v15.4s, v6.4s
+	WORD $0x6E26DE10 // fmul v16.4s, v16.4s, v6.4s
+	FMOVQ 384(R4), F7
+	FMOVQ 400(R4), F8
+	WORD $0x4E27D5E7 // fadd v7.4s, v15.4s, v7.4s
+	WORD $0x4E28D608 // fadd v8.4s, v16.4s, v8.4s
+	WORD $0x4E27E4E9 // fcmeq v9.4s, v7.4s, v7.4s
+	WORD $0x4E28E50B // fcmeq v11.4s, v8.4s, v8.4s
+	WORD $0x6E611CE9 // bsl v9.16b, v7.16b, v1.16b
+	WORD $0x6E611D0B // bsl v11.16b, v8.16b, v1.16b
+	FMOVQ F9, 384(R4)
+	FMOVQ F11, 400(R4)
+	WORD $0x6E26DE94 // fmul v20.4s, v20.4s, v6.4s
+	WORD $0x6E26DDCE // fmul v14.4s, v14.4s, v6.4s
+	FMOVQ 416(R4), F7
+	FMOVQ 432(R4), F8
+	WORD $0x4E27D687 // fadd v7.4s, v20.4s, v7.4s
+	WORD $0x4E28D5C8 // fadd v8.4s, v14.4s, v8.4s
+	WORD $0x4E27E4E9 // fcmeq v9.4s, v7.4s, v7.4s
+	WORD $0x4E28E50B // fcmeq v11.4s, v8.4s, v8.4s
+	WORD $0x6E611CE9 // bsl v9.16b, v7.16b, v1.16b
+	WORD $0x6E611D0B // bsl v11.16b, v8.16b, v1.16b
+	FMOVQ F9, 416(R4)
+	FMOVQ F11, 432(R4)
+	ADD R8, R4, R2
+	PRFM 448(R2), PLDL1KEEP
+	WORD $0x6E26DE52 // fmul v18.4s, v18.4s, v6.4s
+	WORD $0x6E26DD8C // fmul v12.4s, v12.4s, v6.4s
+	FMOVQ 448(R4), F7
+	FMOVQ 464(R4), F8
+	WORD $0x4E27D647 // fadd v7.4s, v18.4s, v7.4s
+	WORD $0x4E28D588 // fadd v8.4s, v12.4s, v8.4s
+	WORD $0x4E27E4E9 // fcmeq v9.4s, v7.4s, v7.4s
+	WORD $0x4E28E50B // fcmeq v11.4s, v8.4s, v8.4s
+	WORD $0x6E611CE9 // bsl v9.16b, v7.16b, v1.16b
+	WORD $0x6E611D0B // bsl v11.16b, v8.16b, v1.16b
+	FMOVQ F9, 448(R4)
+	FMOVQ F11, 464(R4)
+	WORD $0x6E26DDAD // fmul v13.4s, v13.4s, v6.4s
+	WORD $0x6E26DD46 // fmul v6.4s, v10.4s, v6.4s
+	FMOVQ 480(R4), F7
+	FMOVQ 496(R4), F8
+	WORD $0x4E27D5A7 // fadd v7.4s, v13.4s, v7.4s
+	WORD $0x4E28D4C6 // fadd v6.4s, v6.4s, v8.4s
+	WORD $0x4E27E4E8 // fcmeq v8.4s, v7.4s, v7.4s
+	WORD $0x4E26E4C9 // fcmeq v9.4s, v6.4s, v6.4s
+	WORD $0x6E611CE8 // bsl v8.16b, v7.16b, v1.16b
+	WORD $0x6E611CC9 // bsl v9.16b, v6.16b, v1.16b
+	FMOVQ F8, 480(R4)
+	FMOVQ F9, 496(R4)
+	ADD $2, R3
+	ADD $512, R4
+	SUBS $1, R11
+	BGT loop2
+	MOVD args_gap(R0), R2
+	ADD R2, R4
+	SUBS $1, R10
+	BGT loop1
+	RET
+
 DATA pool<>+0(SB)/16, $"\x00\x00\xc0\x7f\x00\x00\xc0\x7f\x00\x00\xc0\x7f\x00\x00\xc0\x7f"
 DATA pool<>+16(SB)/16, $"\x01\x00\x00\x00\x01\x00\x00\x00\x01\x00\x00\x00\x01\x00\x00\x00"
 DATA pool<>+32(SB)/16, $"\xff\x7f\x00\x00\xff\x7f\x00\x00\xff\x7f\x00\x00\xff\x7f\x00\x00"
@@ -6709,4 +11773,31 @@ DATA pool<>+816(SB)/16, $"\x80\xff\xff\xff\x80\xff\xff\xff\x80\xff\xff\xff\x80\x
 DATA pool<>+832(SB)/16, $"\x40\x00\x80\x0a\x40\x00\x80\x0a\x40\x00\x80\x0a\x40\x00\x80\x0a"
 DATA pool<>+848(SB)/16, $"\x00\x00\x80\x36\x00\x00\x80\x36\x00\x00\x80\x36\x00\x00\x80\x36"
 DATA pool<>+864(SB)/16, $"\x00\x00\x80\x37\x00\x00\x80\x37\x00\x00\x80\x37\x00\x00\x80\x37"
-GLOBL pool<>(SB), RODATA|NOPTR, $880
+DATA pool<>+880(SB)/16, $"\x08\x09\x0a\x0b\x0c\x0d\x0e\x0f\x00\x01\x02\x03\x04\x05\x06\x07"
+DATA pool<>+896(SB)/16, $"\x00\x00\x80\x7e\x00\x00\x80\x7e\x00\x00\x80\x7e\x00\x00\x80\x7e"
+DATA pool<>+912(SB)/16, $"\x00\x00\x00\x7f\x00\x00\x00\x7f\x00\x00\x00\x7f\x00\x00\x00\x7f"
+DATA pool<>+928(SB)/16, $"\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x80"
+DATA pool<>+944(SB)/16, $"\x00\x00\x80\x42\x00\x00\x80\x42\x00\x00\x80\x42\x00\x00\x80\x42"
+DATA pool<>+960(SB)/16, $"\x00\x00\x80\x3f\x00\x00\x80\xbf\x00\x00\x80\x3f\x00\x00\x80\xbf"
+DATA pool<>+976(SB)/16, $"\x00\x00\x80\x3f\x00\x00\x80\x3f\x00\x00\x80\xbf\x00\x00\x80\xbf"
+DATA pool<>+992(SB)/16, $"\x00\x00\x80\xbf\x00\x00\x80\xbf\x00\x00\x80\xbf\x00\x00\x80\xbf"
+DATA pool<>+1008(SB)/16, $"\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x00"
+DATA pool<>+1024(SB)/16, $"\x00\x00\x00\x50\x00\x00\x00\x50\x00\x00\x00\x50\x00\x00\x00\x50"
+DATA pool<>+1040(SB)/16, $"\x86\x5a\x37\x5f\x86\x5a\x37\x5f\x86\x5a\x37\x5f\x86\x5a\x37\x5f"
+DATA pool<>+1056(SB)/16, $"\x00\x00\x40\x40\x00\x00\x40\x40\x00\x00\x40\x40\x00\x00\x40\x40"
+DATA pool<>+1072(SB)/16, $"\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80"
+DATA pool<>+1088(SB)/16, $"\x02\x06\x0a\x0e\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80"
+DATA pool<>+1104(SB)/16, $"\x80\x80\x80\x80\x02\x06\x0a\x0e\x80\x80\x80\x80\x80\x80\x80\x80"
+DATA pool<>+1120(SB)/16, $"\x80\x80\x80\x80\x80\x80\x80\x80\x02\x06\x0a\x0e\x80\x80\x80\x80"
+DATA pool<>+1136(SB)/16, $"\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x02\x06\x0a\x0e"
+DATA pool<>+1152(SB)/16, $"\x00\x00\x80\x44\x00\x00\x80\x44\x00\x00\x80\x44\x00\x00\x80\x44"
+DATA pool<>+1168(SB)/16, $"\x00\x00\x80\x45\x00\x00\x80\x45\x00\x00\x80\x45\x00\x00\x80\x45"
+DATA pool<>+1184(SB)/16, $"\xff\x00\xff\x00\xff\x00\xff\x00\xff\x00\xff\x00\xff\x00\xff\x00"
+DATA pool<>+1200(SB)/16, $"\xff\xff\x00\x00\xff\xff\x00\x00\xff\xff\x00\x00\xff\xff\x00\x00"
+DATA pool<>+1216(SB)/16, $"\x00\x00\x00\xb0\x00\x00\x00\xb0\x00\x00\x00\xb0\x00\x00\x00\xb0"
+DATA pool<>+1232(SB)/16, $"\x00\xe0\x7f\x47\x00\xe0\x7f\x47\x00\xe0\x7f\x47\x00\xe0\x7f\x47"
+DATA pool<>+1248(SB)/16, $"\x00\x00\x00\x40\x00\x00\x00\x40\x00\x00\x00\x40\x00\x00\x00\x40"
+DATA pool<>+1264(SB)/16, $"\x00\x00\xff\x7f\x00\x00\xff\x7f\x00\x00\xff\x7f\x00\x00\xff\x7f"
+DATA pool<>+1280(SB)/16, $"\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff"
+DATA pool<>+1296(SB)/16, $"\x00\x00\x7f\x7f\x00\x00\x7f\x7f\x00\x00\x7f\x7f\x00\x00\x7f\x7f"
+GLOBL pool<>(SB), RODATA|NOPTR, $1312

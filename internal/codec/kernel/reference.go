@@ -57,12 +57,13 @@ func (c *Call) plainDecode() bool { return c.Factor == 1 && !c.Add && c.Terms ==
 
 // input is the value to encode at an index of the tensor.
 func (c *Call) input(index int) float32 {
-	var x float32
 	if c.sums() {
-		x = c.summed(index)
-	} else {
-		x = load(c.Tensor, c.DType, index)
+		return c.withResidual(c.summed(index), index)
 	}
+	return c.withResidual(load(c.Tensor, c.DType, index), index)
+}
+
+func (c *Call) withResidual(x float32, index int) float32 {
 	if c.Residual != nil {
 		x += float32(c.Factor * c.Residual[index])
 	}
@@ -128,19 +129,28 @@ func (c *Call) addTerms(kind format.Kind, data []byte, terms, at, size, i int) f
 // decodeGroup decodes n values from the group of size bytes at c.Data[at:].
 func (c *Call) decodeGroup(at, size, index, n int) {
 	for i := range n {
-		v := float32(c.Factor * c.addTerms(c.Spec.Kind(), c.Data, c.Terms, at, size, i))
-		if c.Saturate {
-			v = c.DType.Saturation().Apply(v)
-		}
-		if c.Add {
-			v += load(c.Tensor, c.DType, index+i)
-		}
-		store(c.Tensor, c.DType, index+i, v)
+		c.output(index+i, c.addTerms(c.Spec.Kind(), c.Data, c.Terms, at, size, i))
 	}
+}
+
+// output stores a sum of decoded terms at an index of the tensor.
+func (c *Call) output(index int, sum float32) {
+	v := float32(c.Factor * sum)
+	if c.Saturate {
+		v = c.DType.Saturation().Apply(v)
+	}
+	if c.Add {
+		v += load(c.Tensor, c.DType, index)
+	}
+	store(c.Tensor, c.DType, index, v)
 }
 
 // reference encodes or decodes a piece whose bytes start at c.Data[at].
 func (c *Call) reference(p format.Piece, at int) {
+	if c.Spec.Kind().Rotated() {
+		c.referenceRotated(p, at)
+		return
+	}
 	g := cmp.Or(c.Spec.Group(), p.Cols)
 	if c.copiesBits() {
 		g = p.Cols

@@ -25,6 +25,10 @@ type args struct {
 	groupBytes  int
 	aux, scales uintptr
 
+	// For rotated codecs.
+	rotated, tables uintptr // A buffer of transformed values, and the format's rotatedTables.
+	step, quarter   int     // Bytes of the codes that a routine moves at once, and of 32 codes.
+
 	factor, maxScale          float32
 	keyLow, keyHigh           uint32
 	scaleAdd, limitLow        uint32 // For MX4's 16-bit keys, in both halves.
@@ -70,6 +74,11 @@ type simd struct {
 	peaks, scales routine
 	quantize      [format.Kinds]routine
 	dequantize    [format.Kinds][modes]routine
+
+	// The second of each, where there is one, is quicker for codes of up to four bits.
+	binades, rotate routine
+	quantizeRotated [2]routine
+	decodeRotated   [2][modes]routine
 }
 
 func address[T any](s []T) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(s))) }

@@ -33,8 +33,11 @@ func (c *Call) summed(index int) float32 {
 	g := cmp.Or(spec.Group(), c.part.Cols)
 	size := spec.GroupBytes(g)
 	at := c.part.summedAt + spec.Size(row, c.part.Cols) + col/g*size
-	return c.Sum.Overflow().Apply(c.Sum.Factor * c.addTerms(spec.Kind(), c.Summands, c.Sum.Terms, at, size, col%g))
+	return c.concluded(c.addTerms(spec.Kind(), c.Summands, c.Sum.Terms, at, size, col%g))
 }
+
+// concluded is what to encode for a sum of terms.
+func (c *Call) concluded(sum float32) float32 { return c.Sum.Overflow().Apply(c.Sum.Factor * sum) }
 
 // stageSum writes a tile's sums to dst.
 func (w *worker) stageSum(dst *view, t *tile) {
@@ -47,6 +50,7 @@ func (w *worker) stageSum(dst *view, t *tile) {
 		at := w.part.summedAt + (row*w.part.Cols+col)*dtype.Size()
 		for term := range w.Sum.Terms {
 			src := castView(w.Summands[at+term*w.summandBytes():], dtype, t)
+			src.stride = w.part.Cols * dtype.Size()
 			w.move(multiply, 1, &sum, &src, t.Rows, t.Cols)
 			sum.mode = added
 		}

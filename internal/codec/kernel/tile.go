@@ -43,6 +43,10 @@ type layout struct {
 	cols       int
 	groups     int // In a row.
 	staged     int // Values in a staged row.
+
+	// A tile of a rotated codec has groups of one length, and so only some of a row's bytes.
+	sent     int // Codes of a group that are in Data.
+	rowBytes int
 }
 
 func (w *worker) setGroup(g int) {
@@ -65,6 +69,10 @@ func (w *worker) setCols(cols int) {
 // tuned encodes or decodes a piece whose bytes start at Data[at].
 func (w *worker) tuned(p format.Piece, at int) {
 	w.end = at + w.Spec.Size(p.Rows, p.Cols)
+	if w.Spec.Kind().Rotated() {
+		w.rotatedStrips(p, at)
+		return
+	}
 	g := cmp.Or(w.Spec.Group(), p.Cols)
 	if g > maxTileValues {
 		w.longRows(p, at)

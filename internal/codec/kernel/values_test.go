@@ -22,7 +22,7 @@ func finite(x float32) bool { return magnitude(x) < infBits }
 func TestNaNAndInfinityNeverBecomeFinite(t *testing.T) {
 	eachKernel(t, func(t *testing.T, k kernel) {
 		eachCodec(t, func(t *testing.T, s format.Spec, r *rand.Rand) {
-			const n = 300
+			const n = 288 // Which ends in one short rotated group.
 			for _, bits := range []uint32{infBits, signBit | infBits, infBits + 1, format.NaN32, 0xFFFFFFFF} {
 				values, at := slices.Repeat([]float32{1}, n), r.IntN(n)
 				values[at] = math.Float32frombits(bits)
@@ -39,8 +39,8 @@ func TestNaNAndInfinityNeverBecomeFinite(t *testing.T) {
 func TestExtremeGroupsStayFinite(t *testing.T) {
 	eachKernel(t, func(t *testing.T, k kernel) {
 		eachCodec(t, func(t *testing.T, s format.Spec, _ *rand.Rand) {
-			if s.Kind() < format.MX4 {
-				return // The casts overflow, as IEEE 754 has it.
+			if s.Kind() < format.MX4 || s.Kind().Rotated() {
+				return // The casts overflow, as IEEE 754 has it, and rotation keeps no single value.
 			}
 			for _, peak := range []float32{0, 0x1p-149, 0x1p-127, 0x1p-126, 0x1p-118, 1, 0x1.8p127, 0x1.fffffcp127, math.MaxFloat32} {
 				// With negative zero, and negative values that round to it.

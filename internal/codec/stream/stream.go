@@ -122,10 +122,12 @@ func Count(c compress.Codec, size int64) (int64, error) {
 	}
 	group := format.Spec(c).Group()
 	groupBytes := int64(c.Size(1, group))
-	if size%groupBytes != 0 {
-		return 0, fmt.Errorf("truncated or not %v: %d bytes are no whole number of %d-byte groups", c, size, groupBytes)
+	for tail := group - 1; tail >= 0; tail-- { // A rotated row may end in shorter groups.
+		if int64(c.Size(1, tail)) == size%groupBytes {
+			return size/groupBytes*int64(group) + int64(tail), nil
+		}
 	}
-	return size / groupBytes * int64(group), nil
+	return 0, fmt.Errorf("truncated or not %v: %d bytes are no whole number of %d-byte groups", c, size, groupBytes)
 }
 
 // Decode reads one row of n values.

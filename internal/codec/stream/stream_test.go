@@ -27,7 +27,7 @@ func TestPartsEqualOneCall(t *testing.T) {
 	values[Part+5] = -40 // the peak is in neither the first part nor the last
 	poisoned := slices.Clone(values)
 	poisoned[Part+9] = float32(math.NaN())
-	for _, name := range []string{"none", "bf16", "mx4:8", "mx4:16:stochastic=7", "e4m3fn:4096", "e5m2:row", "int8:row"} {
+	for _, name := range []string{"none", "bf16", "mx4:8", "mx4:16:stochastic=7", "e4m3fn:4096", "e5m2:row", "int8:row", "rot3"} {
 		c := compress.MustParse(name)
 		for _, src := range []memory{nil, values[:1], values[:Part], values, poisoned} {
 			n := int64(len(src))

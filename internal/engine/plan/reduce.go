@@ -66,7 +66,7 @@ func allReduce(c Call, values int, thrifty bool, layout func(format.Spec) Layout
 	}
 	stages, terms := r.scatter()
 	sum, decodes := format.Sum{Spec: r.codec, Terms: terms.count, Factor: early}, decoding(late)
-	if r.codec.Kind() == format.MX4 && c.Target == format.Float16 {
+	if r.codec.MayExceedFloat16() && c.Target == format.Float16 {
 		// Only the owner can tell a sum that overflows from one that is rounded up too far.
 		const overflow = 65520
 		sum.Limit, decodes.like.Saturate = overflow/max(late, -late), true

@@ -40,6 +40,12 @@ struct __attribute__((may_alias)) Summands {
   u32 dtype;  // of terms that are plain values
 };
 
+// A launch of a rotated format has this in the last piece's room, as format.Rotation describes it.
+struct __attribute__((may_alias)) Rotation {
+  u32 bits;
+  float gain, position[4], level[4];
+};
+
 struct Arguments {
   u64 values, bytes, residual;  // addresses; values is the terms', where sums are encoded
   u64 term_bytes;
@@ -64,9 +70,10 @@ struct Arguments {
   Piece pieces[max_pieces];
 
   DEVICE const Summands &summands() const { return *(const Summands *)(pieces + max_summed_pieces); }
+  DEVICE const Rotation &rotation() const { return *(const Rotation *)(pieces + max_pieces - 1); }
 };
 
-static_assert(sizeof(Summands) <= (max_pieces - max_summed_pieces) * sizeof(Piece));
+static_assert(sizeof(Summands) <= (max_pieces - 1 - max_summed_pieces) * sizeof(Piece) && sizeof(Rotation) <= sizeof(Piece));
 
 // A slot's row, and its first column.
 struct Place {

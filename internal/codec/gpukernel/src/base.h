@@ -45,6 +45,7 @@ template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 //   max_magnitude(m, x)       bits of the larger magnitude; a NaN is the largest
 //   clamped_fma(x, a, b)      min(|x|*a + b, 1) for a power of two a; it may lose what lies
 //                             below x's first three fraction bits, but never gains
+//   clamped_product(x, a)     min(|x|*a, 1) for a positive a
 //   from_float16, to_float16, to_bfloat16
 //                             IEEE casts, two at a time on the way down; any NaN may result
 //   load<Bytes, Use>(wanted, address, words), store<Bytes>(wanted, address, words)

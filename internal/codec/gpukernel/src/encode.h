@@ -78,6 +78,10 @@ template <class F, bool General, int Depth = 4> struct Encoder {
       places[k] = piece.place(first + lane_slot(k));
       left[k] = lane_slot(k) < count ? int(piece.cols - places[k].col) : 0;
     }
+    read_slots();
+  }
+
+  DEVICE void read_slots() {
     if (a.dtype == float32) read_float32<Use::read>(source(), a.values, x);
     else read_16_bit();
     add_residual();
@@ -197,6 +201,10 @@ template <class F, bool General, int Depth = 4> struct Encoder {
   DEVICE void write_residual(int k, const u32 *words, u32 scale) const {
     float decoded[8];
     format.template decode<8>(words, scale, decoded);
+    store_residual(k, decoded);
+  }
+
+  DEVICE void store_residual(int k, const float *decoded) const {
     u32 lost[8];
     UNROLL for (int i = 0; i < 8; i++) {
       const float difference = x[k][i] - decoded[i];

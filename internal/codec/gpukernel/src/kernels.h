@@ -16,6 +16,8 @@
 //   add_quickly<V>(words, scale, sums)
 //                         a shortcut for adding a term, to sums that count in sum_unit and
 //                         start at +0; it serves scales up to largest_quick_scale
+//
+// The rotated formats do not fit this, and have their own kernels in rotated/.
 #pragma once
 #include "decode.h"
 #include "sum.h"

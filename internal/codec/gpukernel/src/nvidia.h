@@ -37,6 +37,11 @@ DEVICE float clamped_fma(float x, float a, float b) {
   return x;
 }
 
+DEVICE float clamped_product(float x, float a) {
+  asm("mul.rn.sat.f32 %0, %1, %2;" : "=f"(x) : "f"(__builtin_fabsf(x)), "f"(a));
+  return x;
+}
+
 DEVICE u32 to_float16(float low, float high) {
   u32 pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -16,6 +16,8 @@ DEVICE float clamped_fma(float x, float a, float b) {
   return __builtin_fminf(__builtin_fmaf(float_of(bits_of(x) & 0x7FF00000), a, b), 1.0f);
 }
 
+DEVICE float clamped_product(float x, float a) { return __builtin_fminf(__builtin_fabsf(x) * a, 1.0f); }
+
 DEVICE u32 to_bfloat16(float low, float high) {
   auto rounded = [](u32 bits) { return bits + 0x7FFF + (bits >> 16 & 1); };
   return pick_bytes<0x7632>(rounded(bits_of(low)), rounded(bits_of(high)));

@@ -32,6 +32,10 @@ template <class F, u32 V, int Depth, bool Add> struct Writer {
 
   DEVICE void write() {
     conclude<V * Depth>(a, a.factor, sums[0]);
+    write_concluded();
+  }
+
+  DEVICE void write_concluded() {
     if constexpr (V == 4) {
       if (a.dtype == float32) return write_as<float32>();
     }

@@ -36,6 +36,8 @@ const (
 	fsub
 	fmul
 	fdiv
+	leftBy  // Shifts each lane of a by that of b.
+	rightBy // Unsigned.
 	add16
 	addSat16 // Unsigned, as are the next five.
 	subSat16
@@ -83,6 +85,9 @@ type machine interface {
 	loadHighHalves(from mem) vec
 	// spread gives an equal share of the lanes the 32 bits at each address.
 	spread(from ...mem) vec
+	// spreadQuad gives every quad the 16 bytes at an address.
+	spreadQuad(from mem) vec
+	storeQuad(v vec, q int, to mem)
 	// storeQuads stores each quad step bytes after the one before.
 	storeQuads(v vec, to mem, step int)
 
@@ -90,6 +95,8 @@ type machine interface {
 	do(o op, a, b vec) vec
 	shift(o op, a vec, bits int) vec
 	convert(o op, a vec) vec
+	// fma is a*b + c, rounded once.
+	fma(a, b, c vec) vec
 	// orAnd is a | b&c.
 	orAnd(a, b, c vec) vec
 	xor3(a, b, c vec) vec
@@ -106,6 +113,10 @@ type machine interface {
 	laneOfQuad(a vec, i int) vec
 	// swapQuads exchanges the quads whose numbers differ in one bit.
 	swapQuads(a vec, bit int) vec
+	// lookUp is the lanes of a table at the low bits of each index. Only x86 has it.
+	lookUp(table, index vec) vec
+	// mergeQuads is lane 0 of each quad, then lane 1 of each, and so on.
+	mergeQuads(a vec) vec
 	// splitQuads is the even quads of a, then of b, and likewise the odd ones.
 	splitQuads(a, b vec) (even, odd vec)
 	// octets gives lane j the 16 bits that belong to values 8j to 8j+7 of eight

@@ -63,7 +63,7 @@ func main() {
 	for _, t := range targets {
 		var asm, decls, table strings.Builder
 		constants := new(pool)
-		for _, family := range []func(target) []kernel{moveKernels, mx4Kernels, scaledKernels} {
+		for _, family := range []func(target) []kernel{moveKernels, mx4Kernels, scaledKernels, rotatedKernels} {
 			for _, k := range family(t) {
 				name := k.name + t.name
 				fmt.Fprintf(&asm, "TEXT ·%s(SB), NOSPLIT, $0-8\n%s\n", name, assemble(t, constants, k))

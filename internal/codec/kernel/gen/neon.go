@@ -35,7 +35,8 @@ var neonWords = map[op]word{
 	maximum: same(0x4EA06400, "smax", "4s"), minimum: same(0x4EA06C00, "smin", "4s"),
 	fadd: same(0x4E20D400, "fadd", "4s"), fsub: same(0x4EA0D400, "fsub", "4s"),
 	fmul: same(0x6E20DC00, "fmul", "4s"), fdiv: same(0x6E20FC00, "fdiv", "4s"),
-	add16: same(0x4E608400, "add", "8h"), max16: same(0x6E606400, "umax", "8h"),
+	leftBy: same(0x6EA04400, "ushl", "4s"),
+	add16:  same(0x4E608400, "add", "8h"), max16: same(0x6E606400, "umax", "8h"),
 	addSat16: same(0x6E600C00, "uqadd", "8h"), subSat16: same(0x6E602C00, "uqsub", "8h"),
 	subSat8: same(0x6E202C00, "uqsub", "16b"),
 	min16:   same(0x6E606C00, "umin", "8h"), min8: same(0x6E206C00, "umin", "16b"),
@@ -162,9 +163,16 @@ func (n neon) spread(from ...mem) vec {
 	return vec{regs: [2]int{r, r}}
 }
 
+func (n neon) spreadQuad(from mem) vec {
+	r := n.loadQuad(from)
+	return vec{regs: [2]int{r, r}}
+}
+
+func (n neon) storeQuad(v vec, q int, to mem) { n.native(v.regs[q], "FMOVQ F%d, %v", to) }
+
 func (n neon) storeQuads(v vec, to mem, step int) {
-	for q, r := range v.regs {
-		n.native(r, "FMOVQ F%d, %v", mem{to.base, to.offset + q*step})
+	for q := range v.regs {
+		n.storeQuad(v, q, mem{to.base, to.offset + q*step})
 	}
 }
 
@@ -172,7 +180,12 @@ func (n neon) assign(to, from vec) {
 	quads(func(q int) int { return n.move(to.regs[q], n.quad(from, q)) })
 }
 
-func (n neon) do(o op, a, b vec) vec { return n.each(neonWords[o], a, b) }
+func (n neon) do(o op, a, b vec) vec {
+	if o == rightBy {
+		o, b = leftBy, n.do(sub, n.p.splat(0), b)
+	}
+	return n.each(neonWords[o], a, b)
+}
 
 func (n neon) shift(o op, a vec, bits int) vec {
 	w := map[op]word{
@@ -184,6 +197,12 @@ func (n neon) shift(o op, a vec, bits int) vec {
 }
 
 func (n neon) convert(o op, a vec) vec { return n.each(neonWords[o], a) }
+
+func (n neon) fma(a, b, c vec) vec {
+	return quads(func(q int) int {
+		return n.into(n.move(n.p.newVirtual(), n.quad(c, q)), same(0x4E20CC00, "fmla", "4s"), n.quad(a, q), n.quad(b, q))
+	})
+}
 
 func (n neon) orAnd(a, b, c vec) vec { return n.do(or, a, n.do(and, b, c)) }
 
@@ -220,6 +239,15 @@ func (n neon) octets(a vec) vec {
 	}}
 }
 
+func (neon) lookUp(_, _ vec) vec { panic("NEON looks up bytes only") }
+
+func (n neon) mergeQuads(a vec) vec {
+	return vec{regs: [2]int{
+		n.result(same(0x4E803800, "zip1", "4s"), a.regs[:]...),
+		n.result(same(0x4E807800, "zip2", "4s"), a.regs[:]...),
+	}}
+}
+
 func (n neon) splitQuads(a, b vec) (even, odd vec) {
 	return vec{regs: [2]int{a.regs[0], b.regs[0]}}, vec{regs: [2]int{a.regs[1], b.regs[1]}}
 }
@@ -239,7 +267,7 @@ func (n neon) scaleFP4(codes, scale vec) vec {
 	// Move each code to its lane's top byte, look up twice its value there,
 	// and convert from fixed point. The other bytes are 0, and look up 0.
 	shifts := n.p.table(func(i int) uint32 { return uint32(24 - 4*i) })
-	codes = n.do(and, n.each(same(0x6EA04400, "ushl", "4s"), codes, shifts), n.p.splat(0x0F000000))
+	codes = n.do(and, n.do(leftBy, codes, shifts), n.p.splat(0x0F000000))
 	doubled := n.do(lookup8, n.p.bytes(func(i int) int { return int(2 * fp4Values[i]) }), codes)
 	return n.do(fmul, n.each(word{0x4F27E400, "scvtf D.4s, N.4s, #25"}, doubled), scale)
 }

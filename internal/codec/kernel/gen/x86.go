@@ -23,7 +23,7 @@ func newX86(p *program) machine {
 var x86Names = map[op]string{
 	and: "VPAND", or: "VPOR", xor: "VPXOR", add: "VPADDD", sub: "VPSUBD", mul: "VPMULLD",
 	maximum: "VPMAXSD", minimum: "VPMINSD", fadd: "VADDPS", fsub: "VSUBPS", fmul: "VMULPS", fdiv: "VDIVPS",
-	add16: "VPADDW", max16: "VPMAXUW",
+	leftBy: "VPSLLVD", rightBy: "VPSRLVD", add16: "VPADDW", max16: "VPMAXUW",
 	addSat16: "VPADDUSW", subSat16: "VPSUBUSW", subSat8: "VPSUBUSB", min16: "VPMINUW", min8: "VPMINUB",
 	evens: "VSHUFPS $0x88,", odds: "VSHUFPS $0xDD,", lookup8: "VPSHUFB",
 	pack8: "VPACKUSWB", signs8: "VPACKSSWB",
@@ -160,14 +160,27 @@ func (x *x86) spread(from ...mem) vec {
 	return v
 }
 
-func (x *x86) storeQuads(v vec, to mem, step int) {
-	extract := "VEXTRACTI128"
+func (x *x86) spreadQuad(from mem) vec {
 	if x.wide {
-		extract = "VEXTRACTI32X4"
+		return x.result("VBROADCASTI32X4", from)
 	}
-	x.ins("VMOVUPS", xmm(v), to)
-	for q := 1; q < x.p.lanes/4; q++ {
-		x.ins(fmt.Sprintf("%s $%d,", extract, q), v, mem{to.base, to.offset + q*step})
+	return x.result("VBROADCASTI128", from)
+}
+
+func (x *x86) storeQuad(v vec, q int, to mem) {
+	switch {
+	case q == 0:
+		x.ins("VMOVUPS", xmm(v), to)
+	case x.wide:
+		x.ins(fmt.Sprintf("VEXTRACTI32X4 $%d,", q), v, to)
+	default:
+		x.ins("VEXTRACTI128 $1,", v, to)
+	}
+}
+
+func (x *x86) storeQuads(v vec, to mem, step int) {
+	for q := range x.p.lanes / 4 {
+		x.storeQuad(v, q, mem{to.base, to.offset + q*step})
 	}
 }
 
@@ -186,6 +199,16 @@ func (x *x86) shift(o op, a vec, bits int) vec {
 }
 
 func (x *x86) convert(o op, a vec) vec { return x.result(x86Names[o], a) }
+
+func (x *x86) fma(a, b, c vec) vec {
+	switch { // Each form overwrites the operand that is least likely to be needed again.
+	case a == b:
+		return x.update("VFMADD231PS", c, b, a)
+	case b.constant != "":
+		return x.update("VFMADD132PS", a, orMemory(b), c)
+	}
+	return x.update("VFMADD213PS", a, orMemory(c), b)
+}
 
 func (x *x86) orAnd(a, b, c vec) vec {
 	if x.wide {
@@ -262,6 +285,13 @@ func (x *x86) swapQuads(a vec, bit int) vec {
 		return x.result("VSHUFI32X4 "+[...]string{"$0xB1,", "$0x4E,"}[bit], a, a)
 	}
 	return x.result("VPERM2I128 $1,", a, a)
+}
+
+func (x *x86) lookUp(table, index vec) vec { return x.result("VPERMPS", table, index) }
+
+func (x *x86) mergeQuads(a vec) vec {
+	n := x.p.lanes / 4
+	return x.result("VPERMD", a, x.p.table(func(i int) uint32 { return uint32(i%n*4 + i/n) }))
 }
 
 func (x *x86) splitQuads(a, b vec) (even, odd vec) {
