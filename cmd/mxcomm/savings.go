@@ -19,6 +19,7 @@ import (
 
 	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/internal/atomicfile"
+	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/internal/tool/savings"
 	"github.com/mxcomm/mxcomm/internal/tool/tensorfile"
 )
@@ -27,7 +28,7 @@ const maxSavingsCodecs = 32 // each holds up to 2 MiB of buffers
 
 type savingsFlags struct {
 	codecs, tensors []string
-	chart           string
+	chart, maxError string
 	flat, json      bool
 	link            savingsLinkFlags
 }
@@ -53,13 +54,18 @@ values come back in the tensor's own type.
 With --link or --topology it also predicts the time of an all-to-all in which
 every rank sends the tensor, and the link speed above which a codec stops paying.`,
 		Example: `  mxcomm savings embeddings.npy
+  mxcomm savings --max-error 5% model.safetensors
   mxcomm savings --link 100Gbit --ranks 16 --chart savings.svg traffic/*.rank0.*
   mxcomm savings --json --codec mx4:8,mx4:16 --tensor '*.weight' model.safetensors`,
 		Args: cobra.MinimumNArgs(1),
 		RunE: f.run,
 	}
 	flags := cmd.Flags()
-	flags.StringSliceVar(&f.codecs, "codec", []string{"bf16", "int8:32", "e4m3fn:32", "e5m2:32", "mx4:8", "mx4:16", "mx4:32"}, "codecs to try")
+	flags.StringSliceVar(&f.codecs, "codec", []string{
+		"bf16", "int8:32", "e4m3fn:32", "e5m2:32", "mx4:8", "mx4:16", "mx4:32",
+		"rot8", "rot6", "rot5", "rot4", "rot3", "rot2",
+	}, "codecs to try")
+	flags.StringVar(&f.maxError, "max-error", "", "name the smallest codec within this relative `error`, such as 0.05 or 5%, for each tensor")
 	flags.StringArrayVar(&f.tensors, "tensor", nil, "only the tensors with this name or `pattern`; may be repeated")
 	flags.BoolVar(&f.flat, "flat", false, "take each tensor as one row, as encode and the reductions do")
 	flags.StringVar(&f.chart, "chart", "", "draw error against bytes in `FILE.svg`")
@@ -80,6 +86,14 @@ func (f *savingsFlags) run(cmd *cobra.Command, paths []string) error {
 	codecs, err := parseSavingsCodecs(f.codecs)
 	if err != nil {
 		return err
+	}
+	report := savingsReport{link: link, totals: make([]savings.Result, len(codecs))}
+	if cmd.Flags().Changed("max-error") {
+		limit, err := plan.ParseMaxError(f.maxError)
+		if err != nil {
+			return fmt.Errorf("--max-error: %w", err)
+		}
+		report.maxError = &limit
 	}
 	inputs, err := f.open(paths, cmd.ErrOrStderr())
 	for _, input := range inputs {
@@ -108,7 +122,6 @@ func (f *savingsFlags) run(cmd *cobra.Command, paths []string) error {
 		}
 	}
 
-	report := savingsReport{link: link, totals: make([]savings.Result, len(codecs))}
 	if err := f.measure(ctx, &report, inputs, codecs); err != nil {
 		return cmp.Or(context.Cause(ctx), err)
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"io"
 	"path/filepath"
@@ -17,9 +18,10 @@ import (
 )
 
 type savingsReport struct {
-	tensors []tensorSavings
-	totals  []savings.Result // one for each codec
-	link    *savingsLink     // nil without a prediction
+	tensors  []tensorSavings
+	totals   []savings.Result // one for each codec
+	link     *savingsLink     // nil without a prediction
+	maxError *float64         // nil without --max-error
 }
 
 type tensorSavings struct {
@@ -43,6 +45,7 @@ func (r *savingsReport) printJSON(w io.Writer) error {
 		Shape  []int  `json:"shape"`
 		savings.Result
 		*savings.Prediction
+		Smallest *bool `json:"smallest_within_max_error,omitempty"`
 	}
 	rows := make([]row, 0, len(r.tensors)*len(r.totals))
 	for _, t := range r.tensors {
@@ -50,6 +53,10 @@ func (r *savingsReport) printJSON(w io.Writer) error {
 			row := row{File: t.path, Tensor: t.tensor.Name, DType: t.tensor.DType, Shape: t.tensor.Shape, Result: result}
 			if r.link != nil {
 				row.Prediction = new(r.link.predict(result, 1))
+			}
+			if r.maxError != nil {
+				best, ok := savings.Smallest(t.results, *r.maxError)
+				row.Smallest = new(ok && best.Codec == result.Codec)
 			}
 			rows = append(rows, row)
 		}
@@ -64,6 +71,9 @@ func (r *savingsReport) printTables(w io.Writer) error {
 		}
 		if len(r.tensors) > 1 {
 			resultsTable(table, r.title(), r.totals)
+		}
+		if r.maxError != nil {
+			r.smallestTable(table)
 		}
 		if r.link != nil && r.totals[0].Values > 0 {
 			r.linkTable(table)
@@ -104,6 +114,26 @@ func resultsTable(table *bytes.Buffer, heading string, results []savings.Result)
 	}
 	if first.NonFinite > 0 {
 		fmt.Fprintf(table, "NaN or infinite as stored, and left out of the errors: %s\n", humanize.Comma(first.NonFinite))
+	}
+}
+
+func (r *savingsReport) smallestTable(table *bytes.Buffer) {
+	fmt.Fprintf(table, "\nThe smallest codec with a relative error of at most %s\n", savings.Percent(*r.maxError))
+	fmt.Fprintln(table, "tensor\tcodec\tbytes\tsmaller by\trelative error")
+	var total savings.Result
+	row := func(name, codec string, result savings.Result) {
+		fmt.Fprintf(table, "%s\t%s\t%s\t%.2fx\t%s\n", name, codec, humanize.Comma(result.EncodedBytes), result.Ratio(), savings.Percent(result.RelError))
+	}
+	for _, t := range r.tensors {
+		if t.results[0].Values == 0 {
+			continue
+		}
+		best, _ := savings.Smallest(t.results, *r.maxError)
+		row(printable(t.tensor.Name), cmp.Or(best.Codec, "as stored"), best)
+		total.Add(best)
+	}
+	if len(r.tensors) > 1 && total.Values > 0 {
+		row("all", "", total)
 	}
 }
 

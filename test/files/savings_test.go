@@ -50,6 +50,26 @@ func TestSavingsListsEachFloatTensor(t *testing.T) {
 	}
 }
 
+func TestSavingsNamesTheSmallestCodecWithinAnError(t *testing.T) {
+	type choice struct {
+		Codec    string
+		Smallest bool `json:"smallest_within_max_error"`
+	}
+	for limit, want := range map[string]string{"40%": "rot2", "0.105": "rot4", "0.03": "rot6", "0.002": "bf16", "0": "as stored"} {
+		args := []string{"savings", "--max-error", limit, vectors + "gaussian.f32"}
+		for _, c := range clitest.JSON[[]choice](t, append(args, "--json")...) {
+			if c.Smallest != (c.Codec == want) {
+				t.Errorf("within %s: got %+v, want %s", limit, c, want)
+			}
+		}
+		stdout, _ := clitest.Run(t, args...)
+		if _, table, _ := strings.Cut(stdout, "The smallest codec"); !strings.Contains(table, want) {
+			t.Errorf("within %s: the report does not name %s:\n%s", limit, want, stdout)
+		}
+	}
+	clitest.Fail(t, "--max-error", "savings", "--max-error", "much", vectors+"gaussian.f32")
+}
+
 func TestSavingsTablesAndChart(t *testing.T) {
 	chart := filepath.Join(t.TempDir(), "chart.svg")
 	odd := write(t, "a\tb\x1b[2J.f32", read(t, vectors+"any_bits.f32"))
@@ -62,7 +82,7 @@ func TestSavingsTablesAndChart(t *testing.T) {
 	if strings.Count(stderr, "\n") != 1 || !strings.Contains(stderr, `skipping tensor "int32"`) {
 		t.Errorf("standard error is %q", stderr)
 	}
-	if n := bytes.Count(read(t, chart), []byte("<circle")); n != 7 {
+	if n := bytes.Count(read(t, chart), []byte("<circle")); n != 13 {
 		t.Errorf("the chart has %d points", n)
 	}
 }
