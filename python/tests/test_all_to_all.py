@@ -13,7 +13,7 @@ from support import assert_same, gaussian, round_trip, route
 
 CODECS = [
     *("none", "bf16", "fp16", "mx4:8", "mx4:16:floor", "mx4:32:ceil", "mx4:nearest", "int8:64", "int8:row"),
-    *("e4m3fn", "e5m2:16", "e4m3fnuz:row", "e5m2fnuz:256"),
+    *("e4m3fn", "e5m2:16", "e4m3fnuz:row", "e5m2fnuz:256", "rot4"),
 ]
 
 

@@ -50,7 +50,7 @@ def test_narrow_tensors_act_as_their_float32_values(codec, dtype):
     assert (round_trip(x, codec) - x).float().norm() < 0.2 * x.float().norm()
 
 
-@pytest.mark.parametrize("codec", ["mx4:8", "int8:row", "bf16"])
+@pytest.mark.parametrize("codec", ["mx4:8", "int8:row", "bf16", "rot2"])
 @pytest.mark.parametrize("shape", [(), (0,), (0, 64), (3, 0), (2, 3, 13)])
 def test_any_shape(codec, shape):
     assert_same(round_trip(torch.zeros(shape), codec), torch.zeros(shape))
@@ -69,7 +69,7 @@ def test_a_seed_and_step_fix_the_draws():
     assert not torch.equal(mxcomm.encode(x, codec, step=1), mxcomm.encode(x, codec, step=2))
 
 
-@pytest.mark.parametrize("codec", ["mx4:8", "e5m2:row"])
+@pytest.mark.parametrize("codec", ["mx4:8", "e5m2:row", "rot5"])
 def test_one_compiled_graph_serves_all_shapes(codec):
     torch.compiler.reset()
     compiled = torch.compile(

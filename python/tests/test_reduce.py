@@ -11,7 +11,10 @@ import mxcomm
 from mxcomm._core.group import member
 from support import Ranks, assert_same, gaussian, needs_gpu, round_trip, route
 
-CODECS = ["none", "bf16", "fp16", "mx4:8", "mx4:16", "mx4:32:floor", "int8:64", "e4m3fn", "e5m2fnuz:4096"]
+CODECS = [
+    *("none", "bf16", "fp16", "mx4:8", "mx4:16", "mx4:32:floor", "int8:64", "e4m3fn", "e5m2fnuz:4096"),
+    *("rot3", "rot8"),
+]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 

@@ -21,10 +21,16 @@ class Format(NamedTuple):
     name: str  # canonical
     group: int  # values in a group, or 0 where a group is a whole row
     unit: int  # bytes of a group, or of one value in a whole row
-    extra: int  # further bytes of a whole row
+    extra: int  # bytes of a whole row's scale, or of each group's where a row may end in shorter ones
 
     def size(self, rows: int, cols: int) -> int:
         """Returns a piece's encoded bytes. The sizes may be symbolic."""
+        if self.group and self.extra:  # As Go's format.RotatedGroups cuts a row.
+            part = self.group // 8
+            eighths = (cols + part - 1) // part
+            eighths = eighths + eighths % 8 // 7
+            groups = eighths // 8 + eighths // 4 % 2 + eighths // 2 % 2 + eighths % 2
+            return rows * (eighths * ((self.unit - self.extra) // 8) + groups * self.extra)
         if self.group:
             return rows * ((cols + self.group - 1) // self.group) * self.unit
         return rows * (cols * self.unit + self.extra * torch.sym_min(cols, 1))  # type: ignore[no-any-return]
@@ -48,8 +54,11 @@ def describe(codec: str) -> Format:
         check(library().mxcomm_size(codec.encode(), 1, cols, ctypes.byref(size)))
         return size.value
 
-    unit = row_bytes(1) if group.value else row_bytes(2) - row_bytes(1)
-    return Format(take_text(name), group.value, unit, row_bytes(1) - unit)
+    unit = row_bytes(group.value) if group.value else row_bytes(2) - row_bytes(1)
+    extra = row_bytes(1) - unit
+    if extra < 0:
+        extra = 2 * row_bytes(group.value // 2) - unit
+    return Format(take_text(name), group.value, unit, extra)
 
 
 def kernel(device: torch.device | str | int = "cpu") -> str:
