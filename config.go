@@ -59,6 +59,10 @@ type Config struct {
 	// host added to the port.
 	MetricsAddr string
 
+	// Domain labels the ranks that a fast link joins, between which reductions send
+	// each value once: MXCOMM_DOMAIN. All ranks give one or none, and the same on all
+	// keeps reductions flat. The default is the host, or over NCCL the NVLink clique.
+	Domain string
 	// Auto tunes the codec "auto".
 	Auto AutoConfig
 }
@@ -84,6 +88,7 @@ func (c Config) resolve() (settings, error) {
 	case l.rank < 0 || l.rank >= l.size:
 		return s, fmt.Errorf("the rank is %d; with world size %d it must be from 0 to %d", l.rank, l.size, l.size-1)
 	}
+	s.Domain = given(c.Domain, "MXCOMM_DOMAIN")
 	s.Job = cmp.Or(given(c.Job, "MXCOMM_JOB"), l.job)
 	if s.Seed = given(c.Seed, "MXCOMM_SEED"); s.Seed == "" && l.size > 1 {
 		if s.Seed, err = l.seed(); err != nil {

@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"github.com/mxcomm/mxcomm/all2all"
+	"github.com/mxcomm/mxcomm/internal/engine/discover"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 	"github.com/mxcomm/mxcomm/internal/metrics"
 	"github.com/mxcomm/mxcomm/topology/gossip"
 	"github.com/mxcomm/mxcomm/transport"
@@ -72,12 +74,24 @@ func join(ctx context.Context, s settings) (_ *all2all.Group, err error) {
 	}
 	link = owner{link, sync.OnceValue(append(closers{link}, services...).Close)}
 	group := all2all.NewGroup(link, all2all.Config{Timeout: s.Timeout, Logger: s.Logger})
+	if err := findDomains(ctx, group, s); err != nil {
+		services = closers{group}
+		return nil, err
+	}
 	if meter != nil {
 		meter.Report(group)
 	}
 	attachAuto(group, s.Auto, s.Logger)
 	log.Info("joined", "size", s.WorldSize, "time", time.Since(start))
 	return group, nil
+}
+
+func findDomains(ctx context.Context, group *all2all.Group, s settings) error {
+	ctx, cancel := context.WithTimeout(ctx, s.JoinTimeout)
+	defer cancel()
+	core := (*exchange.Group)(group)
+	core.StatedDomain = s.Domain
+	return discover.Domains(ctx, core, exchange.Host{})
 }
 
 func connect(ctx context.Context, s settings) (transport.Transport, *gossip.Node, error) {

@@ -18,12 +18,14 @@ package all2all
 import (
 	"context"
 	"log/slog"
+	"strconv"
 	"time"
 
 	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 	"github.com/mxcomm/mxcomm/internal/engine/kernels"
+	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/transport"
 )
 
@@ -34,6 +36,9 @@ type Config struct {
 	Timeout time.Duration
 	// Logger gets a line for each call, at debug level. The default is none.
 	Logger *slog.Logger
+	// Domain labels the ranks that a fast link joins, alike on all ranks. Between
+	// domains, reductions send each value once a domain. The default is one domain.
+	Domain func(rank int) string
 }
 
 // Group is this rank's place in a fixed set of ranks. Rank, Size, Stats, Err
@@ -42,7 +47,16 @@ type Group exchange.Group
 
 // NewGroup returns a group that owns t.
 func NewGroup(t transport.Transport, cfg Config) *Group {
-	return (*Group)(exchange.New(t, cfg.Timeout, cfg.Logger))
+	g := exchange.New(t, cfg.Timeout, cfg.Logger)
+	if cfg.Domain != nil {
+		labels := make([]string, t.Size())
+		for rank := range labels {
+			labels[rank] = cfg.Domain(rank)
+		}
+		g.StatedDomain = strconv.Quote(labels[t.Rank()])
+		g.SetDomains("", plan.NewDomains(labels))
+	}
+	return (*Group)(g)
 }
 
 func (g *Group) core() *exchange.Group { return (*exchange.Group)(g) }
@@ -54,6 +68,15 @@ func (g *Group) Rank() int { return g.core().Link().Rank() }
 
 // Size is the number of ranks.
 func (g *Group) Size() int { return g.core().Link().Size() }
+
+// Domains returns the number of each rank's domain, from 0.
+func (g *Group) Domains() []int {
+	numbers, domains := make([]int, g.Size()), g.core().Domains("")
+	for rank := range numbers {
+		numbers[rank] = domains.Of(rank)
+	}
+	return numbers
+}
 
 // Err is nil while the group works, and then the *transport.Error that ended it.
 func (g *Group) Err() error { return g.core().Link().Err() }

@@ -26,6 +26,12 @@ type Stats struct {
 	Time time.Duration
 	// Kernel ran the last of them, such as "avx2" or "cuda sm_90".
 	Kernel string
+	// BetweenBytes is the part of EncodedBytes that went to other domains. The rest
+	// stayed inside this rank's.
+	BetweenBytes int64
+	// StockBetweenBytes is this rank's share of what float32 would have taken between
+	// the same domains: in a ring for the reductions, and directly for all-to-all.
+	StockBetweenBytes int64
 }
 
 // Stats returns the totals so far.
@@ -40,7 +46,14 @@ func (s Stats) String() string {
 	if s.RawBytes == 0 || s.WireBytes == 0 {
 		return text + "; no values sent to other ranks"
 	}
+	if s.BetweenBytes > 0 && s.BetweenBytes < s.EncodedBytes {
+		ratio := float64(s.StockBetweenBytes) / float64(s.BetweenBytes)
+		return fmt.Sprintf("%s; sent %s inside the domain, and %s between domains for %s of float32: %.2f times fewer bytes, %.2f times fewer than bf16",
+			text, size(s.EncodedBytes-s.BetweenBytes), size(s.BetweenBytes), size(s.StockBetweenBytes), ratio, ratio/2)
+	}
 	ratio := float64(s.RawBytes) / float64(s.WireBytes)
 	return fmt.Sprintf("%s; sent %s for %s of float32: %.2f times fewer bytes, %.2f times fewer than bf16",
-		text, humanize.IBytes(uint64(s.WireBytes)), humanize.IBytes(uint64(s.RawBytes)), ratio, ratio/2)
+		text, size(s.WireBytes), size(s.RawBytes), ratio, ratio/2)
 }
+
+func size(bytes int64) string { return humanize.IBytes(uint64(bytes)) }

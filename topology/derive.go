@@ -1,6 +1,9 @@
 package topology
 
-import "fmt"
+import (
+	"cmp"
+	"fmt"
+)
 
 // end is what deriving a link needs to know of one rank.
 type end struct {
@@ -73,6 +76,18 @@ func (j *Job) ends() []end {
 		ends[i] = e
 	}
 	return ends
+}
+
+// Domain returns a label that is equal among the ranks that a fast link joins:
+// those of an NVLink clique, or else of a host, which includes its xGMI hives.
+func (j *Job) Domain(rank int) string {
+	r := j.Ranks[rank]
+	if r.Device != nil {
+		if nv := j.Devices[*r.Device].NVLink; nv.Cluster != "" {
+			return fmt.Sprintf("NVLink %s %d", nv.Cluster, nv.Clique)
+		}
+	}
+	return "host " + cmp.Or(j.Hosts[r.Host].ID, fmt.Sprint(r.Host))
 }
 
 // networkBandwidth returns the speed of the fastest NIC, and the sum of all

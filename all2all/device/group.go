@@ -15,6 +15,7 @@ import (
 
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/compress/gpu"
+	"github.com/mxcomm/mxcomm/internal/engine/discover"
 	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 	"github.com/mxcomm/mxcomm/internal/engine/kernels"
 	"github.com/mxcomm/mxcomm/internal/engine/ongpu"
@@ -45,7 +46,13 @@ func NewGroup(ctx context.Context, g *all2all.Group, d *gpu.Device, r Route) (*G
 		return nil, core.Abort("preparing the GPU", fmt.Errorf("unknown route %d", r))
 	}
 	group, err := ongpu.New(ctx, core, d, r == NCCL)
-	return (*Group)(group), err
+	if err == nil && r == NCCL { // NVLink may join ranks that the group's sockets do not.
+		err = discover.Domains(ctx, core, group.Engine(0))
+	}
+	if err != nil {
+		return nil, err
+	}
+	return (*Group)(group), nil
 }
 
 // Wait returns when every call so far has finished on the GPU, or with the

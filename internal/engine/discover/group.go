@@ -2,6 +2,7 @@ package discover
 
 import (
 	"context"
+	"os"
 	"slices"
 
 	"github.com/mxcomm/mxcomm/compress/gpu"
@@ -18,6 +19,15 @@ func Attach(g *exchange.Group, r *auto.Resolver) {
 	g.SetResolver(func(ctx context.Context, e exchange.Engine, name string) (plan.Policy, error) {
 		return r.Resolve(ctx, Ranks(g, e), name)
 	})
+}
+
+// Domains gives an engine's route its domains. All ranks call it together.
+func Domains(ctx context.Context, g *exchange.Group, e exchange.Engine) error {
+	place := auto.Place{Stated: g.StatedDomain, OnGPU: e.Route() != ""}
+	if place.OnGPU {
+		place.HostLabel = os.Getenv("NCCL_HOSTID")
+	}
+	return g.FindDomains(e.Route(), func() (*plan.Domains, error) { return auto.Domains(ctx, Ranks(g, e), place, g.Logger()) })
 }
 
 // Ranks returns a Go group as the buffers of one engine see it.

@@ -3,11 +3,11 @@
 package discover
 
 import (
-	"crypto/sha256"
 	"fmt"
 	"os"
 
 	"github.com/mxcomm/mxcomm/compress"
+	"github.com/mxcomm/mxcomm/internal/engine/survey"
 	"github.com/mxcomm/mxcomm/topology"
 )
 
@@ -23,17 +23,8 @@ func Host() (*topology.Job, error) {
 		return nil, err
 	}
 	devices, probes := gpus()
-	host := topology.Host{Name: name, ID: hostID(""), Kernel: kernel, NICs: nics("/sys/class"), Probes: probes}
+	host := topology.Host{Name: name, ID: survey.HostID(""), Kernel: kernel, NICs: nics("/sys/class"), Probes: probes}
 	return &topology.Job{Kernel: kernel, Hosts: []topology.Host{host}, Devices: devices, Ranks: []topology.Rank{{}}}, nil
-}
-
-// hostID is equal among processes that share a kernel and a loopback interface,
-// and give the same label.
-func hostID(label string) string {
-	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	namespace, _ := os.Readlink("/proc/self/ns/net")
-	sum := sha256.Sum256(fmt.Appendf(boot, "%s\n%s", namespace, label))
-	return fmt.Sprintf("%x", sum[:8])
 }
 
 // UseDevice puts the job's only rank on the GPU that the compute driver knows
@@ -43,7 +34,7 @@ func UseDevice(part *topology.Job, platform string, index int) error {
 		if d.Platform == platform && d.Index == index {
 			part.Ranks[0].Device = &i
 			// Between ranks whose NCCL_HOSTID differs, NCCL uses the network.
-			part.Hosts[0].ID = hostID(os.Getenv("NCCL_HOSTID"))
+			part.Hosts[0].ID = survey.HostID(os.Getenv("NCCL_HOSTID"))
 			return nil
 		}
 	}

@@ -37,7 +37,7 @@ func (g *Group) prepare(ctx context.Context, e Engine, name, shape string, s Set
 	if err != nil {
 		return plan.Call{}, subject{}, err
 	}
-	c := plan.Call{Rank: g.rank, Ranks: g.size, Policy: policy, Factor: 1, Feedback: s.Feedback != nil}
+	c := plan.Call{Rank: g.rank, Ranks: g.size, Domains: g.Domains(e.Route()), Policy: policy, Factor: 1, Feedback: s.Feedback != nil}
 	e.Fit(&c)
 	terms := "codec " + policy.String()
 	if s.Mean {
@@ -99,4 +99,6 @@ func (g *Group) count(op *collective, kernel string, took time.Duration) {
 	g.counts.Kernel = kernel
 	g.counts.RawBytes += 4 * int64(op.plan.Values)
 	g.counts.EncodedBytes += int64(op.plan.Bytes)
+	g.counts.BetweenBytes += int64(op.plan.Between)
+	g.counts.StockBetweenBytes += 4 * int64(op.plan.StockBetween)
 }

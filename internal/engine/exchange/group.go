@@ -21,6 +21,9 @@ const defaultTimeout = 5 * time.Minute
 
 // Group is one rank's state in a fixed set of ranks.
 type Group struct {
+	// StatedDomain is the user's label for this rank's domain, if any.
+	StatedDomain string
+
 	link       transport.Transport
 	rank, size int
 	timeout    time.Duration
@@ -34,6 +37,7 @@ type Group struct {
 	mu       sync.Mutex // guards the fields below
 	resolver Resolver
 	policies map[policyKey]plan.Policy
+	domains  map[string]*plan.Domains // by route
 	closers  []func() error
 	counts   Counts
 }
@@ -44,6 +48,7 @@ type Counts struct {
 	RawBytes, EncodedBytes, WireBytes int64
 	Time                              time.Duration
 	Kernel                            string
+	BetweenBytes, StockBetweenBytes   int64
 }
 
 // New returns a group that owns link. Zero arguments take their defaults.
@@ -54,11 +59,15 @@ func New(link transport.Transport, timeout time.Duration, log *slog.Logger) *Gro
 		log:      cmp.Or(log, slog.New(slog.DiscardHandler)),
 		known:    map[uint64]string{},
 		policies: map[policyKey]plan.Policy{},
+		domains:  map[string]*plan.Domains{},
 	}
 }
 
 // Link is the group's transport.
 func (g *Group) Link() transport.Transport { return g.link }
+
+// Logger is never nil.
+func (g *Group) Logger() *slog.Logger { return g.log }
 
 // Timeout bounds each call.
 func (g *Group) Timeout() time.Duration { return g.timeout }

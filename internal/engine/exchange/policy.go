@@ -82,7 +82,6 @@ func (g *Group) ask(ctx context.Context, e Engine, name string, resolver Resolve
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.counts = before
-	g.counts.WireBytes -= g.link.WireBytes()
+	g.restore(before)
 	return policy, err
 }

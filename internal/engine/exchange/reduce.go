@@ -46,7 +46,11 @@ func (g *Group) equalShards(values int) plan.Layout {
 func (g *Group) reduce(ctx context.Context, e Engine, name string, values int, dst, src kernels.Buffer, s Settings,
 	complete func(plan.Call, *collective)) error {
 	s.Codec = cmp.Or(s.Codec, BackwardCodec)
-	c, subject, err := g.prepare(ctx, e, name, fmt.Sprintf("%d values", values), s)
+	shape := fmt.Sprintf("%d values", values)
+	if domains := g.Domains(e.Route()); domains != nil {
+		shape += ", " + domains.String()
+	}
+	c, subject, err := g.prepare(ctx, e, name, shape, s)
 	if err != nil {
 		return err
 	}

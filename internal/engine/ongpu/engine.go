@@ -56,7 +56,8 @@ func (g *Group) prepare(p *plan.Plan, m *kernels.Memory) error {
 	}
 	for _, step := range p.Steps {
 		for i := range step.Ops {
-			if err := g.device.Prepare(compress.Codec(step.Ops[i].Codec)); err != nil {
+			op := &step.Ops[i]
+			if err := errors.Join(g.device.Prepare(compress.Codec(op.Codec)), g.device.Prepare(compress.Codec(op.Sum.Spec))); err != nil {
 				return err
 			}
 		}

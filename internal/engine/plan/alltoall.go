@@ -44,7 +44,7 @@ func exchange(c Call, send, recv Layout, l limit, shared int) *Plan {
 	outbox, inbox := b.outbox(outs.peak(totalBytes)), b.inbox(ins.peak(totalBytes), 1)
 	return b.schedule(func(k int) ([]Op, *Round) {
 		arrivals, own := ins.at(k), nowhere
-		r := &Round{In: Span{At: inbox.at(k)}, Recv: b.messages(k, len(arrivals))}
+		r := &Round{In: Span{At: inbox.at(k)}, Send: b.messages(k, len(outs.at(k))), Recv: b.messages(k, len(arrivals))}
 		if k < shared {
 			r.Shape = b.shape(AllToAll)
 		}
@@ -54,7 +54,7 @@ func exchange(c Call, send, recv Layout, l limit, shared int) *Plan {
 			}
 		}
 		ops := b.encoding()
-		b.send(r, &ops, outs, k, outbox.at(k), own)
+		b.send(r, &ops, outs, outs.at(k), outbox.at(k), own)
 		return ops.done(), r
 	}, func(k int) ([]Op, *Round) {
 		ops, at, arrivals := decoding(c.Factor), inbox.at(k), ins.at(k)
@@ -74,6 +74,9 @@ func (c *Call) pair(send, recv Layout) *Plan {
 		out := send.Of(peer)
 		p.Balance += c.weigh(c.Rank, peer, digest(out)) - c.weigh(peer, c.Rank, digest(recv.Of(peer)))
 		if values := count(out); peer != c.Rank {
+			if c.Domains.Of(peer) != c.Domains.Of(c.Rank) {
+				p.StockBetween += values
+			}
 			if p.Values += values; values > most {
 				largest, most = peer, values
 			}

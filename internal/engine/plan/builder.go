@@ -33,7 +33,7 @@ func (b *builder) schedule(stages ...stage) *Plan {
 			}
 			if step.Ops, step.Start = stage(k); step.Start != nil {
 				flying = append(flying, step.Start)
-				p.Bytes += b.sent(step.Start)
+				b.tally(step.Start)
 			}
 			p.Steps = append(p.Steps, step)
 		}
@@ -41,16 +41,21 @@ func (b *builder) schedule(stages ...stage) *Plan {
 	return p
 }
 
-func (b *builder) sent(r *Round) (bytes int) {
+// tally adds a round's bytes to the plan's.
+func (b *builder) tally(r *Round) {
 	if r.Shape == Gather {
-		return r.In.Bytes - r.Out.Bytes
+		b.plan.Bytes += r.In.Bytes - r.Out.Bytes
 	}
+	home := b.Domains.Of(b.Rank)
 	for i := range r.Send {
-		if m := &r.Send[i]; m.Peer != b.Rank {
-			bytes += m.Bytes
+		m := &r.Send[i]
+		if m.Peer != b.Rank && r.Shape != Gather {
+			b.plan.Bytes += m.Bytes
+		}
+		if b.Domains.Of(m.Peer) != home {
+			b.plan.Between += m.Bytes
 		}
 	}
-	return bytes
 }
 
 // ring is a slot in the workspace for each chunk that is in use at one time.
@@ -91,11 +96,10 @@ func (b *builder) messages(k, count int) []Message {
 // nowhere is the place of a part that does not arrive.
 const nowhere = -1
 
-// send encodes chunk k for its ranks, back to back from out. Where no collective
+// send encodes parts for their ranks, back to back from out. Where no collective
 // would copy it, the rank's own part goes straight to its place among the arrivals.
-func (b *builder) send(r *Round, ops *opList, c *chunks, k, out, own int) {
-	parts := c.at(k)
-	r.Out.At, r.Send = out, b.messages(k, len(parts))
+func (b *builder) send(r *Round, ops *opList, c *chunks, parts []part, out, own int) {
+	r.Out.At = out
 	for i := range parts {
 		p := &parts[i]
 		if p.rank == b.Rank && r.Shape == Pairs && own != nowhere {

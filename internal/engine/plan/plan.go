@@ -13,6 +13,7 @@ import "github.com/mxcomm/mxcomm/internal/codec/format"
 type Call struct {
 	Rank, Ranks int
 	Link        Link
+	Domains     *Domains
 	Policy      Policy
 	// Exact stands in for the codec none, and carries what is not worth encoding.
 	Exact format.Spec
@@ -40,7 +41,7 @@ type Link struct {
 	// Ahead is how many rounds early the link may begin to receive.
 	Ahead int
 	// Collectives is set where a round in which all ranks take part costs less
-	// as an AllToAll or a Gather. PairChunk is then the least chunk that
+	// as a collective than as Pairs. PairChunk is then the least chunk that
 	// repays a round of Pairs.
 	Collectives bool
 	PairChunk   int
@@ -64,8 +65,9 @@ type Plan struct {
 	// chose it or it only stands in for none.
 	Codec   format.Spec
 	Encodes bool
-	// Values go to other ranks, as Bytes.
-	Values, Bytes int
+	// Bytes go to other ranks, and Between of them to other domains. Values and
+	// StockBetween count the values that a stock collective would send in their place.
+	Bytes, Between, Values, StockBetween int
 }
 
 // Step is done in the order of its fields, any of which may be empty. Rounds
@@ -96,6 +98,9 @@ const (
 	AllToAll
 	// Gather involves all ranks. In has an equal slot for each, and Out is this rank's.
 	Gather
+	// Spread involves all ranks. Every message sent is Out, and those received fill
+	// In, in rank order. They include the rank's own.
+	Spread
 )
 
 // Round is at most one message to and from each rank. Two ranks start the

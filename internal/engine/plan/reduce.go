@@ -13,9 +13,10 @@ func ReduceScatter(c Call, shards Layout, features []int) *Plan {
 	r := newReduction(c, shards.largest(), true, func(codec format.Spec) Layout { return shards.features(features, codec) })
 	r.plan.Send, r.plan.Recv = r.shards, r.ownSide()
 	r.plan.Values = count(shards.pieces) - r.shards.Count(c.Rank)
-	stages, terms := r.scatter()
+	early, late := r.factors()
+	stages, terms, early := r.scatter(early, late)
 	return r.schedule(append(stages, func(k int) ([]Op, *Round) {
-		ops := r.onOwn(k, Op{Decode: true, Terms: terms.count, Factor: c.Factor}, terms.at(k))
+		ops := r.onOwn(k, Op{Decode: true, Terms: terms.count, Factor: early * late}, terms.at(k))
 		for i := range ops {
 			ops[i].Encoded.Bytes *= terms.count
 		}
@@ -57,21 +58,12 @@ func allReduce(c Call, values int, thrifty bool, layout func(format.Spec) Layout
 	r.plan.Send, r.plan.Recv = r.shards, r.shards
 	r.plan.Values = values + (c.Ranks-2)*r.shards.Count(c.Rank)
 
-	// The owner of a shard puts its part of the residual through the second
-	// rounding as well, so that one residual serves both. The sum must then be in
-	// the source's units, and the factor waits for the last decode.
-	early, late := c.Factor, float32(1)
-	if c.Feedback {
-		early, late = late, early
-	}
-	stages, terms := r.scatter()
-	sum, decodes := format.Sum{Spec: r.codec, Terms: terms.count, Factor: early}, decoding(late)
-	if r.codec.MayExceedFloat16() && c.Target == format.Float16 {
-		// Only the owner can tell a sum that overflows from one that is rounded up too far.
-		const overflow = 65520
-		sum.Limit, decodes.like.Saturate = overflow/max(late, -late), true
-	}
-	scratch := r.scratch(r.codec, func(parts []part) int { return count(r.cut.of(r.own(parts))) })
+	r.plan.StockBetween *= 2
+	early, late := r.factors()
+	stages, terms, early := r.scatter(early, late)
+	sum, decodes := format.Sum{Spec: r.codec, Terms: terms.count, Factor: early, Limit: r.limit(late)}, decoding(late)
+	decodes.like.Saturate = sum.Limit > 0
+	scratch := r.scratch(r.codec, r.cut.peak(func(parts []part) int { return count(r.cut.of(r.own(parts))) }))
 	return r.schedule(append(stages, r.gather(func(k, at int) []Op {
 		summands := Span{terms.at(k), terms.count * r.own(r.cut.at(k)).bytes}
 		return r.onOwn(k, Op{Sum: sum, Summands: summands, Scratch: scratch, Rounding: 1, Feedback: c.Feedback, Origin: r.origin}, at)
@@ -86,29 +78,59 @@ type reduction struct {
 	shards Side
 	cut    *chunks
 	origin int // of this rank's shard
+
+	nested   bool // in two levels
+	holdings []map[int][]part
 }
 
 // newReduction chooses the codec for shards of so many values. With thrifty set
-// it is the exact one if encoding would not shrink the tensor.
+// it is the exact one, in one level, if encoding would not shrink the tensor.
 func newReduction(c Call, values int, thrifty bool, layout func(format.Spec) Layout) *reduction {
 	codec, encodes := c.codec(0, Everyone, values, values), c.chosen(0, Everyone, values, values).Kind() != format.None
 	shards := layout(codec)
+	nested := c.Domains.nested()
 	if thrifty && codec != c.Exact && shards.bytes(codec) >= shards.bytes(c.Exact) {
-		codec, encodes = c.Exact, false
+		codec, encodes, nested = c.Exact, false, false
 		shards = layout(codec)
 	}
 	r := &reduction{
-		builder: builder{Call: c, plan: &Plan{Codec: codec, Encodes: encodes}},
-		codec:   codec, shards: Side{Layout: shards, codecs: []format.Spec{codec}}, origin: shards.Origin(c.Rank),
+		builder: builder{Call: c, plan: &Plan{Codec: codec, Encodes: encodes, StockBetween: c.Domains.ringShare(c.Rank, shards.Values)}},
+		codec:   codec, shards: Side{Layout: shards, codecs: []format.Spec{codec}}, origin: shards.Origin(c.Rank), nested: nested,
 	}
 	r.plan.Shards = shards.digest() + uint64(codec.Kind())
+	chunk := c.Link.chunk(c.Ranks)
+	if nested {
+		r.plan.Shards += c.Domains.digest
+		// The round inside a domain is the largest, and sets the chunk.
+		chunk = max(1, chunk*codec.Size(1, largestGroup)/max(codec.Size(1, largestGroup), c.Exact.Size(1, largestGroup)))
+	}
 	for peer := range c.Ranks {
 		r.plan.Balance += c.weigh(c.Rank, peer, r.plan.Shards) - c.weigh(peer, c.Rank, r.plan.Shards)
 	}
-	r.cut = cut(&r.shards, limit{bytes: c.Link.chunk(c.Ranks)})
+	r.cut = cut(&r.shards, limit{bytes: chunk})
 	r.chunks = len(r.cut.parts)
 	r.Link.Collectives = c.Link.Collectives && shards.Values > 0
 	return r
+}
+
+// factors divides the call's factor into one that comes before a sum is rounded,
+// and one for the last decode. A rank puts its part of the residual through both
+// roundings, so that one residual serves. Sums must then be in the source's units.
+func (r *reduction) factors() (early, late float32) {
+	if r.Feedback {
+		return 1, r.Factor
+	}
+	return r.Factor, 1
+}
+
+// limit is that of a sum which is rounded and then multiplied by late. Only the
+// rank that adds can tell a sum that overflows from one that is rounded up too far.
+func (r *reduction) limit(late float32) float32 {
+	const overflow = 65520
+	if r.codec.Kind() == format.MX4 && r.Target == format.Float16 {
+		return overflow / max(late, -late)
+	}
+	return 0
 }
 
 func (l Layout) largest() (values int) {
@@ -154,11 +176,11 @@ func (r *reduction) onOwn(k int, like Op, at int) []Op {
 }
 
 // scratch reserves what the kernels need to encode sums, from a codec, of so many values a chunk.
-func (r *reduction) scratch(from format.Spec, values func([]part) int) Span {
+func (r *reduction) scratch(from format.Spec, values int) Span {
 	if r.Scratch == nil {
 		return Span{}
 	}
-	slot := r.ring(r.Scratch(r.codec, from, r.cut.peak(values)), 1)
+	slot := r.ring(r.Scratch(r.codec, from, values), 1)
 	return Span{slot.start, slot.size}
 }
 
@@ -168,19 +190,24 @@ type terms struct {
 	count int
 }
 
-// scatter returns the stages that bring every shard's terms to its owner.
-func (r *reduction) scatter() ([]stage, terms) {
+// scatter returns the stages that bring every shard's terms to its owner, and
+// what is left of the early factor.
+func (r *reduction) scatter(early, late float32) ([]stage, terms, float32) {
+	if r.nested {
+		stages, terms := r.scatterInLevels(Op{Sum: format.Sum{Factor: early, Limit: r.limit(late)}})
+		return stages, terms, 1
+	}
 	outbox := r.outbox(r.cut.peak(totalBytes))
-	inbox := r.inbox(r.Ranks*r.cut.peak(func(parts []part) int { return r.own(parts).bytes }), 1)
+	inbox := r.inbox(r.Ranks*r.mostOwned(), 1)
 	return []stage{func(k int) ([]Op, *Round) {
 		round, bytes := &Round{Shape: r.shape(AllToAll), In: Span{At: inbox.at(k)}}, r.own(r.cut.at(k)).bytes
 		for peer := range r.Ranks {
 			r.expect(round, peer, bytes)
 		}
 		ops := r.encoding()
-		r.send(round, &ops, r.cut, k, outbox.at(k), inbox.at(k)+r.Rank*bytes)
+		r.send(round, &ops, r.cut, r.cut.at(k), outbox.at(k), inbox.at(k)+r.Rank*bytes)
 		return ops.done(), round
-	}}, terms{inbox, r.Ranks}
+	}}, terms{inbox, r.Ranks}, early
 }
 
 func widest(parts []part) (bytes int) {
@@ -193,6 +220,9 @@ func widest(parts []part) (bytes int) {
 // gather returns the stages that encode this rank's shard to a place, bring
 // every shard to every rank, and decode them.
 func (r *reduction) gather(encode func(k, at int) []Op, decodes opList) []stage {
+	if r.nested {
+		return r.gatherInLevels(encode, decodes)
+	}
 	inbox := r.inbox(r.Ranks*r.cut.peak(widest), 1)
 	return []stage{func(k int) ([]Op, *Round) {
 		start, slot, own := inbox.at(k), widest(r.cut.at(k)), r.own(r.cut.at(k))

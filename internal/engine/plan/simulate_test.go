@@ -74,11 +74,14 @@ func (r *rank) collectives(t *testing.T) (shapes [][2]int) {
 		switch round.Shape {
 		case plan.Gather:
 			shapes = append(shapes, [2]int{int(round.Shape), round.Out.Bytes})
-		case plan.AllToAll:
+		case plan.AllToAll, plan.Spread:
 			shapes = append(shapes, [2]int{int(round.Shape)})
 			for whole, messages := range map[*plan.Span][]plan.Message{&round.Out: round.Send, &round.In: round.Recv} {
 				at, last := whole.At, -1
 				for _, m := range messages {
+					if round.Shape == plan.Spread && whole == &round.Out {
+						at = whole.At
+					}
 					if m.At != at || m.Peer <= last {
 						t.Fatalf("%+v do not fill %+v in rank order", messages, whole)
 					}

@@ -105,3 +105,19 @@ func Sum(codec string, parts [][]float32) []float32 {
 	}
 	return sum
 }
+
+// SumInLevels is Sum of each domain's exact sum. Domains are numbered by their first ranks.
+func SumInLevels(codec string, parts [][]float32, domainOf func(rank int) int) []float32 {
+	var members [][][]float32
+	for rank, part := range parts {
+		if domainOf(rank) == len(members) {
+			members = append(members, nil)
+		}
+		members[domainOf(rank)] = append(members[domainOf(rank)], part)
+	}
+	sums := make([][]float32, len(members))
+	for domain := range sums {
+		sums[domain] = Sum("none", members[domain])
+	}
+	return Sum(codec, sums)
+}

@@ -1,0 +1,58 @@
+package auto
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+
+	"github.com/mxcomm/mxcomm/internal/engine/plan"
+	"github.com/mxcomm/mxcomm/internal/engine/survey"
+)
+
+// Place is what a rank knows of its domain without probing its hardware.
+type Place struct {
+	// Stated is the user's label for the domain, if any.
+	Stated string
+	// OnGPU is set if the rank's bytes leave from a GPU. HostLabel is then its NCCL_HOSTID.
+	OnGPU     bool
+	HostLabel string
+}
+
+// Domains finds which ranks a fast link joins. All ranks call it together.
+func Domains(ctx context.Context, r Ranks, p Place, log *slog.Logger) (*plan.Domains, error) {
+	const stated = "stated "
+	own := "host " + survey.HostID(p.HostLabel)
+	if label := strings.TrimSpace(p.Stated); label != "" {
+		own = stated + label
+	}
+	labels, err := shareText(ctx, r, own)
+	if err != nil {
+		return nil, err
+	}
+	with := slices.IndexFunc(labels, func(l string) bool { return strings.HasPrefix(l, stated) })
+	without := slices.IndexFunc(labels, func(l string) bool { return !strings.HasPrefix(l, stated) })
+	if with >= 0 && without >= 0 {
+		return nil, fmt.Errorf("rank %d states its domain and rank %d does not: set MXCOMM_DOMAIN on all ranks or on none", with, without)
+	}
+	if domains := plan.NewDomains(labels); domains == nil || with >= 0 || !p.OnGPU {
+		return domains, nil
+	}
+	// NVLink may join these hosts.
+	if part, err := r.Describe(); err == nil {
+		own = part.Domain(0)
+	} else {
+		log.WarnContext(ctx, "the GPU could not be probed, so its host counts as its domain; MXCOMM_DOMAIN states another", "error", err)
+	}
+	labels, err = shareText(ctx, r, own)
+	return plan.NewDomains(labels), err
+}
+
+func shareText(ctx context.Context, r Ranks, text string) (texts []string, err error) {
+	all, err := r.Share(ctx, []byte(text), nil)
+	for _, data := range all {
+		texts = append(texts, string(data))
+	}
+	return texts, err
+}
