@@ -95,6 +95,18 @@ func mxcomm_resolve(resolver C.uint64_t, name *C.const_char, rank, ranks, platfo
 	})
 }
 
+//export mxcomm_domains
+func mxcomm_domains(stated *C.const_char, rank, ranks, platform C.int32_t, ask C.mxcomm_ask, domains *C.uint64_t) *C.char {
+	return guard(func() error {
+		r := &callerRanks{rank: int(rank), size: int(ranks), at: place{platform: platform}, callback: ask}
+		found, err := r.domains(C.GoString(stated))
+		if err == nil {
+			*domains = newHandle(found)
+		}
+		return err
+	})
+}
+
 //export mxcomm_release
 func mxcomm_release(handles *C.const_word, count C.int64_t) {
 	for _, handle := range words(handles, count) {

@@ -20,6 +20,7 @@ typedef struct {
   int64_t min_bytes, feedback, on_gpu;
   int64_t round_bytes, min_chunk, max_chunk, pair_chunk, lag, ahead, collectives;
   double factor;
+  uint64_t domains; /* a handle, or 0 for one domain */
 } mxcomm_call;
 
 /* What the steps of a plan work on. */
@@ -59,6 +60,10 @@ uint64_t mxcomm_resolver(const char *plan_file);
 /* Gives a handle of the policy for auto or fp8. All ranks call it together. */
 char *mxcomm_resolve(uint64_t resolver, const char *name, int32_t rank, int32_t ranks,
                      int32_t platform, int32_t device, mxcomm_ask ask, uint64_t *policy);
+
+/* Gives a handle of the ranks' domains. `stated` may be "". All ranks call it together. */
+char *mxcomm_domains(const char *stated, int32_t rank, int32_t ranks, int32_t platform,
+                     mxcomm_ask ask, uint64_t *domains);
 
 void mxcomm_release(const int64_t *handles, int64_t count);
 

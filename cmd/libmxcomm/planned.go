@@ -27,11 +27,14 @@ func newPlanned(call *C.mxcomm_call, sendWords, recvWords []int) (*planned, erro
 	p := &planned{collective: int(call.collective), rank: int(call.rank), ranks: int(call.ranks), source: format.DType(call.source), target: format.DType(call.target)}
 	c := plan.Call{
 		Rank: p.rank, Ranks: p.ranks, Policy: value[plan.Policy](call.policy), Salt: uint64(call.salt),
-		Exact: format.Exact(p.source), Target: p.target, MinBytes: int(call.min_bytes), Factor: float32(call.factor), Feedback: call.feedback != 0,
+		Exact: format.Exact(p.source), Source: p.source, Target: p.target, MinBytes: int(call.min_bytes), Factor: float32(call.factor), Feedback: call.feedback != 0,
 		Link: plan.Link{
 			RoundBytes: int(call.round_bytes), MinChunk: int(call.min_chunk), MaxChunk: int(call.max_chunk), PairChunk: int(call.pair_chunk),
 			Lag: int(call.lag), Ahead: int(call.ahead), Collectives: call.collectives != 0,
 		},
+	}
+	if call.domains != 0 {
+		c.Domains = value[*plan.Domains](call.domains)
 	}
 	if call.on_gpu != 0 {
 		c.Scratch = gpukernel.ScratchBytes

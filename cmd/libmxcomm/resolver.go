@@ -36,13 +36,25 @@ type callerRanks struct {
 }
 
 func (r *callerRanks) resolve(resolver *auto.Resolver, name string) (plan.Policy, error) {
-	resolver.Logger = slog.New(slog.NewTextHandler(r, &slog.HandlerOptions{ReplaceAttr: func(_ []string, a slog.Attr) slog.Attr {
+	resolver.Logger = r.logger()
+	return resolver.Resolve(context.Background(), r, name)
+}
+
+func (r *callerRanks) domains(stated string) (*plan.Domains, error) {
+	place := auto.Place{Stated: stated, OnGPU: r.at.platform != 0}
+	if place.OnGPU {
+		place.HostLabel = getenv("NCCL_HOSTID")
+	}
+	return auto.Domains(context.Background(), r, place, r.logger())
+}
+
+func (r *callerRanks) logger() *slog.Logger {
+	return slog.New(slog.NewTextHandler(r, &slog.HandlerOptions{ReplaceAttr: func(_ []string, a slog.Attr) slog.Attr {
 		if a.Key == slog.TimeKey || a.Key == slog.LevelKey { // Python's logger has its own.
 			return slog.Attr{}
 		}
 		return a
 	}}))
-	return resolver.Resolve(context.Background(), r, name)
 }
 
 func getenv(name string) string {

@@ -63,6 +63,7 @@ def reset():
     """Restores the settings, statistics and call counts of a fresh process."""
     settings._current = mxcomm.Settings()
     stats._tallies.clear()
+    settings.statements = 0
     traffic._request = None
     forget()
 
@@ -71,7 +72,7 @@ def forget():
     """Drops what the groups have counted, planned and resolved."""
     for each in group._groups.values():
         each.resolver = None
-        for kept in each._calls, each.kinds, each.policies:
+        for kept in each._calls, each.kinds, each.policies, each.domains:
             kept.clear()
 
 

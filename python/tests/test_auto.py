@@ -93,7 +93,7 @@ def chosen(name, values, device="cpu", group=None):
 
 
 def measure_and_exchange(device):
-    with mock.patch.object(logging.getLogger("mxcomm"), "info") as info:
+    with mock.patch.object(logging.getLogger("mxcomm"), "log") as info:
         codec = chosen("auto", 512 * 512, device)
     assert mxcomm.stats()["all_to_all_single"].calls == 1
     check_exchange("auto", 512, 512, codec, device=device)

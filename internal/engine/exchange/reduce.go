@@ -54,7 +54,7 @@ func (g *Group) reduce(ctx context.Context, e Engine, name string, values int, d
 	if err != nil {
 		return err
 	}
-	c.Target = dst.DType
+	c.Source, c.Target = src.DType, dst.DType
 	op := &collective{subject: subject, inPlace: true}
 	complete(c, op)
 	return g.carryOut(ctx, e, op, dst, src, s)

@@ -19,8 +19,8 @@ type Call struct {
 	Exact format.Spec
 	// A message or shard that takes fewer than MinBytes under Exact is not encoded.
 	MinBytes int
-	// Target is the type of the destination.
-	Target format.DType
+	// Source and Target are the types of the two tensors.
+	Source, Target format.DType
 	// Factor multiplies the result.
 	Factor   float32
 	Feedback bool

@@ -16,7 +16,7 @@ func ReduceScatter(c Call, shards Layout, features []int) *Plan {
 	early, late := r.factors()
 	stages, terms, early := r.scatter(early, late)
 	return r.schedule(append(stages, func(k int) ([]Op, *Round) {
-		ops := r.onOwn(k, Op{Decode: true, Terms: terms.count, Factor: early * late}, terms.at(k))
+		ops := r.onOwn(k, Op{Decode: true, Terms: terms.count, Factor: early * late, Saturate: r.finite()}, terms.at(k))
 		for i := range ops {
 			ops[i].Encoded.Bytes *= terms.count
 		}
@@ -62,7 +62,7 @@ func allReduce(c Call, values int, thrifty bool, layout func(format.Spec) Layout
 	early, late := r.factors()
 	stages, terms, early := r.scatter(early, late)
 	sum, decodes := format.Sum{Spec: r.codec, Terms: terms.count, Factor: early, Limit: r.limit(late)}, decoding(late)
-	decodes.like.Saturate = sum.Limit > 0
+	decodes.like.Saturate = sum.Limit > 0 || r.finite()
 	scratch := r.scratch(r.codec, r.cut.peak(func(parts []part) int { return count(r.cut.of(r.own(parts))) }))
 	return r.schedule(append(stages, r.gather(func(k, at int) []Op {
 		summands := Span{terms.at(k), terms.count * r.own(r.cut.at(k)).bytes}
@@ -123,11 +123,17 @@ func (r *reduction) factors() (early, late float32) {
 	return r.Factor, 1
 }
 
+// finite reports whether the result is a mean of float16 values, which only the
+// rounding of the domains' sums could carry out of range.
+func (r *reduction) finite() bool {
+	return r.nested && r.Target == format.Float16 && r.Source == format.Float16 && max(r.Factor, -r.Factor) <= 1/float32(r.Ranks)
+}
+
 // limit is that of a sum which is rounded and then multiplied by late. Only the
 // rank that adds can tell a sum that overflows from one that is rounded up too far.
 func (r *reduction) limit(late float32) float32 {
 	const overflow = 65520
-	if r.codec.Kind() == format.MX4 && r.Target == format.Float16 {
+	if r.codec.Kind() == format.MX4 && r.Target == format.Float16 && !r.finite() {
 		return overflow / max(late, -late)
 	}
 	return 0

@@ -1,5 +1,7 @@
 """Starts a call: checks its tensors, has it planned, and launches its run."""
 
+import functools
+
 import torch.distributed as dist
 from torch import Tensor
 
@@ -57,7 +59,9 @@ def start(
         tensors.follow_threads()
 
     number, seed = group.count(what.name, forward and kind.repeatable)
-    plan = kind.plan(send, recv, number if step is None else step)
+    earlier = number if step is None else step
+    knows_domains = kind.knows_domains  # A job may be finding them now.
+    plan = kind.plan(send, recv, earlier)
     if not plan.encodes:
         residual = None
     if plan.encodes or kind.link.threaded:
@@ -66,7 +70,16 @@ def start(
     run = Run(
         kind, plan, dst, src, Check.FIRST if vouched else kind.check, True, draws, seed, residual, stock
     )
-    return group.launch(kind.link, run.go, dst, src, async_op, overlaps)
+    if knows_domains:
+        return group.launch(kind.link, run.go, dst, src, async_op, overlaps)
+    job = functools.partial(_first, run, (send, recv, earlier), settings.statements)
+    return group.launch(kind.link, job, dst, src, async_op)
+
+
+def _first(run: Run, shapes: tuple[Layout, Layout, int], statement: int, _: object) -> None:
+    """Plans a call again, for the domains. A job finds them, since an asynchronous call must not wait."""
+    control.find_domains(run.kind, statement)
+    run._replace(plan=run.kind.plan(*shapes)).go()
 
 
 def observe(group: Group, what: Collective, send: Layout, recv: Layout, src: Tensor) -> None:
@@ -84,13 +97,13 @@ def _checked(tensor: Tensor) -> Tensor:
 
 
 def _kind(group: Group, what: Collective, dst: Tensor, src: Tensor) -> Kind:
-    key = what, (src.dtype, dst.dtype), src.device, settings.current()
+    key = what, (src.dtype, dst.dtype), src.device, settings.current(), settings.statements
     if (kind := group.kinds.get(key)) is None:
         encodes = settings.current().enabled and src.dtype in tensors.DTYPES
         policy = control.policy(group, what.codec if encodes else "none", src.device)
         if len(group.kinds) >= _MOST_KINDS:
             group.kinds.clear()
-        kind = group.kinds[key] = Kind(group, *key, policy)
+        kind = group.kinds[key] = Kind(group, *key[:-1], policy)
     return kind
 
 

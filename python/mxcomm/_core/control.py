@@ -1,87 +1,111 @@
-"""What ranks tell each other apart from tensors, and the codecs that they choose that way."""
+"""What ranks tell each other apart from tensors, and the codecs and domains that they find that way."""
 
 import dataclasses
+import functools
+import logging
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._links.link import Check
-from .._native import plan as plans
+from .._native import choices
+from .._native.choices import Choice
 from .._native.layout import RUNS, Layout
-from .._native.plan import Policy
-from .._policy import auto, names, settings
+from .._native.plan import EXCHANGE
+from .._policy import auto, hardware, names, settings
 from .group import Group
 from .kind import Collective, Kind
 from .run import Run
 
-
-def _swap(
-    group: Group,
-    dst: Tensor,
-    src: Tensor,
-    receives: list[int],
-    sends: list[int],
-    what: Collective,
-    **facts: Any,
-) -> None:
-    """Exchanges bytes, outside the statistics, and returns once they have arrived."""
-    kind = Kind(group, what, (torch.uint8,) * 2, src.device, settings.current(), plans.fixed("none"), **facts)
-    plan = kind.plan(Layout((), RUNS, sends), Layout((), RUNS, receives), 0)
-    group.launch(kind.link, Run(kind, plan, dst, src, Check.NOW).go, dst, src, async_op=False)
-    if dst.is_cuda:
-        torch.cuda.current_stream(dst.device).synchronize()
+_SHARING = Collective("sharing", EXCHANGE, "none")
+_describe_once = functools.cache(hardware.describe)
 
 
-def agree(group: Group, device: torch.device, codec: str = "none", **facts: Any) -> None:
-    """Raises MismatchError on every rank unless all have these facts and the same settings."""
-    nothing, none = torch.empty(0, dtype=torch.uint8, device=device), [0] * group.size
-    _swap(group, nothing, nothing, none, none, Collective("agreement", plans.EXCHANGE, codec), **facts)
+@dataclasses.dataclass
+class _Talk:
+    """Exchanges bytes outside the statistics, from within a job of the group."""
+
+    group: Group
+    device: torch.device
+
+    def swap(
+        self, src: Tensor, receives: list[int], sends: list[int], what: Collective = _SHARING, **facts: Any
+    ) -> Tensor:
+        types, none = (torch.uint8, torch.uint8), choices.fixed("none")
+        kind = Kind(self.group, what, types, self.device, settings.current(), none, **facts)
+        plan = kind.plan(Layout((), RUNS, sends), Layout((), RUNS, receives), 0)
+        Run(kind, plan, dst := src.new_empty(sum(receives)), src, Check.NOW).go()
+        if dst.is_cuda:
+            torch.cuda.current_stream(dst.device).synchronize()
+        return dst
+
+    def swap_zeros(self, sizes: list[int], what: Collective = _SHARING, **facts: Any) -> None:
+        self.swap(torch.zeros(sum(sizes), dtype=torch.uint8, device=self.device), sizes, sizes, what, **facts)
+
+    def agree(self, codec: str, **facts: Any) -> None:
+        self.swap_zeros([0] * self.group.size, Collective("agreement", EXCHANGE, codec), **facts)
+
+    def share(self, data: bytes) -> list[bytes]:
+        """Returns every rank's bytes."""
+        ranks = self.group.size
+
+        def gather(own: Tensor, sizes: list[int]) -> Tensor:
+            own = own.view(torch.uint8).to(self.device)
+            return self.swap(own.repeat(ranks), sizes, [len(own)] * ranks).cpu()
+
+        sizes = gather(torch.tensor([len(data)], device="cpu"), [8] * ranks).view(torch.int64).tolist()
+        parts = gather(torch.tensor(bytearray(data), dtype=torch.uint8, device="cpu"), sizes).split(sizes)
+        return [part.numpy().tobytes() for part in parts]
+
+    def answers(self) -> auto.Answers:
+        return auto.Answers(self.group.link(self.device).device, self.share, self.swap_zeros)
+
+
+def _in_turn(group: Group, device: torch.device, job: Callable[[_Talk], None]) -> None:
+    """Talks once the group's earlier calls have ended, and waits for that."""
+    nothing = torch.empty(0, device=device)
+    group.launch(group.link(device), lambda _: job(_Talk(group, device)), nothing, nothing, async_op=False)
 
 
 def agree_once(group: Group, device: torch.device, **facts: Hashable) -> None:
-    """Is `agree`, but does nothing for facts and settings that were agreed before."""
-    if (key := (*facts.items(), dataclasses.replace(settings.current(), sample_every=0))) not in group.agreed:
-        agree(group, device, "none", **facts)
+    """Raises MismatchError on every rank unless all have these facts and settings, if they are new."""
+    shared = dataclasses.replace(settings.current(), sample_every=0, domain="")
+    if (key := (*facts.items(), shared)) not in group.agreed:
+        _in_turn(group, device, lambda talk: talk.agree("none", **facts))
         group.agreed.add(key)
 
 
-_SHARING = Collective("sharing", plans.EXCHANGE, "none")
-
-
-def share(group: Group, device: torch.device, data: bytes) -> list[bytes]:
-    """Returns every rank's bytes."""
-
-    def gather(own: Tensor, sizes: list[int]) -> Tensor:
-        own = own.view(torch.uint8).to(device)
-        everyones = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
-        _swap(group, everyones, own.repeat(group.size), sizes, [len(own)] * group.size, _SHARING)
-        return everyones.cpu()
-
-    sizes = gather(torch.tensor([len(data)], device="cpu"), [8] * group.size).view(torch.int64).tolist()
-    parts = gather(torch.tensor(bytearray(data), dtype=torch.uint8, device="cpu"), sizes).split(sizes)
-    return [part.numpy().tobytes() for part in parts]
-
-
-def policy(group: Group, codec: str, device: torch.device) -> Policy:
+def policy(group: Group, codec: str, device: torch.device) -> Choice:
     """Resolves a codec's name. The first use of `auto` or `fp8` is collective."""
     name = names.spelling(codec)
     if not names.by_job(name):
-        return plans.fixed(name)
-    if (name, device.type) not in group.policies:
+        return choices.fixed(name)
+
+    def resolve(talk: _Talk) -> None:
         # Resolving communicates, which would hang if some rank had named a plain codec.
         limit = os.environ.get("MXCOMM_AUTO_MAX_ERROR", "").strip() if name == "auto" else ""
-        agree(group, device, name, max_error=limit)
+        talk.agree(name, max_error=limit)
+        resolver = group.resolver = group.resolver or auto.resolver(group.process_group)
+        found = resolver.resolve(name, group.rank, group.size, device, talk.answers().give)
+        group.policies[name, device.type] = found
 
-        def swap(sizes: list[int]) -> None:
-            dst, src = (torch.empty(sum(sizes), dtype=torch.uint8, device=device) for _ in range(2))
-            _swap(group, dst, src.zero_(), sizes, sizes, _SHARING)
-
-        answers = auto.Answers(group.link(device).device, lambda data: share(group, device, data), swap)
-        group.resolver = group.resolver or auto.resolver(group.process_group)
-        group.policies[name, device.type] = group.resolver.resolve(
-            name, group.rank, group.size, device, answers.give
-        )
+    if (name, device.type) not in group.policies:
+        _in_turn(group, device, resolve)
     return group.policies[name, device.type]
+
+
+def find_domains(kind: Kind, statement: int) -> None:
+    """Tells a kind of call its group's domains, from within a job. Finding them is collective."""
+    group, link = kind.group, kind.link
+    if (key := (link.device, statement)) not in group.domains:
+        if link.alone:
+            return kind.divide(None)
+        if link.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return None  # The host cannot wait here.
+        answers = _Talk(group, link.device).answers()._replace(describe=_describe_once, level=logging.WARNING)
+        stated = kind.options.domain.strip() or os.environ.get("MXCOMM_DOMAIN", "")
+        group.domains[key] = choices.domains(stated, group.rank, group.size, link.device, answers.give)
+    return kind.divide(group.domains[key])

@@ -17,7 +17,7 @@ from .._links.agreement import MismatchError
 from .._links.backend import BackendLink
 from .._links.gloo import GlooLink
 from .._links.link import Link
-from .._native.plan import Policy, Resolver
+from .._native.choices import Choice, Resolver
 from .queue import Job, Queue
 from .work import StreamWork, ThreadWork
 
@@ -33,7 +33,8 @@ class Group:
         self.inherited = False
         self.kinds: dict[Hashable, Any] = {}
         self.agreed: set[Hashable] = set()
-        self.policies: dict[tuple[str, str], Policy] = {}
+        self.policies: dict[tuple[str, str], Choice] = {}
+        self.domains: dict[tuple[torch.device, int], Choice] = {}
         self.resolver: Resolver | None = None
         self._links: dict[torch.device, Link] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}

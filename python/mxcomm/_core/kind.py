@@ -7,13 +7,16 @@ import torch
 
 from .._links.agreement import Facts
 from .._links.link import Check
+from .._native import choices, tensors
 from .._native import plan as plans
-from .._native import tensors
+from .._native.choices import Choice
 from .._native.layout import Layout
-from .._native.plan import Plan, Policy
+from .._native.plan import Plan
 from .._policy import names
 from .._policy.settings import Settings
 from .group import Group
+
+_PRIVATE = "sample_every", "domain"
 
 
 class Collective(NamedTuple):
@@ -37,7 +40,7 @@ class Kind:
         types: tuple[torch.dtype, torch.dtype],
         device: torch.device,
         options: Settings,
-        policy: Policy,
+        policy: Choice,
         **facts: Any,
     ) -> None:
         """`policy` holds after the warm-up. Ranks must also agree on any further `facts`."""
@@ -50,18 +53,24 @@ class Kind:
         self.check = Check[options.check.upper()]
 
         facts |= {"collective": what.name, "codec": codec, "factor": what.factor, "feedback": what.feedback}
-        shared = {option: value for option, value in vars(options).items() if option != "sample_every"}
+        shared = {option: value for option, value in vars(options).items() if option not in _PRIVATE}
         self.facts = Facts({"dtype": src} | facts | shared)
 
         codes = (0, 0, src.itemsize) if self.verbatim else (tensors.DTYPES[src], tensors.dtype_code(dst), 0)
         rest = self.facts.digest, *codes, options.min_bytes, what.feedback, self.place[0], *self.link.rounds
-        self._policies = plans.fixed("none"), policy  # The calls hold only their handles.
-        self._calls = [
-            plans.CALL.pack(what.pattern, group.rank, group.size, each.handle, *rest, what.factor)
-            for each in self._policies
+        self._policies = choices.fixed("none"), policy  # The calls hold only their handles.
+        self._fields = [
+            (what.pattern, group.rank, group.size, each.handle, *rest, what.factor) for each in self._policies
         ]
+        self.divide(None)
+        self.knows_domains = False
         # A model has hundreds of buckets, which come again. An exchange's splits seldom do.
         self._plans = functools.lru_cache(maxsize=8 if self.exchanges else 1024)(Plan)
+
+    def divide(self, domains: Choice | None) -> None:
+        """Plans later calls for these domains, which the group keeps alive."""
+        self._calls = [plans.CALL.pack(*fields, domains.handle if domains else 0) for fields in self._fields]
+        self.knows_domains = True
 
     def plan(self, send: Layout, recv: Layout, earlier: int) -> Plan:
         """Plans the call that follows so many earlier ones."""

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._compat import groups, pytorch
-from .._native.plan import ALL_TO_ALL, GATHER, Plan, Round, Rounds, messages
+from .._native.plan import ALL_TO_ALL, GATHER, SPREAD, Plan, Round, Rounds, messages
 from .agreement import Facts
 from .link import Check, Link, Transfer
 
@@ -22,6 +22,7 @@ class BackendLink(Link):
     def __init__(self, group: dist.ProcessGroup, device: torch.device, abilities: groups.Abilities) -> None:
         super().__init__(group, device)
         self.abilities = abilities
+        self.alone |= abilities.hollow
         self.agreed: set[int] = set()
         self._totals: dict[int, Tensor] = {}
         # Reading a sum stalls a GPU's queue. But on ROCm a failed assertion is an abort with no message.
@@ -75,6 +76,9 @@ class _Transfer(Transfer):
             works = [
                 self._group.alltoall_base(self._incoming[incoming], self._outgoing[outgoing], receives, sends)
             ]
+        elif shape == SPREAD:  # One collective costs the host far less than dozens of sends.
+            copies = self._outgoing[outgoing].repeat(len(sends) - sends.count(0))
+            works = [self._group.alltoall_base(self._incoming[incoming], copies, receives, sends)]
         elif shape == GATHER:
             works = [groups.all_gather_bytes(self._group, self._incoming[incoming], self._outgoing[outgoing])]
         elif self._link.abilities.batches and (sends or receives):

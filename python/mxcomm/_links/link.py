@@ -52,6 +52,8 @@ class Link(abc.ABC):
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group = weakref.ref(group)
         self.rank, self.size, self.device = group.rank(), group.size(), device
+        self.alone = self.size == 1
+        """No other rank will answer."""
 
     @property
     def group(self) -> dist.ProcessGroup:

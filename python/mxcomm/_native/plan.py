@@ -5,19 +5,15 @@ import ctypes
 import functools
 import json
 import struct
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
 from . import tensors
-from .codec import c_name
-from .library import Ask, Handle, check, library, take_text
+from .library import Handle, check, library, take_text
 
 EXCHANGE, POOLED, REDUCE_SCATTER, ALL_GATHER, ALL_REDUCE, BUCKET = range(6)
-PAIRS, ALL_TO_ALL, GATHER = range(3)
+PAIRS, ALL_TO_ALL, GATHER, SPREAD = range(4)
 
-CALL = struct.Struct("3q2Q13qd")  # mxcomm_call
+CALL = struct.Struct("3q2Q13qdQ")  # mxcomm_call
 MEMORY = struct.Struct("5P2q3Qd2i")  # mxcomm_memory
 
 
@@ -34,7 +30,7 @@ class Rounds(NamedTuple):
 
 
 class Round(NamedTuple):
-    """Bytes to move. The lists hold each rank's count for ALL_TO_ALL, and for PAIRS each `messages`."""
+    """Bytes to move. The lists hold each rank's count, except for PAIRS, where they are `messages`."""
 
     shape: int
     outgoing: slice
@@ -63,14 +59,13 @@ class Plan(Handle):
         if failure := lib.mxcomm_plan(call, send, len(send) >> 3, recv, len(recv) >> 3, *out.buffer_info()):
             check(failure, ValueError)
         table = out.tolist()
-        self.handle, length, self.workspace, self.balance, self.encodes, self.sent_values, self.sent_bytes = (
-            table[:7]
-        )
+        self.handle, length, self.workspace, self.balance, self.encodes = table[:5]
+        self.sent_values, self.sent_bytes, self.stock_between_values, self.between_bytes = table[5:9]
         if length > room:
             self.__del__()
             Plan.__init__(self, call, send, recv, length)
             return
-        self._step, at = lib.mxcomm_step, 7
+        self._step, at = lib.mxcomm_step, 9
         self.steps: list[tuple[int, int, Round | None]] = []
         while at < length:
             awaits, computes, shape = table[at : at + 3]
@@ -94,51 +89,3 @@ class Plan(Handle):
         """The codec of the largest message, and the pieces of the source that are sent."""
         account = self.account(legs=False)
         return account["codec"], list(map(tensors.Piece._make, account["pieces"]))
-
-
-class Policy(Handle):
-    """Chooses each message's codec."""
-
-    def __init__(self, make: Callable[[Any], int | None], kind: type[Exception]) -> None:
-        handle = ctypes.c_uint64()
-        check(make(ctypes.byref(handle)), kind)
-        self.handle = handle.value
-
-
-@functools.lru_cache(maxsize=1024)
-def fixed(codec: str) -> Policy:
-    return Policy(functools.partial(library().mxcomm_fixed, c_name(codec)), ValueError)
-
-
-def check_name(name: str) -> None:
-    check(library().mxcomm_check_name(c_name(name)), ValueError)
-
-
-class Resolver(Handle):
-    """What one group has found out about its hardware."""
-
-    def __init__(self, plan_file: bytes) -> None:
-        self.handle = library().mxcomm_resolver(plan_file)
-
-    def resolve(
-        self, name: str, rank: int, ranks: int, device: torch.device, answer: Callable[[str, str], str]
-    ) -> Policy:
-        """`answer` takes the questions that cmd/libmxcomm/resolver.go lists."""
-        answers: list[ctypes.Array[ctypes.c_char]] = []
-        failures: list[BaseException] = []
-
-        def ask(question: bytes, text: bytes) -> int | None:
-            try:
-                answers[:] = [ctypes.create_string_buffer(answer(question.decode(), text.decode()).encode())]
-            except BaseException as error:  # It cannot pass through the library.
-                failures.append(error)
-                return None
-            return ctypes.addressof(answers[0])
-
-        tensors.follow_threads()
-        arguments = self.handle, c_name(name), rank, ranks, *tensors.locate(device), Ask(ask)
-        try:
-            return Policy(functools.partial(library().mxcomm_resolve, *arguments), RuntimeError)
-        finally:
-            if failures:
-                raise failures[0] from None

@@ -31,28 +31,30 @@ class CollectiveStats:
     codec: str
     """The latest call's."""
     kernel: str
+    between_bytes: int = 0
+    """The part of `encoded_bytes` that went to other domains. The rest stayed inside this rank's."""
+    stock_between_bytes: int = 0
+    """This rank's share of what PyTorch would send between the same domains; for reductions, in a ring."""
 
 
 class Stats(dict[str, CollectiveStats]):
     """Statistics by the name of the collective. It prints as a table."""
 
     def __str__(self) -> str:
-        rows = [("collective", "calls", "raw bytes", "encoded bytes", "ratio", "error", "codec", "kernel")]
+        def sizes(raw: int, encoded: int) -> list[str]:
+            return [f"{raw:,}", f"{encoded:,}", f"{raw / encoded:.2f}" if encoded else "-"]
+
+        rows = [["collective", "calls", "raw bytes", "encoded bytes", "ratio", "error", "codec", "kernel"]]
+        if divided := any(0 < s.between_bytes < s.encoded_bytes for s in self.values()):
+            rows[0] += ["inside", "between domains: stock", "ours", "ratio"]
         for name, s in sorted(self.items()):
-            ratio = f"{s.raw_bytes / s.encoded_bytes:.2f}" if s.encoded_bytes else "-"
             error = "-" if s.rel_error is None else f"{s.rel_error:.3f}"
             rows.append(
-                (
-                    name,
-                    f"{s.calls:,}",
-                    f"{s.raw_bytes:,}",
-                    f"{s.encoded_bytes:,}",
-                    ratio,
-                    error,
-                    s.codec,
-                    s.kernel,
-                )
+                [name, f"{s.calls:,}", *sizes(s.raw_bytes, s.encoded_bytes), error, s.codec, s.kernel]
             )
+            if divided:
+                inside = s.encoded_bytes - s.between_bytes
+                rows[-1] += [f"{inside:,}", *sizes(s.stock_between_bytes, s.between_bytes)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -64,6 +66,10 @@ class Sent(Protocol):
     def sent_values(self) -> int: ...
     @property
     def sent_bytes(self) -> int: ...
+    @property
+    def stock_between_values(self) -> int: ...
+    @property
+    def between_bytes(self) -> int: ...
     @property
     def encodes(self) -> int: ...
     @property
@@ -87,6 +93,14 @@ class Unencoded(NamedTuple):
         return self.plan.sent_values * self.value_bytes
 
     @property
+    def stock_between_values(self) -> int:
+        return self.plan.stock_between_values
+
+    @property
+    def between_bytes(self) -> int:
+        return self.plan.stock_between_values * self.value_bytes
+
+    @property
     def traffic(self) -> tuple[str, Sequence[Piece]]:
         return self.plan.traffic
 
@@ -99,6 +113,8 @@ class _Tally:
     calls: int = 0
     raw_bytes: int = 0
     encoded_bytes: int = 0
+    between_bytes: int = 0
+    stock_between_bytes: int = 0
     calls_to_sample: int = 0
     # Samples wait on the device, where reading them would stall the caller.
     waiting: list[tuple[Tensor, torch.cuda.Event | None]] = dataclasses.field(default_factory=list)
@@ -131,6 +147,8 @@ def record(name: str, sent: Sent, src: Tensor, sample_every: int) -> None:
         tally.calls += 1
         tally.raw_bytes += sent.sent_values * src.itemsize
         tally.encoded_bytes += sent.sent_bytes
+        tally.between_bytes += sent.between_bytes
+        tally.stock_between_bytes += sent.stock_between_values * src.itemsize
         if sample_every and sent.encodes:
             tally.calls_to_sample = min(tally.calls_to_sample, sample_every) - 1
             if tally.calls_to_sample <= 0 and _is_readable(src):
@@ -169,7 +187,16 @@ def stats(reset: bool = False) -> Stats:
             t.collect(block=True)
             error = t.error_sum / t.samples if t.samples else None
             codec, kernel = t.latest.traffic[0] if t.dtype in _EXACT else "raw", codecs.kernel(t.device)
-            result[name] = CollectiveStats(t.calls, t.raw_bytes, t.encoded_bytes, error, codec, kernel)
+            result[name] = CollectiveStats(
+                t.calls,
+                t.raw_bytes,
+                t.encoded_bytes,
+                error,
+                codec,
+                kernel,
+                t.between_bytes,
+                t.stock_between_bytes,
+            )
         if reset:
             _tallies.clear()
     return result

@@ -1,4 +1,4 @@
-"""Lets the library resolve `auto` and `fp8` for a process group, by answering its questions."""
+"""Answers the library's questions, as it resolves `auto` and `fp8` or finds a process group's domains."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from .._compat import groups
-from .._native.plan import Resolver
+from .._native.choices import Resolver
 from . import hardware
 
 _log = logging.getLogger("mxcomm")
@@ -34,17 +34,19 @@ class Answers(NamedTuple):
     """Returns every rank's bytes."""
     swap: Callable[[list[int]], None]
     """Exchanges so many bytes with each rank."""
+    describe: Callable[[torch.device], str] = hardware.describe
+    level: int = logging.INFO
 
     def give(self, question: str, text: str) -> str:
         if question == "share":
             return f"[{b','.join(self.share(text.encode())).decode()}]"
         if question == "describe":
             try:
-                return hardware.describe(self.sends_from)
+                return self.describe(self.sends_from)
             except (OSError, RuntimeError, subprocess.TimeoutExpired) as error:
                 return f"!{error}"
         if question == "exchange":
             self.swap([4 * values for values in json.loads(text)])
         else:
-            _log.info("%s", text)
+            _log.log(self.level, "%s", text)
         return ""

@@ -2,7 +2,7 @@
 
 import functools
 
-from .._native import codec, plan
+from .._native import choices, codec
 
 FORWARD, BACKWARD = "mx4:8", "mx4:16"
 
@@ -17,7 +17,7 @@ def spelling(name: str) -> str:
     """Checks a name, and returns it in the form that ranks compare."""
     if not by_job(name):
         return codec.describe(name).name
-    plan.check_name(name)
+    choices.check_name(name)
     return "".join(name.lower().split())
 
 

@@ -13,6 +13,7 @@ class Settings:
     min_bytes: int = 0
     sample_every: int = 100
     check: str = "always"
+    domain: str = ""
 
     def __post_init__(self) -> None:
         if not isinstance(self.enabled, bool):
@@ -25,12 +26,16 @@ class Settings:
                 raise ValueError(f"mxcomm: {name} must not be negative, but is {value}")
         if self.check not in ("always", "first"):
             raise ValueError(f"mxcomm: check must be 'always' or 'first', not {self.check!r}")
+        if not isinstance(self.domain, str) or "\0" in self.domain:
+            raise TypeError(f"mxcomm: domain must be a label such as 'rack 7', not {self.domain!r}")
 
     def __hash__(self) -> int:
         return self.warmup + self.min_bytes  # Every call looks its settings up.
 
 
 _current = Settings()
+statements = 0
+"""Counts the times that the ranks have stated their domains. One rank's label need not change."""
 
 
 def current() -> Settings:
@@ -44,10 +49,11 @@ def configure(
     min_bytes: int | None = None,
     sample_every: int | None = None,
     check: str | None = None,
+    domain: str | None = None,
 ) -> Settings:
     """Changes the options that are given, and returns them all.
 
-    Ranks must agree on all but `sample_every`.
+    Ranks must agree on all but `sample_every` and `domain`.
 
     Args:
         enabled: False leaves every call to PyTorch.
@@ -56,9 +62,13 @@ def configure(
         sample_every: `stats` measures the error of one call in this many; 0 measures none.
         check: "first" drops NCCL's extra collective after the first call of a kind. Ranks that disagree
             later can then hang, as in stock NCCL.
+        domain: labels the ranks that a fast link joins; all ranks give one, and the same on all keeps
+            reductions flat. With "" it is $MXCOMM_DOMAIN, or else the host or NVLink clique.
     """
-    global _current
+    global _current, statements
     given = {"enabled": enabled, "warmup": warmup, "min_bytes": min_bytes, "sample_every": sample_every}
-    changes: dict[str, Any] = {k: v for k, v in (given | {"check": check}).items() if v is not None}
+    more = {"check": check, "domain": domain}
+    changes: dict[str, Any] = {k: v for k, v in (given | more).items() if v is not None}
     _current = dataclasses.replace(_current, **changes)
+    statements += domain is not None
     return _current

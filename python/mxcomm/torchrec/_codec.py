@@ -47,6 +47,8 @@ class _Sent(NamedTuple):
     sent_bytes: int
     encodes: bool
     traffic: tuple[str, list[Piece]]
+    stock_between_values: int = 0  # A codec does not know where its bytes go.
+    between_bytes: int = 0
 
 
 class Codec:
