@@ -56,5 +56,13 @@ func (p *policy) Codec(from, to, values, cols int) format.Spec {
 	// A plan knows nothing of widths. Where filling narrow rows to whole groups
 	// takes back what its codec saves, a more precise one is smaller or equal.
 	planned := slices.Index(p.names, p.plan.Codec(link, values))
-	return slices.MinFunc(p.codecs[:planned+1], func(a, b format.Spec) int { return a.Size(1, cols) - b.Size(1, cols) })
+	const wide = 4096
+	best := p.codecs[planned]
+	for _, c := range slices.Backward(p.codecs[:planned]) {
+		// One that is smaller on wide rows too was passed over for its speed.
+		if c.Size(1, cols) <= best.Size(1, cols) && c.Size(1, wide) >= p.codecs[planned].Size(1, wide) {
+			best = c
+		}
+	}
+	return best
 }

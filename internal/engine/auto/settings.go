@@ -10,7 +10,7 @@ import (
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 )
 
-// DefaultMaxError admits every candidate: MX4 reaches 0.112.
+// DefaultMaxError admits every candidate of four bits or more: MX4 reaches 0.112.
 const DefaultMaxError = 0.12
 
 // MaxErrorFromEnv returns the limit in MXCOMM_AUTO_MAX_ERROR, or the default.

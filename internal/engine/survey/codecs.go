@@ -16,11 +16,9 @@ import (
 
 // candidates are what auto chooses from. FP8 is not among them, as int8 has a
 // quarter of its error in as many bytes; nor is fp16, which can overflow.
-// Nor is rot4: a policy takes a more precise codec wherever that is no larger,
-// so it would always replace MX4, which is several times quicker on a CPU.
 // The last two are over the default error limit.
 var candidates = []string{
-	"none", "bf16", "int8:32", "int8:128", "rot8", "rot6", "rot5", "mx4:8", "mx4:16", "mx4:32", "rot3", "rot2",
+	"none", "bf16", "int8:32", "int8:128", "rot8", "rot6", "rot5", "rot4", "mx4:8", "mx4:16", "mx4:32", "rot3", "rot2",
 }
 
 // Codecs returns the candidates with their sizes and errors, and no speeds.
