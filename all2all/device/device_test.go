@@ -159,6 +159,7 @@ func (r *rank) everything(large int) {
 		r.pooled(grouptest.Layout(rng, size, false), all2all.WithCodec("e4m3fnuz:row"), all2all.WithMean())
 		r.flat(7)
 		r.flat(1000, all2all.WithMean())
+		r.flat(1000, all2all.WithCodec("rot4"))
 		r.feedback()
 	}
 	r.dtype = compress.Float32
@@ -171,10 +172,12 @@ func (r *rank) everything(large int) {
 }
 
 func inProcess(t *testing.T, d *gpu.Device, route device.Route, size, large int) {
-	grouptest.Must(t, size, func(g *all2all.Group) error {
+	// Four ranks are in two domains.
+	cfg := all2all.Config{Domain: func(rank int) string { return fmt.Sprint(size == 4 && rank%2 == 1) }}
+	check(errors.Join(grouptest.Run(transport.InProcess(size), cfg, func(g *all2all.Group) error {
 		newRank(t, g, d, route).everything(large)
 		return g.Close()
-	})
+	})...))
 }
 
 func TestStandInEqualsHost(t *testing.T) {
@@ -189,6 +192,8 @@ func TestStandInEqualsHost(t *testing.T) {
 		inProcess(t, d, device.Staged, 2, 70_001)
 		inProcess(t, d, device.NCCL, 1, 0)
 		inProcess(t, d, device.NCCL, 3, 7_001)
+		inProcess(t, d, device.Staged, 4, 0)
+		inProcess(t, d, device.NCCL, 4, 7_001)
 		if leaked := live.Load() - before; leaked != 0 {
 			t.Errorf("%d allocations are left after Close", leaked)
 		}
@@ -197,7 +202,10 @@ func TestStandInEqualsHost(t *testing.T) {
 
 func TestStagedOnHardwareEqualsHost(t *testing.T) {
 	for _, platform := range []string{"cuda", "hip"} {
-		t.Run(platform, func(t *testing.T) { inProcess(t, open(t, platform), device.Staged, 3, 1_000_003) })
+		t.Run(platform, func(t *testing.T) {
+			inProcess(t, open(t, platform), device.Staged, 3, 1_000_003)
+			inProcess(t, open(t, platform), device.Staged, 4, 1_000_003)
+		})
 	}
 }
 

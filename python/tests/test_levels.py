@@ -57,6 +57,7 @@ def check_many(hosts, collectives, device="cpu"):
             check_reductions(hosts, values, "mx4:16", torch.float32, device)
         check_reductions(hosts, 3000, "mx4:8", torch.bfloat16, device)
         check_reductions(hosts, 3000, "int8:512", torch.float16, device)
+        check_reductions(hosts, 3000, "rot4", torch.bfloat16, device)
         check_reductions(hosts, 3000, "bf16", torch.float32, device)
     check_reductions(hosts, 1 << 20, "mx4:16", torch.bfloat16, device)
 
@@ -148,7 +149,7 @@ def check_float16():
 
     state("aabb")
     assert (reduced(65_504, dist.ReduceOp.AVG) == 65_504).all()
-    for codec in "mx4:16", "int8:32", "e4m3fn":
+    for codec in "mx4:16", "int8:32", "e4m3fn", "rot4":
         whole = torch.full([1024], 65_504, dtype=torch.float16)
         mxcomm.reduce_scatter_tensor(shard := whole[:256].clone(), whole, dist.ReduceOp.AVG, codec=codec)
         mxcomm.all_reduce(whole, dist.ReduceOp.AVG, codec=codec)

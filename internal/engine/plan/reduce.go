@@ -133,7 +133,7 @@ func (r *reduction) finite() bool {
 // rank that adds can tell a sum that overflows from one that is rounded up too far.
 func (r *reduction) limit(late float32) float32 {
 	const overflow = 65520
-	if r.codec.Kind() == format.MX4 && r.Target == format.Float16 && !r.finite() {
+	if r.codec.MayExceedFloat16() && r.Target == format.Float16 && !r.finite() {
 		return overflow / max(late, -late)
 	}
 	return 0
