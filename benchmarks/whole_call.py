@@ -1,6 +1,6 @@
 """Times whole collectives on one GPU, as one rank of a large group whose wire costs nothing.
 
-    python benchmarks/whole_call.py [--ranks 8 72 256]
+    python benchmarks/whole_call.py [--ranks 8 72 256] [--host-size 8]
 
 The group is PyTorch's fake one, so what remains is mxcomm's own time: on the host, and in its kernels. That
 group's all-gather makes a copy for each rank, which no real one does, so another of its calls stands in.
@@ -9,8 +9,10 @@ is 1 if any differs.
 """
 
 import argparse
+import base64
 import collections
 import itertools
+import json
 import random
 import statistics
 import sys
@@ -27,6 +29,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import mxcomm
 from mxcomm._compat import groups
+from mxcomm._core import control, group
 
 ROWS, WIDTH = 1024, 7168
 
@@ -78,24 +81,33 @@ def kernel_microseconds(call: Callable[[], object], repeats: int = 10) -> dict[s
 class Mirror:
     """Makes the fake group's all-to-all hand back what it is given, or this rank's share of it from all."""
 
-    def __init__(self, ranks: int, same_share: bool) -> None:
-        self.ranks, self.same_share, self.stock = ranks, same_share, dist.ProcessGroup.alltoall_base
+    def __init__(self, same_share: bool) -> None:
+        self.same_share = same_share
 
     def __call__(self, dst: Tensor, src: Tensor, receives: list[int], sends: list[int]) -> Any:
-        dst.copy_(src[: sends[0]].repeat(self.ranks) if self.same_share else src)
+        dst.copy_(src[: sends[0]].repeat(len(dst) // sends[0]) if self.same_share else src)
         return dist.group.WORLD.allreduce([dst[:0]])
 
 
-def is_right(ranks: int, values: int) -> bool:
+def divide(ranks: int, host_size: int) -> None:
+    """Has the fake ranks say that they are on hosts of this size."""
+    labels = [base64.b64encode(b"stated %d" % (rank // host_size)).decode() for rank in range(ranks)]
+    answers = [json.dumps({"Data": label}).encode() for label in labels]
+    group.member(None).link((probe := gaussian(1024)).device).alone = False
+    with mock.patch.object(control._Talk, "share", lambda *_: answers):
+        mxcomm.all_reduce(probe)
+
+
+def is_right(ranks: int, host_size: int, values: int) -> bool:
     x, splits = gaussian(ROWS, WIDTH), next(new_splits(ranks))
-    with mock.patch.object(dist.ProcessGroup, "alltoall_base", Mirror(ranks, False)):
+    with mock.patch.object(dist.ProcessGroup, "alltoall_base", Mirror(False)):
         mxcomm.all_to_all_single(out := torch.empty_like(x), x, splits, splits)
     # With equal shards, the fake all-gather's copies of this rank's are right too.
     shard = gaussian(values // ranks // 16 * 16)
-    term = total = round_trip(shard, "mx4:16")
-    for _ in range(ranks - 1):
+    term = total = round_trip(shard.float() * host_size, "mx4:16")
+    for _ in range(ranks // host_size - 1):
         total = total + term
-    with mock.patch.object(dist.ProcessGroup, "alltoall_base", Mirror(ranks, True)):
+    with mock.patch.object(dist.ProcessGroup, "alltoall_base", Mirror(True)):
         mxcomm.all_reduce(whole := shard.repeat(ranks))
     expected = round_trip(total, "mx4:16").bfloat16().expand(ranks, -1)
     return torch.equal(out, round_trip(x, "mx4:8").bfloat16()) and torch.equal(
@@ -128,23 +140,29 @@ def time_kernels(ranks: int, mebibytes: int) -> None:
     tensor = torch.empty_like(source)
     copy = sum(kernel_microseconds(lambda: tensor.copy_(source)).values())
     # The copy brings back random values. The terms that "arrive" are what this call leaves in the workspace.
-    with mock.patch.object(dist.ProcessGroup, "alltoall_base", Mirror(ranks, True)):
+    with mock.patch.object(dist.ProcessGroup, "alltoall_base", Mirror(True)):
         mxcomm.all_reduce(tensor.copy_(source))
     times = kernel_microseconds(lambda: mxcomm.all_reduce(tensor.copy_(source)))
-    ours = {name: took for name, took in times.items() if name.startswith("mx4")}
-    total, parts = sum(ours.values()), ", ".join(f"{name} {took:.1f}" for name, took in sorted(ours.items()))
+    ours = {name: took for name, took in times.items() if "memcpy" not in name.lower()}
+    total, parts = (
+        sum(ours.values()),
+        ", ".join(f"{name[:24]} {took:.1f}" for name, took in sorted(ours.items())),
+    )
     print(f"  kernels, {mebibytes:3} MiB {total:6.1f} us = {total / copy:.2f} copies of {copy:.1f} ({parts})")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 72, 256])
+    parser.add_argument("--host-size", type=int, default=1, choices=[1, 2, 4, 8], help="for two levels")
+    args = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, {mxcomm.kernel('cuda')}, torch {torch.__version__}, bfloat16")
     all_right = True
-    for ranks in parser.parse_args().ranks:
+    for ranks in args.ranks:
         dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
         mxcomm.configure(sample_every=100, check="first")
-        right = all(is_right(ranks, mebibytes << 19) for mebibytes in (25, 512))
+        divide(ranks, args.host_size)
+        right = all(is_right(ranks, args.host_size, mebibytes << 19) for mebibytes in (25, 512))
         all_right &= right
         print(f"{ranks} ranks: results {'right' if right else 'WRONG'}")
         with mock.patch.object(groups, "all_gather_bytes", lambda group, dst, src: group.allreduce([src])):

@@ -88,6 +88,8 @@ func (s *Server) Report(group *all2all.Group) {
 		seconds  = describe("call_seconds", "Time in those exchanges, waiting included.")
 		raw      = describe("raw_bytes", "Bytes that float32 would have sent to other ranks.")
 		encoded  = describe("encoded_bytes", "Bytes that the codecs made of them.")
+		between  = describe("between_bytes", "The part of the encoded bytes that went to other domains.")
+		stock    = describe("stock_between_bytes", "Bytes that a stock collective would have sent to other domains, in float32.")
 		wire     = describe("wire_bytes", "Bytes written to the data sockets or handed to NCCL.")
 		waiting  = describe("wait_seconds", "Time spent waiting to send to a peer or to receive from it.", "peer", "direction")
 		failures = describe("errors", "Failures of the group, by kind and by the rank at fault.", "kind", "culprit")
@@ -102,6 +104,8 @@ func (s *Server) Report(group *all2all.Group) {
 		count(seconds, stats.Time.Seconds())
 		count(raw, float64(stats.RawBytes))
 		count(encoded, float64(stats.EncodedBytes))
+		count(between, float64(stats.BetweenBytes))
+		count(stock, float64(stats.StockBetweenBytes))
 		count(wire, float64(stats.WireBytes))
 		for peer := range s.waits {
 			if peer != group.Rank() {

@@ -153,6 +153,7 @@ def _serve(pipe, rank, size, backend, timeout, store):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     # NCCL accepts two ranks on one GPU if it takes them for different hosts.
     os.environ["NCCL_HOSTID"] = f"rank{rank}"
+    os.environ["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"  # Or its watchdog ends a rank that expects an error.
     torch.set_num_threads(1)
     dist.init_process_group(backend, f"file://{store}", datetime.timedelta(seconds=timeout), size, rank)
     while True:
