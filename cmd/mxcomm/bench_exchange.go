@@ -22,6 +22,7 @@ import (
 
 type benchExchangeFlags struct {
 	jobFlags
+	collective           trial.Collective
 	min, max             byteSize
 	factor, steps, width int
 	codecs               []string
@@ -31,30 +32,41 @@ func init() {
 	f := benchExchangeFlags{min: 4 << 10, max: 64 << 20}
 	cmd := &cobra.Command{
 		Use:   "exchange",
-		Short: "Time pooled exchanges over a sweep of sizes and codecs",
-		Long: `Time pooled exchanges of Gaussian values over a sweep of sizes and codecs, and
-check every value. Rank 0 prints the table.
+		Short: "Time a collective over a sweep of sizes and codecs",
+		Long: `Time pooled exchanges or reductions of Gaussian values over a sweep of sizes and
+codecs, and check every value. Rank 0 prints the table.
 
-  size    float32 bytes of one rank's tensor, its own piece included
-  time    of one exchange: half the median step, on the slowest rank
-  algbw   size over time
-  busbw   algbw times (ranks - 1) / ranks: what a float32 link would have to carry
-  vs      the time of the codec none or bf16 over this one's
-  #wrong  values that are not what a round trip through the codec gives`,
+  size      float32 bytes of one rank's whole tensor, its own piece included
+  time      of one call, on the slowest rank: the median, or half a pooled step's
+  algbw     size over time
+  busbw     algbw times (ranks - 1) / ranks, and twice that for an all-reduce:
+            what a float32 link would have to carry
+  vs        the time of the codec none or bf16 over this one's
+  #wrong    values that are not what a round trip through the codec gives; in a
+            reduction, that are too far from the exact result, or not rank 0's
+
+A job of several domains (hosts, or NVLink cliques) also shows, for one call:
+
+  between   bytes that all ranks sent to other domains
+  inside    bytes that they sent within their own
+  vs stock  float32 bytes that a stock ring or all-to-all sends between the same
+            domains, over ours; halve it for bf16`,
 		Example: `  mxcomm bench exchange --local 2
-  mxcomm bench exchange --local 4 --min 1MiB --max 1MiB --codec none,bf16,e4m3fn,mx4:8/mx4:16`,
+  mxcomm bench exchange --local 4 --min 1MiB --max 1MiB --codec none,bf16,e4m3fn,mx4:8/mx4:16
+  mxcomm lab --hosts 2 --ranks-per-host 4 -- mxcomm bench exchange --collective all-reduce --max 16MiB`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd) },
 	}
 	f.add(cmd)
 	flags := cmd.Flags()
+	flags.Var(&f.collective, "collective", "pooled, all-reduce, reduce-scatter or all-gather")
 	flags.Var(&f.min, "min", "smallest size")
 	flags.Var(&f.max, "max", "largest size")
 	flags.IntVar(&f.factor, "factor", 4, "ratio of one size to the last")
-	flags.IntVar(&f.width, "width", 128, "columns of each rank")
+	flags.IntVar(&f.width, "width", 128, "columns of each rank in a pooled exchange")
 	flags.IntVar(&f.steps, "steps", 0, "steps for each line (default: 5 to 200, by size)")
 	flags.StringSliceVar(&f.codecs, "codec", []string{"none", "bf16", exchange.ForwardCodec + "/" + exchange.BackwardCodec},
-		"codecs, each a name or FORWARD/BACKWARD")
+		"codecs, each a name or, if pooled, FORWARD/BACKWARD; a reduction's default ends in "+exchange.BackwardCodec)
 	benchCmd.AddCommand(cmd)
 }
 
@@ -66,13 +78,32 @@ func codecPair(text string) (forward, backward string) {
 	return forward, backward
 }
 
+// checkReduction refuses the flags of a pooled exchange, and sets the default codecs.
+func (f *benchExchangeFlags) checkReduction(given func(flag string) bool) error {
+	if f.collective == trial.Pooled {
+		return nil
+	}
+	if !given("codec") {
+		f.codecs = []string{"none", "bf16", exchange.BackwardCodec}
+	}
+	if given("width") {
+		return fmt.Errorf("--width is for pooled exchanges: the tensor of %v is flat", f.collective)
+	}
+	for _, codec := range f.codecs {
+		if strings.Contains(codec, "/") {
+			return fmt.Errorf("--codec %s: %v has no backward pass, and takes one codec a line", codec, f.collective)
+		}
+	}
+	return nil
+}
+
 func (f *benchExchangeFlags) run(cmd *cobra.Command) error {
 	if f.min > f.max && !cmd.Flags().Changed("max") {
 		f.max = f.min
 	} else if !cmd.Flags().Changed("min") {
 		f.min = min(f.min, f.max)
 	}
-	err := cmp.Or(f.check(cmd), checkMemory(float64(f.max)*float64(max(1, f.local))))
+	err := cmp.Or(f.check(cmd), f.checkReduction(cmd.Flags().Changed), checkMemory(float64(f.max)*float64(max(1, f.local))))
 	for _, pair := range f.codecs {
 		forward, backward := codecPair(pair)
 		err = cmp.Or(err, plan.CheckName(forward), plan.CheckName(backward))
@@ -87,7 +118,7 @@ func (f *benchExchangeFlags) run(cmd *cobra.Command) error {
 	case f.factor < 2 || f.factor > 1<<20 || f.width < 1 || f.steps < 0 || f.steps > maxSteps:
 		return fmt.Errorf("--factor takes 2 to 2^20, --width 1 or more, and --steps 1 to %d", maxSteps)
 	}
-	table := &sweepTable{w: cmd.OutOrStdout(), json: f.json}
+	table := &sweepTable{w: cmd.OutOrStdout(), json: f.json, collective: f.collective}
 	if f.launches() {
 		err = f.launch(cmd, func(_ int, pipe io.Reader) error { return table.addFrom(pipe) })
 	} else {
@@ -115,8 +146,12 @@ func (f *benchExchangeFlags) sweep(ctx context.Context, g *all2all.Group, site t
 		each := max(1, size/4/ranks) // values for one peer
 		width := min(f.width, each)
 		spec := trial.Spec{
-			Layout: all2all.Layout{Batch: slices.Repeat([]int{each / width}, ranks), Dims: slices.Repeat([]int{width}, ranks)},
-			Steps:  cmp.Or(f.steps, min(200, max(5, 64<<20/size))),
+			Collective: f.collective,
+			Layout:     all2all.Layout{Batch: slices.Repeat([]int{each / width}, ranks), Dims: slices.Repeat([]int{width}, ranks)},
+			Steps:      cmp.Or(f.steps, min(200, max(5, 64<<20/size))),
+		}
+		if f.collective != trial.Pooled {
+			spec.Layout = trial.Shards(ranks, each)
 		}
 		spec.Warmup = max(1, spec.Steps/10)
 		tensors, err := trial.Load(trial.Gaussian{}, spec.Layout, g.Rank())
@@ -134,7 +169,7 @@ func (f *benchExchangeFlags) sweep(ctx context.Context, g *all2all.Group, site t
 			if err != nil {
 				return err
 			}
-			lines = append(lines, newSweepLine(4*len(tensors.Columns), newTrialReport(spec, total)))
+			lines = append(lines, newSweepLine(f.collective, 4*len(tensors.Columns), newTrialReport(spec, total)))
 		}
 		if err := emit(lines); err != nil {
 			return err

@@ -13,28 +13,33 @@ import (
 
 // trialReport is the JSON of a trial. Times are medians over the steps.
 type trialReport struct {
-	Ranks            int     `json:"ranks"`
-	Steps            int     `json:"steps"`
-	Kernel           string  `json:"kernel"`
-	ForwardCodec     string  `json:"forward_codec"`
-	BackwardCodec    string  `json:"backward_codec"`
-	RawBytes         int64   `json:"raw_bytes"`
-	EncodedBytes     int64   `json:"encoded_bytes"`
-	WireBytes        int64   `json:"wire_bytes"`
-	ForwardRelError  float64 `json:"forward_rel_error"`
-	BackwardRelError float64 `json:"backward_rel_error"`
-	NonFiniteValues  int64   `json:"non_finite_values"`
-	WrongValues      int64   `json:"wrong_values"`
-	ForwardSeconds   float64 `json:"forward_seconds"`
-	BackwardSeconds  float64 `json:"backward_seconds"`
-	StepSeconds      float64 `json:"step_seconds"`
+	Ranks             int     `json:"ranks"`
+	Domains           int     `json:"domains"`
+	Steps             int     `json:"steps"`
+	Kernel            string  `json:"kernel"`
+	ForwardCodec      string  `json:"forward_codec"`
+	BackwardCodec     string  `json:"backward_codec,omitempty"`
+	RawBytes          int64   `json:"raw_bytes"`
+	EncodedBytes      int64   `json:"encoded_bytes"`
+	WireBytes         int64   `json:"wire_bytes"`
+	BetweenBytes      int64   `json:"between_bytes"`
+	InsideBytes       int64   `json:"inside_bytes"`
+	StockBetweenBytes int64   `json:"stock_between_bytes"`
+	ForwardRelError   float64 `json:"forward_rel_error"`
+	BackwardRelError  float64 `json:"backward_rel_error"`
+	NonFiniteValues   int64   `json:"non_finite_values"`
+	WrongValues       int64   `json:"wrong_values"`
+	ForwardSeconds    float64 `json:"forward_seconds"`
+	BackwardSeconds   float64 `json:"backward_seconds"`
+	StepSeconds       float64 `json:"step_seconds"`
 }
 
 func newTrialReport(s trial.Spec, r trial.Result) trialReport {
 	return trialReport{
-		Ranks: len(s.Layout.Dims), Steps: s.Steps, Kernel: r.Kernel,
+		Ranks: len(s.Layout.Dims), Domains: r.Domains, Steps: s.Steps, Kernel: r.Kernel,
 		ForwardCodec: r.Forward.Codec, BackwardCodec: r.Backward.Codec,
 		RawBytes: r.RawBytes, EncodedBytes: r.EncodedBytes, WireBytes: r.WireBytes,
+		BetweenBytes: r.BetweenBytes, InsideBytes: r.InsideBytes(), StockBetweenBytes: r.StockBetweenBytes,
 		ForwardRelError: r.Forward.RelError(), BackwardRelError: r.Backward.RelError(),
 		NonFiniteValues: r.Forward.NonFinite + r.Backward.NonFinite, WrongValues: r.Wrong(),
 		ForwardSeconds: r.Forward.Time.Seconds(), BackwardSeconds: r.Backward.Time.Seconds(), StepSeconds: r.Step.Seconds(),
@@ -82,6 +87,8 @@ func (f *runFlags) fillTable(table *bytes.Buffer, r trial.Result, rank *int) {
 		fmt.Fprintf(table, "as %s\t%s\t%s\n", baseline.name, humanize.IBytes(uint64(baseline.bytes)), times(float64(baseline.bytes), float64(r.WireBytes)))
 	}
 
+	domainsTable(table, r)
+
 	fmt.Fprintln(table, "\npass\tcodec\trelative error\twrong values\tmedian time")
 	for i, pass := range []trial.Pass{r.Forward, r.Backward} {
 		fmt.Fprintf(table, "%s\t%s\t%.4f\t%d\t%v\n", []string{"forward", "backward"}[i], pass.Codec, pass.RelError(), pass.Wrong, pass.Time.Round(time.Microsecond))
@@ -90,6 +97,17 @@ func (f *runFlags) fillTable(table *bytes.Buffer, r trial.Result, rank *int) {
 	if n := r.Forward.NonFinite + r.Backward.NonFinite; n > 0 {
 		fmt.Fprintf(table, "\n%d values arrived as NaN or infinity, and are left out of the error\n", n)
 	}
+}
+
+func domainsTable(table *bytes.Buffer, r trial.Result) {
+	if r.Domains == 1 {
+		fmt.Fprintln(table, "All ranks are in one domain, and so these bytes stayed inside it.")
+		return
+	}
+	between, stock := float64(r.BetweenBytes), float64(r.StockBetweenBytes)
+	fmt.Fprintf(table, "\n%d domains\tencoded bytes\tfewer than float32\tfewer than bf16\n", r.Domains)
+	fmt.Fprintf(table, "between them\t%s\t%s\t%s\n", humanize.IBytes(uint64(r.BetweenBytes)), times(stock, between), times(stock/2, between))
+	fmt.Fprintf(table, "inside them\t%s\n", humanize.IBytes(uint64(r.InsideBytes())))
 }
 
 // times formats a ratio, or a dash where there is none.

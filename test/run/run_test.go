@@ -23,10 +23,14 @@ type report struct {
 	Rank          *int
 	Size          int
 	Kernel        string
-	ForwardCodec  string  `json:"forward_codec"`
-	Raw           int64   `json:"raw_bytes"`
-	Encoded       int64   `json:"encoded_bytes"`
-	Wire          int64   `json:"wire_bytes"`
+	ForwardCodec  string `json:"forward_codec"`
+	Raw           int64  `json:"raw_bytes"`
+	Encoded       int64  `json:"encoded_bytes"`
+	Wire          int64  `json:"wire_bytes"`
+	Domains       int
+	Between       int64   `json:"between_bytes"`
+	Inside        int64   `json:"inside_bytes"`
+	Stock         int64   `json:"stock_between_bytes"`
 	ForwardError  float64 `json:"forward_rel_error"`
 	BackwardError float64 `json:"backward_rel_error"`
 	NonFinite     int     `json:"non_finite_values"`
@@ -108,21 +112,20 @@ func TestBadCommandLinesLeaveNoOutput(t *testing.T) {
 		t.Fatal(err)
 	}
 	for words, args := range map[string][]string{
-		"--dims has 3 entries for 2 ranks":      {"--dims", "1,2,3"},
-		`"-3" is not a whole number`:            {"--batch", "4,-3"},
-		`"12 20" is not`:                        {"--dims", "12 20"},
-		"say how wide a row is":                 {"--input", input},
-		"do not fill rows of 7":                 {"--input", input, "--dims", "3,4"},
-		"adds up to 2, and the matrix has 3":    {"--input", input, "--dims", "4,4", "--batch", "1,1"},
-		"cut.npy":                               {"--input", truncated},
-		"e4m3fnuz":                              {"--forward", "mx3"},
-		"add --device cuda":                     {"--transport", "nccl"},
-		`--device "tpu"`:                        {"--device", "tpu"},
-		"--steps is 0":                          {"--steps", "0"},
-		"--tensor needs --input":                {"--tensor", "w"},
-		"takes 1 to 256 ranks":                  {"--local", "0"},
-		"and this host has":                     {"--batch", "1000000000,0", "--dims", "1000000,0"},
-		"too long for int8:row, which takes up": {"--batch", "1,1", "--dims", "4000000,1", "--forward", "int8:row"},
+		"--dims has 3 entries for 2 ranks":   {"--dims", "1,2,3"},
+		`"-3" is not a whole number`:         {"--batch", "4,-3"},
+		`"12 20" is not`:                     {"--dims", "12 20"},
+		"say how wide a row is":              {"--input", input},
+		"do not fill rows of 7":              {"--input", input, "--dims", "3,4"},
+		"adds up to 2, and the matrix has 3": {"--input", input, "--dims", "4,4", "--batch", "1,1"},
+		"cut.npy":                            {"--input", truncated},
+		"e4m3fnuz":                           {"--forward", "mx3"},
+		"add --device cuda":                  {"--transport", "nccl"},
+		`--device "tpu"`:                     {"--device", "tpu"},
+		"--steps is 0":                       {"--steps", "0"},
+		"--tensor needs --input":             {"--tensor", "w"},
+		"takes 1 to 256 ranks":               {"--local", "0"},
+		"and this host has":                  {"--batch", "1000000000,0", "--dims", "1000000,0"},
 	} {
 		clitest.Fail(t, words, append([]string{"run", "--local", "2", "--output", filepath.Join(folder, "out.npy")}, args...)...)
 	}

@@ -20,7 +20,6 @@ type GPU struct {
 
 type gpuSteps struct {
 	GPU
-	pooled *device.Pooled
 	host   [4][]float32
 	memory [4]gpu.Buffer
 }
@@ -39,39 +38,54 @@ const stream gpu.Stream = 0
 // Engine implements Site.
 func (g GPU) Engine() exchange.Engine { return (*ongpu.Group)(g.Group).Engine(stream) }
 
-func (g GPU) prepare(t Tensors, l all2all.Layout, opts []all2all.Option) (stepper, error) {
-	pooled, err := g.Group.Pooled(l, opts...)
+func (g GPU) prepare(t Tensors, spec Spec, rank int) (stepper, error) {
+	s := &gpuSteps{GPU: g, host: [4][]float32{t.Columns, t.Rows, t.Out, t.Grads}}
+	passes, err := s.passes(spec, rank)
 	if err != nil {
-		return nil, err
+		return stepper{}, err
 	}
-	s := &gpuSteps{GPU: g, pooled: pooled, host: [4][]float32{t.Columns, t.Rows, t.Out, t.Grads}}
 	for i, values := range s.host {
 		if s.memory[i], err = g.Device.Alloc(4 * len(values)); err == nil {
 			err = g.Device.Upload(stream, s.memory[i], raw.Bytes(values))
 		}
 		if err != nil {
-			return nil, errors.Join(err, s.free())
+			return stepper{}, errors.Join(err, s.free())
 		}
 	}
-	return s, g.Device.Synchronize(stream)
+	return stepper{passes, s.finish}, g.Device.Synchronize(stream)
 }
 
-func (s *gpuSteps) tensor(i int) gpu.Tensor {
-	return gpu.Tensor{Ptr: s.memory[i].Ptr, Len: len(s.host[i])}
-}
-
-func (s *gpuSteps) forward(ctx context.Context) error {
-	if err := s.pooled.Forward(ctx, stream, s.tensor(out), s.tensor(columns)); err != nil {
-		return err
+func (s *gpuSteps) passes(spec Spec, rank int) ([]pass, error) {
+	opts := spec.options()
+	if spec.Collective == Pooled {
+		pooled, err := s.Group.Pooled(spec.Layout, opts...)
+		return []pass{
+			s.awaited(func(ctx context.Context) error { return pooled.Forward(ctx, stream, s.tensor(out), s.tensor(columns)) }),
+			s.awaited(func(ctx context.Context) error { return pooled.Backward(ctx, stream, s.tensor(grads), s.tensor(rows)) }),
+		}, err
 	}
-	return s.Group.Wait(ctx)
+	call := map[Collective]func(context.Context, gpu.Stream, gpu.Tensor, gpu.Tensor, ...all2all.Option) error{
+		AllReduce: s.Group.AllReduce, ReduceScatter: s.Group.ReduceScatter, AllGather: s.Group.AllGather,
+	}[spec.Collective]
+	dst, src := spec.operands(rank)
+	return []pass{s.awaited(func(ctx context.Context) error {
+		return call(ctx, stream, s.part(out, dst), s.part(rows, src), opts...)
+	})}, nil
 }
 
-func (s *gpuSteps) backward(ctx context.Context) error {
-	if err := s.pooled.Backward(ctx, stream, s.tensor(grads), s.tensor(rows)); err != nil {
-		return err
+func (s *gpuSteps) awaited(enqueue pass) pass {
+	return func(ctx context.Context) error {
+		if err := enqueue(ctx); err != nil {
+			return err
+		}
+		return s.Group.Wait(ctx)
 	}
-	return s.Group.Wait(ctx)
+}
+
+func (s *gpuSteps) tensor(i int) gpu.Tensor { return s.part(i, span{0, len(s.host[i])}) }
+
+func (s *gpuSteps) part(i int, values span) gpu.Tensor {
+	return gpu.Tensor{Ptr: s.memory[i].Ptr + uintptr(4*values.start), Len: values.len}
 }
 
 func (s *gpuSteps) finish() error {

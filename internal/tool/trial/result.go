@@ -14,7 +14,10 @@ import (
 // Result is what a trial measured on one rank or, after Merge, on several.
 type Result struct {
 	RawBytes, EncodedBytes, WireBytes int64
-	Kernel                            string
+	// BetweenBytes and StockBetweenBytes are as in all2all.Stats.
+	BetweenBytes, StockBetweenBytes int64
+	Domains                         int
+	Kernel                          string
 	// Step is the median time of forward and backward together.
 	Step              time.Duration
 	Forward, Backward Pass
@@ -29,7 +32,8 @@ type Pass struct {
 	// Noise and Signal are sums of squares, over the values that arrived finite.
 	Noise, Signal float64
 	// NonFinite values arrived as NaN or infinity. Wrong ones are not what a
-	// round trip through the codec gives.
+	// round trip through the codec gives or, in a reduction, are too far from the
+	// exact result or not those of rank 0.
 	NonFinite, Wrong int64
 }
 
@@ -41,6 +45,9 @@ func (p Pass) RelError() float64 {
 	return math.Sqrt(p.Noise / p.Signal)
 }
 
+// InsideBytes is the part of EncodedBytes that stayed in its domain.
+func (r Result) InsideBytes() int64 { return r.EncodedBytes - r.BetweenBytes }
+
 // Wrong counts the wrong values of both directions.
 func (r Result) Wrong() int64 { return r.Forward.Wrong + r.Backward.Wrong }
 
@@ -51,6 +58,8 @@ func Merge(ranks []Result) Result {
 		total.RawBytes += r.RawBytes
 		total.EncodedBytes += r.EncodedBytes
 		total.WireBytes += r.WireBytes
+		total.BetweenBytes += r.BetweenBytes
+		total.StockBetweenBytes += r.StockBetweenBytes
 		total.Step = max(total.Step, r.Step)
 		total.ExtraMemory = max(total.ExtraMemory, r.ExtraMemory)
 		total.Forward.merge(r.Forward)

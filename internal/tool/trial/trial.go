@@ -1,5 +1,5 @@
-// Package trial runs timed and checked pooled steps, for the commands run and
-// bench exchange.
+// Package trial runs timed and checked steps of a collective, for the commands
+// run and bench exchange.
 package trial
 
 import (
@@ -16,8 +16,9 @@ import (
 )
 
 // Spec is a trial. Forward sends each rank's columns of the matrix, and
-// backward its rows.
+// backward its rows. A reduction has a layout from Shards, and only a forward pass.
 type Spec struct {
+	Collective        Collective
 	Layout            all2all.Layout
 	Forward, Backward string
 	// Warmup steps come first, and count neither as time nor as bytes.
@@ -25,7 +26,7 @@ type Spec struct {
 }
 
 // Tensors are a rank's buffers in host memory. Forward turns Columns into Out,
-// and backward turns Rows into Grads.
+// and backward turns Rows into Grads. A reduction turns Rows into Out.
 type Tensors struct {
 	Columns, Rows, Out, Grads []float32
 }
@@ -45,15 +46,24 @@ func Load(m Matrix, l all2all.Layout, rank int) (Tensors, error) {
 type Site interface {
 	// Engine runs collectives there.
 	Engine() exchange.Engine
-	prepare(t Tensors, l all2all.Layout, opts []all2all.Option) (stepper, error)
+	prepare(t Tensors, s Spec, rank int) (stepper, error)
 }
 
-// stepper's calls finish on return.
-type stepper interface {
-	forward(context.Context) error
-	backward(context.Context) error
+// stepper is a trial that is ready to run.
+type stepper struct {
+	// passes make up a step. Each finishes on return.
+	passes []pass
 	// finish leaves the results in the Tensors, and frees the rest.
-	finish() error
+	finish func() error
+}
+
+type pass = func(context.Context) error
+
+func (s Spec) options() []all2all.Option {
+	if s.Collective != Pooled {
+		return []all2all.Option{all2all.WithCodec(s.Forward)}
+	}
+	return []all2all.Option{all2all.WithCodec(s.Forward), all2all.WithBackwardCodec(s.Backward)}
 }
 
 // Run makes the trial's steps on every rank together.
@@ -64,7 +74,7 @@ func Run(ctx context.Context, g *all2all.Group, site Site, s Spec, t Tensors) (R
 			values[i] = math.Float32frombits(0xFFFFFFFF)
 		}
 	}
-	steps, err := site.prepare(t, s.Layout, []all2all.Option{all2all.WithCodec(s.Forward), all2all.WithBackwardCodec(s.Backward)})
+	steps, err := site.prepare(t, s, g.Rank())
 	if err != nil {
 		return Result{}, err
 	}
@@ -81,9 +91,16 @@ func Run(ctx context.Context, g *all2all.Group, site Site, s Spec, t Tensors) (R
 		return Result{}, err
 	}
 	r.ExtraMemory = max(0, usage.Maxrss<<10-8*int64(len(t.Columns)+len(t.Rows)))
-	rank, core := g.Rank(), (*exchange.Group)(g)
-	forward, backward := core.Resolved(s.Forward, r.Kernel), core.Resolved(s.Backward, r.Kernel)
-	r.Forward.Codec, r.Backward.Codec = forward.String(), backward.String()
+	r.Domains = slices.Max(g.Domains()) + 1
+	core := (*exchange.Group)(g)
+	forward := core.Resolved(s.Forward, r.Kernel)
+	r.Forward.Codec = forward.String()
+	if s.Collective != Pooled {
+		err = r.Forward.checkReduction(ctx, g, s, t, forward)
+		return r, err
+	}
+	rank, backward := g.Rank(), core.Resolved(s.Backward, r.Kernel)
+	r.Backward.Codec = backward.String()
 	row, col, cols, width := 0, 0, Sum(s.Layout.Dims), s.Layout.Dims[rank]
 	for peer := range g.Size() {
 		rows, dims := s.Layout.Batch[peer], s.Layout.Dims[peer]
@@ -105,18 +122,19 @@ func timeSteps(ctx context.Context, g *all2all.Group, s stepper, steps int) (Res
 		return Result{}, err
 	}
 	before := g.Stats()
-	var forward, backward, both []time.Duration
+	var passes [2][]time.Duration
+	var whole []time.Duration
 	for range steps {
-		start := time.Now()
-		if err := s.forward(ctx); err != nil {
-			return Result{}, err
+		var step time.Duration
+		for i, pass := range s.passes {
+			start := time.Now()
+			if err := pass(ctx); err != nil {
+				return Result{}, err
+			}
+			took := time.Since(start)
+			passes[i], step = append(passes[i], took), step+took
 		}
-		middle := time.Now()
-		if err := s.backward(ctx); err != nil {
-			return Result{}, err
-		}
-		end := time.Now()
-		forward, backward, both = append(forward, middle.Sub(start)), append(backward, end.Sub(middle)), append(both, end.Sub(start))
+		whole = append(whole, step)
 	}
 	// Once every rank has its data, all of ours has been written and counted.
 	if err := g.Barrier(ctx); err != nil {
@@ -126,11 +144,15 @@ func timeSteps(ctx context.Context, g *all2all.Group, s stepper, steps int) (Res
 	return Result{
 		RawBytes: after.RawBytes - before.RawBytes, EncodedBytes: after.EncodedBytes - before.EncodedBytes,
 		WireBytes: after.WireBytes - before.WireBytes, Kernel: after.Kernel,
-		Step: median(both), Forward: Pass{Time: median(forward)}, Backward: Pass{Time: median(backward)},
+		BetweenBytes: after.BetweenBytes - before.BetweenBytes, StockBetweenBytes: after.StockBetweenBytes - before.StockBetweenBytes,
+		Step: median(whole), Forward: Pass{Time: median(passes[0])}, Backward: Pass{Time: median(passes[1])},
 	}, nil
 }
 
 func median(times []time.Duration) time.Duration {
+	if len(times) == 0 {
+		return 0
+	}
 	slices.Sort(times)
 	return (times[(len(times)-1)/2] + times[len(times)/2]) / 2
 }
