@@ -51,11 +51,13 @@ bytes, relative and worst error, and values flushed to zero or made infinite.
 As in an exchange, each row (the last dimension) is filled to whole groups, and
 values come back in the tensor's own type.
 
-With --link or --topology it also predicts the time of an all-to-all in which
-every rank sends the tensor, and the link speed above which a codec stops paying.`,
+With --link or --topology it also predicts the time of a collective on the tensor,
+and the link speed above which a codec stops paying. Only bytes between hosts
+count, and the baseline of a reduction is a stock ring between the same hosts.`,
 		Example: `  mxcomm savings embeddings.npy
   mxcomm savings --max-error 5% model.safetensors
   mxcomm savings --link 100Gbit --ranks 16 --chart savings.svg traffic/*.rank0.*
+  mxcomm savings --link 400Gbit --collective all-reduce --ranks 64 --ranks-per-host 8 grads.npy
   mxcomm savings --json --codec mx4:8,mx4:16 --tensor '*.weight' model.safetensors`,
 		Args: cobra.MinimumNArgs(1),
 		RunE: f.run,
@@ -80,6 +82,7 @@ func (f *savingsFlags) run(cmd *cobra.Command, paths []string) error {
 	if err != nil {
 		return err
 	}
+	f.flat = f.flat || link != nil && link.reduces()
 	if link != nil && len(link.listed) > 0 && !cmd.Flags().Changed("codec") {
 		f.codecs = link.listed
 	}

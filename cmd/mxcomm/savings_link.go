@@ -19,17 +19,20 @@ import (
 )
 
 type savingsLinkFlags struct {
-	rate, topology, device string
-	ranks                  int
+	rate, topology, device, collective string
+	ranks, perHost                     int
 }
 
 // savingsLink is what a prediction needs besides the tensors.
 type savingsLink struct {
 	savings.Link
-	class  topology.Class // if the rate is a topology file's
-	device string
-	listed []string             // codecs whose speed the topology file gives
-	work   map[string]codecWork // by canonical name
+	job savings.Job
+	// domains is set where the link joins domains, whose bytes can be told apart.
+	domains bool
+	class   topology.Class // if the rate is a topology file's
+	device  string
+	listed  []string             // codecs whose speed the topology file gives
+	work    map[string]codecWork // by canonical name
 }
 
 type codecWork struct {
@@ -42,6 +45,8 @@ func (f *savingsLinkFlags) register(cmd *cobra.Command) {
 	flags.StringVar(&f.rate, "link", "", "predict times for this `speed` from one rank to its peers, such as 100Gbit")
 	flags.StringVar(&f.topology, "topology", "", "predict times for the slowest link in this `file` from \"mxcomm topology --json\"")
 	flags.IntVar(&f.ranks, "ranks", 0, "ranks in the job, each of which keeps its own share (default: the topology's, or very many)")
+	flags.IntVar(&f.perHost, "ranks-per-host", 0, "ranks in a host or NVLink domain, whose bytes to each other stay off the link (default: the topology's, or 1)")
+	flags.StringVar(&f.collective, "collective", string(savings.AllToAll), "predict an all-to-all, all-reduce, reduce-scatter or all-gather")
 	flags.StringVar(&f.device, "device", "cpu", "time the codecs on this machine's cpu, cuda or hip")
 }
 
@@ -49,55 +54,65 @@ func (f *savingsLinkFlags) register(cmd *cobra.Command) {
 func (f *savingsLinkFlags) resolve(cmd *cobra.Command) (*savingsLink, error) {
 	given := cmd.Flags().Changed
 	if !given("link") && !given("topology") {
-		if given("ranks") || given("device") {
-			return nil, errors.New("--ranks and --device need --link or --topology")
+		if slices.ContainsFunc([]string{"ranks", "ranks-per-host", "collective", "device"}, given) {
+			return nil, errors.New("--ranks, --ranks-per-host, --collective and --device need --link or --topology")
 		}
 		return nil, nil
 	}
-	link := &savingsLink{Link: savings.Link{Share: 1}, device: strings.ToLower(strings.TrimSpace(f.device)), work: map[string]codecWork{}}
+	link := &savingsLink{device: strings.ToLower(strings.TrimSpace(f.device)), work: map[string]codecWork{}}
 	if codecBenchDevices[link.device] == nil {
 		return nil, fmt.Errorf("--device %q is not one of %v", f.device, slices.Sorted(maps.Keys(codecBenchDevices)))
 	}
+	var file *topology.Job
+	var err error
 	if given("topology") {
-		job, err := topology.Load(f.topology)
-		if err != nil {
+		if file, err = topology.Load(f.topology); err != nil {
 			return nil, err
 		}
-		if err := link.takeFrom(job, !given("link"), !given("device")); err != nil {
-			return nil, fmt.Errorf("%s: %w", f.topology, err)
-		}
 	}
+	if link.job, err = f.job(given, file); err != nil {
+		return nil, err
+	}
+	link.Load = link.job.Load()
+	link.domains = file == nil || given("ranks-per-host") || len(domainSizes(file)) > 1
 	if given("link") {
-		var err error
 		if link.Rate, err = bitrate.Parse(f.rate); err != nil {
 			return nil, fmt.Errorf("--link: %w", err)
 		}
+	} else if err := link.takeRate(file, given("ranks") || given("ranks-per-host")); err != nil {
+		return nil, fmt.Errorf("%s: %w; give a speed with --link", f.topology, err)
 	}
-	if given("ranks") {
-		if f.ranks < 2 {
-			return nil, fmt.Errorf("--ranks is %d; an exchange takes at least 2", f.ranks)
+	if file != nil && !given("device") {
+		if err := link.takeSpeeds(file); err != nil {
+			return nil, fmt.Errorf("%s: %w", f.topology, err)
 		}
-		link.Share = 1 - 1/float64(f.ranks)
 	}
 	return link, nil
 }
 
-func (l *savingsLink) takeFrom(job *topology.Job, rate, speeds bool) error {
-	if len(job.Ranks) > 1 {
-		l.Share = 1 - 1/float64(len(job.Ranks))
+func (l *savingsLink) reduces() bool { return l.job.Collective != savings.AllToAll }
+
+// takeRate takes the slowest link. If reshaped, the ranks are not the file's.
+func (l *savingsLink) takeRate(job *topology.Job, reshaped bool) error {
+	slowest, err := job.Slowest()
+	if err != nil {
+		return err
 	}
-	if rate {
-		slowest, err := job.Slowest()
-		if err != nil {
-			return fmt.Errorf("%w; give a speed with --link", err)
-		}
-		l.Rate, l.Latency, l.class = bitrate.Rate(8*slowest.RankBandwidth()), slowest.Latency, slowest.Class
-		l.Share = shareOn(job, slices.IndexFunc(job.Links, func(other topology.Link) bool {
+	if l.reduces() && len(domainSizes(job)) > 1 {
+		slowest = slowestBetweenDomains(job)
+	}
+	l.Rate, l.Latency, l.class = bitrate.Rate(8*slowest.RankBandwidth()), slowest.Latency, slowest.Class
+	if !l.reduces() && !reshaped {
+		l.Load = savings.Plain(shareOn(job, slices.IndexFunc(job.Links, func(other topology.Link) bool {
 			return other.RankBandwidth() == slowest.RankBandwidth()
-		}))
+		})))
 	}
+	return nil
+}
+
+func (l *savingsLink) takeSpeeds(job *topology.Job) error {
 	for _, listed := range job.Codecs {
-		if !speeds || listed.Encode == 0 || listed.Decode == 0 {
+		if listed.Encode == 0 || listed.Decode == 0 {
 			continue
 		}
 		c, err := compress.Parse(listed.Name)
@@ -142,7 +157,11 @@ func (l *savingsLink) timeCodecs(ctx context.Context, codecs []compress.Codec) e
 	if err != nil || len(codecs) == 0 {
 		return err
 	}
-	work, err := savings.LoopbackWork(ctx, codecs, l.Share)
+	share := l.Share
+	if l.reduces() {
+		share = l.job.Foreign()
+	}
+	work, err := savings.LoopbackWork(ctx, codecs, share)
 	if err != nil {
 		return fmt.Errorf("timing an exchange on loopback: %w", err)
 	}

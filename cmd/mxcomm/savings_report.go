@@ -45,6 +45,7 @@ func (r *savingsReport) printJSON(w io.Writer) error {
 		Shape  []int  `json:"shape"`
 		savings.Result
 		*savings.Prediction
+		*savings.Traffic
 		Smallest *bool `json:"smallest_within_max_error,omitempty"`
 	}
 	rows := make([]row, 0, len(r.tensors)*len(r.totals))
@@ -53,6 +54,9 @@ func (r *savingsReport) printJSON(w io.Writer) error {
 			row := row{File: t.path, Tensor: t.tensor.Name, DType: t.tensor.DType, Shape: t.tensor.Shape, Result: result}
 			if r.link != nil {
 				row.Prediction = new(r.link.predict(result, 1))
+			}
+			if r.link != nil && r.link.domains {
+				row.Traffic = new(r.link.job.Traffic(result))
 			}
 			if r.maxError != nil {
 				best, ok := savings.Smallest(t.results, *r.maxError)
@@ -76,6 +80,9 @@ func (r *savingsReport) printTables(w io.Writer) error {
 			r.smallestTable(table)
 		}
 		if r.link != nil && r.totals[0].Values > 0 {
+			if r.link.domains && (r.link.reduces() || r.link.job.PerDomain > 1) {
+				r.trafficTable(table)
+			}
 			r.linkTable(table)
 		}
 	})
@@ -137,12 +144,27 @@ func (r *savingsReport) smallestTable(table *bytes.Buffer) {
 	}
 }
 
+func (r *savingsReport) trafficTable(table *bytes.Buffer) {
+	job := r.link.job
+	fmt.Fprintf(table, "\nBytes that a rank sends in one %s, in domains of %d\n", job.Collective, job.PerDomain)
+	fmt.Fprintln(table, "codec\tinside its domain\tto other domains\tfewer than stock float32\tfewer than stock bf16")
+	for _, total := range r.totals {
+		t := job.Traffic(total)
+		stock, between := float64(t.StockBetween), float64(t.Between)
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", total.Codec, humanize.Comma(t.Inside), humanize.Comma(t.Between), times(stock, between), times(stock/2, between))
+	}
+}
+
 func (r *savingsReport) linkTable(table *bytes.Buffer) {
 	link := r.link.Rate.String()
 	if r.link.class != "" {
 		link += fmt.Sprintf(" (%s, the slowest link)", r.link.class)
 	}
-	fmt.Fprintf(table, "\nPredicted all-to-all at %s, which %s of each rank's values cross\n", link, savings.Percent(r.link.Share))
+	crossing, baseline := fmt.Sprintf("which %s of each rank's values cross", savings.Percent(r.link.Share)), "With no codec"
+	if r.link.reduces() {
+		crossing, baseline = fmt.Sprintf("over which each rank sends %.3g times the tensor", r.link.Share), "In a stock ring"
+	}
+	fmt.Fprintf(table, "\nPredicted %s at %s, %s\n", r.link.job.Collective, link, crossing)
 	fmt.Fprintln(table, "codec\ttime\tfaster than float32\tpays up to\tfaster than bf16\tpays up to\twithout the link")
 	limit := func(breakEven bitrate.Rate) string {
 		if breakEven == 0 {
@@ -165,7 +187,7 @@ func (r *savingsReport) linkTable(table *bytes.Buffer) {
 			p.Float32Seconds/p.Seconds, limit(p.Float32BreakEven), p.BF16Seconds/p.Seconds, limit(p.BF16BreakEven),
 			work.Speed/1e9, work.source)
 	}
-	fmt.Fprintf(table, "With no codec, float32 takes %s and bf16 %s.\n", seconds(p.Float32Seconds), seconds(p.BF16Seconds))
+	fmt.Fprintf(table, "%s, float32 takes %s and bf16 %s.\n", baseline, seconds(p.Float32Seconds), seconds(p.BF16Seconds))
 }
 
 // printable quotes a name that could break a table or steer the terminal.

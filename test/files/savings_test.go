@@ -125,7 +125,7 @@ func TestSavingsPredicts(t *testing.T) {
 		seconds, float32, breakEven float64
 	}{
 		{nil, 1.5 + 1280.0/1024, 0.5 + 8, 8 * (8192 - 1280)},
-		{[]string{"--link", "8192 B/s"}, 1 + 1920.0/8192, 1.5, 8 * (12288 - 1920)},
+		{[]string{"--link", "8192 B/s"}, 1 + 1280.0/8192, 1, 8 * (8192 - 1280)},
 		{[]string{"--link", "8192 B/s", "--ranks", "8"}, 1 + 2240.0/8192, 1.75, 8 * (14336 - 2240)},
 	} {
 		got := clitest.JSON[[]row](t, append([]string{"savings", "--json", "--topology", topology, vectors + "gaussian.f32"}, c.args...)...)

@@ -10,8 +10,19 @@ import (
 type Link struct {
 	Rate    bitrate.Rate // that one rank can send to all its peers
 	Latency float64      // seconds
-	Share   float64      // of a rank's tensor that crosses the link
+	Load
 }
+
+// Load is what a collective asks of one rank, in multiples of its tensor.
+type Load struct {
+	Share      float64 // crosses the link
+	StockShare float64 // crosses it in the stock collective
+	Coded      float64 // is encoded and decoded
+	Phases     int     // cross the link one after the other
+}
+
+// Plain is the load of an all-to-all that sends this share over the link.
+func Plain(share float64) Load { return Load{Share: share, StockShare: share, Coded: 1, Phases: 1} }
 
 // Work is what a rank does for an exchange, however fast the link.
 type Work struct {
@@ -23,8 +34,8 @@ type Work struct {
 // KernelWork is an encoding and a decoding at these speeds.
 func KernelWork(encode, decode float64) Work { return Work{Speed: 1 / (1/encode + 1/decode)} }
 
-// Prediction is the time of an all-to-all in which every rank sends the tensor,
-// split evenly. The two baselines pay for the link alone.
+// Prediction is the time of a collective on the tensor, split evenly. The two
+// baselines are stock collectives, and pay for the link alone.
 type Prediction struct {
 	Seconds        float64 `json:"seconds"`
 	Float32Seconds float64 `json:"float32_seconds"`
@@ -42,18 +53,19 @@ func (l Link) Predict(r Result, w Work, exchanges int) Prediction {
 	if w.Pipelined {
 		p = 2
 	}
-	work, latency := 4*float64(r.Values)/w.Speed, float64(exchanges)*l.Latency
-	bits := func(bytes int64) float64 { return 8 * l.Share * float64(bytes) }
-	sending := func(bytes int64) float64 { return bits(bytes) / float64(l.Rate) }
-	breakEven := func(baseline int64) bitrate.Rate {
-		if r.EncodedBytes >= baseline {
+	work, latency := l.Coded*4*float64(r.Values)/w.Speed, float64(exchanges*l.Phases)*l.Latency
+	// These are bits.
+	ours, wide, narrow := 8*l.Share*float64(r.EncodedBytes), 32*l.StockShare*float64(r.Values), 16*l.StockShare*float64(r.Values)
+	sending := func(bits float64) float64 { return bits / float64(l.Rate) }
+	breakEven := func(baseline float64) bitrate.Rate {
+		if ours >= baseline {
 			return 0
 		}
-		return bitrate.Rate(math.Pow(math.Pow(bits(baseline), p)-math.Pow(bits(r.EncodedBytes), p), 1/p) / work)
+		return bitrate.Rate(math.Pow(math.Pow(baseline, p)-math.Pow(ours, p), 1/p) / work)
 	}
 	return Prediction{
-		Seconds:        latency + math.Pow(math.Pow(sending(r.EncodedBytes), p)+math.Pow(work, p), 1/p),
-		Float32Seconds: latency + sending(4*r.Values), Float32BreakEven: breakEven(4 * r.Values),
-		BF16Seconds: latency + sending(2*r.Values), BF16BreakEven: breakEven(2 * r.Values),
+		Seconds:        latency + math.Pow(math.Pow(sending(ours), p)+math.Pow(work, p), 1/p),
+		Float32Seconds: latency + sending(wide), Float32BreakEven: breakEven(wide),
+		BF16Seconds: latency + sending(narrow), BF16BreakEven: breakEven(narrow),
 	}
 }

@@ -118,13 +118,13 @@ func TestMeasureObeysItsContext(t *testing.T) {
 
 func TestPredict(t *testing.T) {
 	// Sending takes 3 s encoded, 5 s as bf16 and 10 s as float32, and the work 4 s.
-	r, link := Result{Values: 5e9, EncodedBytes: 6e9}, Link{Rate: 8e9, Share: 0.5, Latency: 0.25}
+	r, link := Result{Values: 5e9, EncodedBytes: 6e9}, Link{Rate: 8e9, Load: Plain(0.5), Latency: 0.25}
 	for work, seconds := range map[Work]float64{KernelWork(10e9, 10e9): 7.5, {Speed: 5e9, Pipelined: true}: 5.5} {
 		got := link.Predict(r, work, 2)
 		if got.Seconds != seconds || got.BF16Seconds != 5.5 || got.Float32Seconds != 10.5 {
 			t.Errorf("%+v: got %+v", work, got)
 		}
-		bf16, float32 := Link{Rate: got.BF16BreakEven, Share: 0.5}.Predict(r, work, 1), Link{Rate: got.Float32BreakEven, Share: 0.5}.Predict(r, work, 1)
+		bf16, float32 := Link{Rate: got.BF16BreakEven, Load: Plain(0.5)}.Predict(r, work, 1), Link{Rate: got.Float32BreakEven, Load: Plain(0.5)}.Predict(r, work, 1)
 		if math.Abs(bf16.Seconds-bf16.BF16Seconds) > 1e-9 || math.Abs(float32.Seconds-float32.Float32Seconds) > 1e-9 {
 			t.Errorf("%+v at the break-even speeds: %+v and %+v", work, bf16, float32)
 		}
