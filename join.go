@@ -90,8 +90,8 @@ func findDomains(ctx context.Context, group *all2all.Group, s settings) error {
 	ctx, cancel := context.WithTimeout(ctx, s.JoinTimeout)
 	defer cancel()
 	core := (*exchange.Group)(group)
-	core.StatedDomain = s.Domain
-	return discover.Domains(ctx, core, exchange.Host{})
+	core.SetLocator(discover.Locator(core, s.Domain, s.Logger))
+	return core.Locate(ctx, exchange.Host{})
 }
 
 func connect(ctx context.Context, s settings) (transport.Transport, *gossip.Node, error) {

@@ -18,7 +18,6 @@ package all2all
 import (
 	"context"
 	"log/slog"
-	"strconv"
 	"time"
 
 	"github.com/mxcomm/mxcomm/compress"
@@ -53,8 +52,7 @@ func NewGroup(t transport.Transport, cfg Config) *Group {
 		for rank := range labels {
 			labels[rank] = cfg.Domain(rank)
 		}
-		g.StatedDomain = strconv.Quote(labels[t.Rank()])
-		g.SetDomains("", plan.NewDomains(labels))
+		g.SetDomains(plan.NewDomains(labels))
 	}
 	return (*Group)(g)
 }

@@ -85,7 +85,7 @@ class Mirror:
         self.same_share = same_share
 
     def __call__(self, dst: Tensor, src: Tensor, receives: list[int], sends: list[int]) -> Any:
-        dst.copy_(src[: sends[0]].repeat(len(dst) // sends[0]) if self.same_share else src)
+        dst.copy_(src[: sends[0]].repeat(len(dst) // sends[0] + 1)[: len(dst)] if self.same_share else src)
         return dist.group.WORLD.allreduce([dst[:0]])
 
 

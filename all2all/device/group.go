@@ -15,7 +15,6 @@ import (
 
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/compress/gpu"
-	"github.com/mxcomm/mxcomm/internal/engine/discover"
 	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 	"github.com/mxcomm/mxcomm/internal/engine/kernels"
 	"github.com/mxcomm/mxcomm/internal/engine/ongpu"
@@ -47,7 +46,7 @@ func NewGroup(ctx context.Context, g *all2all.Group, d *gpu.Device, r Route) (*G
 	}
 	group, err := ongpu.New(ctx, core, d, r == NCCL)
 	if err == nil && r == NCCL { // NVLink may join ranks that the group's sockets do not.
-		err = discover.Domains(ctx, core, group.Engine(0))
+		err = core.Locate(ctx, group.Engine(0))
 	}
 	if err != nil {
 		return nil, err

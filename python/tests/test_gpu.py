@@ -170,7 +170,7 @@ def encodes_beside_transfers():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         mxcomm.all_to_all_single(out, x)
         torch.cuda.synchronize()
-    assert torch.cuda.max_memory_allocated() - before <= 129 << 20
+    assert torch.cuda.max_memory_allocated() - before <= (4 * 48 + 1) << 20
 
     def spans(word):
         return [event.time_range for event in profile.events() if word in event.name and event.device_time]

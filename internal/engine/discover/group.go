@@ -2,6 +2,7 @@ package discover
 
 import (
 	"context"
+	"log/slog"
 	"os"
 	"slices"
 
@@ -21,13 +22,15 @@ func Attach(g *exchange.Group, r *auto.Resolver) {
 	})
 }
 
-// Domains gives an engine's route its domains. All ranks call it together.
-func Domains(ctx context.Context, g *exchange.Group, e exchange.Engine) error {
-	place := auto.Place{Stated: g.StatedDomain, OnGPU: e.Route() != ""}
-	if place.OnGPU {
-		place.HostLabel = os.Getenv("NCCL_HOSTID")
+// Locator finds a group's domains, given the label that this rank states, if any.
+func Locator(g *exchange.Group, stated string, log *slog.Logger) exchange.Locator {
+	return func(ctx context.Context, e exchange.Engine) (*plan.Domains, error) {
+		place := auto.Place{Stated: stated, OnGPU: e.Route() != ""}
+		if place.OnGPU {
+			place.HostLabel = os.Getenv("NCCL_HOSTID")
+		}
+		return auto.Domains(ctx, Ranks(g, e), place, log)
 	}
-	return g.FindDomains(e.Route(), func() (*plan.Domains, error) { return auto.Domains(ctx, Ranks(g, e), place, g.Logger()) })
 }
 
 // Ranks returns a Go group as the buffers of one engine see it.

@@ -1,36 +1,56 @@
 package exchange
 
 import (
+	"context"
+
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 )
+
+// A Locator finds the domains of an engine's route. All ranks run it together. It
+// may make calls on the group.
+type Locator func(ctx context.Context, e Engine) (*plan.Domains, error)
+
+// SetLocator installs l for Locate.
+func (g *Group) SetLocator(l Locator) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.locator = l
+}
+
+// SetDomains states those of every route, alike on all ranks.
+func (g *Group) SetDomains(domains *plan.Domains) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.domains[""] = domains
+}
 
 // Domains returns those of a route, as an Engine names it.
 func (g *Group) Domains(route string) *plan.Domains {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.domains[route]
+	if domains, located := g.domains[route]; located {
+		return domains
+	}
+	return g.domains[""]
 }
 
-// SetDomains gives a route its domains, which are the same on all ranks.
-func (g *Group) SetDomains(route string, domains *plan.Domains) {
+// Locate runs the locator, if any. Its calls leave no trace in the counts, or in
+// the numbers of later calls. All ranks call it together, with no other call running.
+func (g *Group) Locate(ctx context.Context, e Engine) error {
 	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.domains[route] = domains
-}
-
-// FindDomains sets the domains that find returns. That may make calls on the
-// group, which leave no trace in its counts or in the numbers of later calls. All
-// ranks call it together, with no other call running.
-func (g *Group) FindDomains(route string, find func() (*plan.Domains, error)) error {
+	locator := g.locator
+	g.mu.Unlock()
+	if locator == nil {
+		return nil
+	}
 	before, seq := g.Counts(), g.seq
-	domains, err := find()
+	domains, err := locator(ctx, e)
 	if err != nil {
 		return g.Abort("finding the domains", err)
 	}
-	g.SetDomains(route, domains)
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.seq = seq
+	g.domains[e.Route()], g.seq = domains, seq
 	g.restore(before)
 	return nil
 }

@@ -21,9 +21,6 @@ const defaultTimeout = 5 * time.Minute
 
 // Group is one rank's state in a fixed set of ranks.
 type Group struct {
-	// StatedDomain is the user's label for this rank's domain, if any.
-	StatedDomain string
-
 	link       transport.Transport
 	rank, size int
 	timeout    time.Duration
@@ -36,6 +33,7 @@ type Group struct {
 
 	mu       sync.Mutex // guards the fields below
 	resolver Resolver
+	locator  Locator
 	policies map[policyKey]plan.Policy
 	domains  map[string]*plan.Domains // by route
 	closers  []func() error
@@ -65,9 +63,6 @@ func New(link transport.Transport, timeout time.Duration, log *slog.Logger) *Gro
 
 // Link is the group's transport.
 func (g *Group) Link() transport.Transport { return g.link }
-
-// Logger is never nil.
-func (g *Group) Logger() *slog.Logger { return g.log }
 
 // Timeout bounds each call.
 func (g *Group) Timeout() time.Duration { return g.timeout }
