@@ -124,6 +124,7 @@ def test_reductions():
 
 def test_only_the_first_call_of_a_kind_is_checked_on_request():
     def checks(rank, group):
+        mxcomm.all_reduce(torch.ones(64), group=group)  # Finding the domains is always checked.
         counted, allreduce = [], group.allreduce
         group.allreduce = lambda tensors: (counted.append(1), allreduce(tensors))[1]
         for rows, codec in [(2, "mx4:8"), (4, "mx4:8"), (6, "mx4:8"), (2, "int8")]:

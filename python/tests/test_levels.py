@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import time
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import mxcomm
+import test_ddp
 import test_feedback
 import test_fsdp
 import test_hangs
@@ -140,6 +142,23 @@ def check_first_calls_in_any_order():
 
 def test_finding_the_domains_does_not_hold_an_asynchronous_call(ranks):
     ranks(2).run(check_first_calls_in_any_order)
+
+
+def check_buckets_while_the_domains_are_found():
+    """Rank 0 starts all its buckets before it knows the domains, and rank 1 only the first."""
+    model = torch.nn.parallel.DistributedDataParallel(
+        test_ddp.network(widths=[16] * 8), bucket_cap_mb=0.0001, find_unused_parameters=True
+    )
+    mxcomm.ddp.register(model)
+    if dist.get_rank():
+        for parameter in model.parameters():
+            parameter.register_hook(lambda _: time.sleep(0.03))
+    test_ddp.loss(model, 0).backward()
+    return test_ddp.gradients(model)
+
+
+def test_ranks_may_learn_the_domains_at_different_calls(ranks):
+    assert_same(*ranks(2).run(check_buckets_while_the_domains_are_found))
 
 
 def check_float16():

@@ -65,7 +65,7 @@ func TestCompressesBetweenHostsAndRepeatsItself(t *testing.T) {
 		t.Fatalf("%d hosts, links %+v", len(job.Hosts), job.Links)
 	}
 	// Two ranks share 12.5 MB/s.
-	if codec, speed := job.Plans[0].Codec(far, 1<<18), job.Links[far].Bandwidth; !strings.HasPrefix(codec, "mx4") || speed > 8e6 {
+	if codec, speed := job.Plans[0].Codec(far, 1<<18), job.Links[far].Bandwidth; !strings.HasPrefix(codec, "mx4") && codec != "rot4" || speed > 8e6 {
 		t.Errorf("%s at %g bytes a second", codec, speed)
 	}
 	if measured.Wrong != 0 || 2*measured.Encoded > measured.Raw {

@@ -72,14 +72,15 @@ def start(
     )
     if knows_domains:
         return group.launch(kind.link, run.go, dst, src, async_op, overlaps)
-    job = functools.partial(_first, run, (send, recv, earlier), settings.statements)
-    return group.launch(kind.link, job, dst, src, async_op)
+    job = functools.partial(_first, run, (send, recv, earlier), settings.statements, overlaps)
+    return group.launch(kind.link, job, dst, src, async_op, talks=True)
 
 
-def _first(run: Run, shapes: tuple[Layout, Layout, int], statement: int, _: object) -> None:
+def _first(run: Run, shapes: tuple[Layout, Layout, int], statement: int, overlaps: bool, _: object) -> None:
     """Plans a call again, for the domains. A job finds them, since an asynchronous call must not wait."""
     control.find_domains(run.kind, statement)
-    run._replace(plan=run.kind.plan(*shapes)).go()
+    # A call that overlaps agrees before it sends, and a peer that knew the domains already will do so.
+    run._replace(plan=run.kind.plan(*shapes)).go((lambda: None) if overlaps else None)
 
 
 def observe(group: Group, what: Collective, send: Layout, recv: Layout, src: Tensor) -> None:

@@ -61,13 +61,15 @@ class _Talk:
         return [part.numpy().tobytes() for part in parts]
 
     def answers(self) -> auto.Answers:
-        return auto.Answers(self.group.link(self.device).device, self.share, self.swap_zeros)
+        return auto.Answers(
+            self.group.link(self.device).device, self.share, self.swap_zeros, hardware.describe
+        )
 
 
 def _in_turn(group: Group, device: torch.device, job: Callable[[_Talk], None]) -> None:
     """Talks once the group's earlier calls have ended, and waits for that."""
     nothing = torch.empty(0, device=device)
-    group.launch(group.link(device), lambda _: job(_Talk(group, device)), nothing, nothing, async_op=False)
+    group.launch(group.link(device), lambda _: job(_Talk(group, device)), nothing, nothing, False, talks=True)
 
 
 def agree_once(group: Group, device: torch.device, **facts: Hashable) -> None:

@@ -83,9 +83,19 @@ class Group:
         return number, seed
 
     def launch(
-        self, link: Link, job: Job, dst: Tensor, src: Tensor, async_op: bool, overlaps: bool = False
+        self,
+        link: Link,
+        job: Job,
+        dst: Tensor,
+        src: Tensor,
+        async_op: bool,
+        overlaps: bool = False,
+        talks: bool = False,
     ) -> dist.Work | None:
-        """Runs a job that communicates: now, on the side stream, or on the group's threads."""
+        """Runs a job that communicates: now, on the side stream, or on the group's threads.
+
+        A job that `talks` makes several calls, between which no signal may stop it.
+        """
         stream = None
         if dst.is_cuda and (async_op or link.threaded):
             stream = self._side_stream(dst.device)
@@ -98,7 +108,7 @@ class Group:
             return StreamWork(dst, stream) if async_op else None
         if async_op:
             return ThreadWork(dst, self._queue.submit(job, overlaps))
-        if src.nbytes + dst.nbytes <= _BRIEF_BYTES:
+        if src.nbytes + dst.nbytes <= _BRIEF_BYTES and not talks:
             self._queue.run(job)
         else:
             self._queue.submit(job, overlaps).finish()

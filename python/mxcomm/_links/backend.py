@@ -77,7 +77,9 @@ class _Transfer(Transfer):
                 self._group.alltoall_base(self._incoming[incoming], self._outgoing[outgoing], receives, sends)
             ]
         elif shape == SPREAD:  # One collective costs the host far less than dozens of sends.
-            copies = self._outgoing[outgoing].repeat(len(sends) - sends.count(0))
+            data = self._outgoing[outgoing]
+            words = data if len(data) % 8 else data.view(torch.int64)  # A GPU copies single bytes slowly.
+            copies = words.repeat(len(sends) - sends.count(0)).view(torch.uint8)
             works = [self._group.alltoall_base(self._incoming[incoming], copies, receives, sends)]
         elif shape == GATHER:
             works = [groups.all_gather_bytes(self._group, self._incoming[incoming], self._outgoing[outgoing])]

@@ -14,7 +14,6 @@ import torch.distributed as dist
 
 from .._compat import groups
 from .._native.choices import Resolver
-from . import hardware
 
 _log = logging.getLogger("mxcomm")
 
@@ -34,7 +33,7 @@ class Answers(NamedTuple):
     """Returns every rank's bytes."""
     swap: Callable[[list[int]], None]
     """Exchanges so many bytes with each rank."""
-    describe: Callable[[torch.device], str] = hardware.describe
+    describe: Callable[[torch.device], str]
     level: int = logging.INFO
 
     def give(self, question: str, text: str) -> str:
