@@ -1,3 +1,5 @@
+//go:build cgo
+
 package main
 
 import "github.com/mxcomm/mxcomm/internal/engine/plan"
