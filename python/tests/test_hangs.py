@@ -5,6 +5,8 @@ import datetime
 import gc
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -16,7 +18,7 @@ import torch.distributed as dist
 import mxcomm
 from mxcomm._core.group import member
 from mxcomm._links import gloo
-from support import Ranks
+from support import ROOT, Ranks
 
 
 def check_calls_inside_callbacks():
@@ -124,3 +126,16 @@ def check_culprit(culprit, how, midway, **options):
 def test_the_rank_at_fault_is_named(how, midway):
     with contextlib.closing(Ranks(3)) as job:
         job.run(check_culprit, 1, how, midway)
+
+
+def test_a_destroyed_group_is_freed_with_its_threads():
+    script = """
+import weakref, torch, torch.distributed as dist, mxcomm
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+mxcomm.all_to_all(torch.ones(4, 16))
+group = weakref.ref(dist.group.WORLD)
+dist.destroy_process_group()
+assert group() is None
+"""
+    env = os.environ | {"PYTHONPATH": str(ROOT / "python"), "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, "-c", script], env=env, check=True, timeout=120)

@@ -5,6 +5,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+
+# The compiler imports this, and its default arguments then hold the default group for good. gloo's threads
+# would outlive destroy_process_group, and could abort the exit. So it is imported before there is a group.
+import torch.distributed.nn.functional
 from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
