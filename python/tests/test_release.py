@@ -6,6 +6,7 @@ import pickle
 import pickletools
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -35,6 +36,7 @@ def check_pickled_training():
         assert each["function"] is mxcomm.all_reduce
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the stored model has classes of PyTorch 2.13")
 def test_a_pickled_model_and_hook_state_train_on(ranks):
     ranks(2).run(check_pickled_training)
 
