@@ -124,11 +124,9 @@ def test_two_nccl_ranks(ranks):
 class Unequal(nn.Module):
     """Its gradients are a thousand times apart, and the second parameter may have none."""
 
-    def __init__(self, dtypes=(torch.float32,) * 3):
+    def __init__(self):
         super().__init__()
-        self.weights = nn.ParameterList(
-            torch.zeros(n, dtype=t) for n, t in zip((2008, 14, 24), dtypes, strict=True)
-        )
+        self.weights = nn.ParameterList(torch.zeros(n) for n in (2008, 14, 24))
 
     def forward(self, used=(0, 1, 2)):
         return sum((self.weights[i] * [1024, 32, 1][i]).sum() for i in used)
@@ -155,7 +153,8 @@ def test_no_group_spans_two_parameters(ranks, feedback):
 
 
 def check_mixed_types():
-    model = Unequal((torch.float32, torch.bfloat16, torch.float32))
+    model = Unequal()
+    model.weights[1].grad_dtype = torch.bfloat16
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     mxcomm.fsdp.register(
         fully_shard(model, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy),
@@ -163,6 +162,7 @@ def check_mixed_types():
     )
     for _ in range(2):
         check_neighbours(model)
+    assert [weight.grad.dtype for weight in model.weights] == [torch.float32, torch.bfloat16, torch.float32]
 
 
 @pytest.mark.skipif(
