@@ -1,7 +1,6 @@
 package plan
 
 import (
-	"cmp"
 	"slices"
 
 	"github.com/mxcomm/mxcomm/internal/codec/format"
@@ -122,7 +121,7 @@ func (r *reduction) gatherInLevels(encode func(k, at int) []Op, decodes opList) 
 	}
 	ownAt := func(k int) int {
 		held := r.held(k, r.Rank)
-		before, _ := slices.BinarySearchFunc(held, r.Rank, func(p part, rank int) int { return cmp.Compare(p.rank, rank) })
+		before, _ := r.search(held)
 		return heldAt(k) + totalBytes(held[:before])
 	}
 	if shape == Spread {

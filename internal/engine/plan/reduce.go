@@ -13,8 +13,7 @@ func ReduceScatter(c Call, shards Layout, features []int) *Plan {
 	r := newReduction(c, shards.largest(), true, func(codec format.Spec) Layout { return shards.features(features, codec) })
 	r.plan.Send, r.plan.Recv = r.shards, r.ownSide()
 	r.plan.Values = count(shards.pieces) - r.shards.Count(c.Rank)
-	early, late := r.factors()
-	stages, terms, early := r.scatter(early, late)
+	stages, terms, early, late := r.scatter()
 	return r.schedule(append(stages, func(k int) ([]Op, *Round) {
 		ops := r.onOwn(k, Op{Decode: true, Terms: terms.count, Factor: early * late, Saturate: r.finite()}, terms.at(k))
 		for i := range ops {
@@ -59,8 +58,7 @@ func allReduce(c Call, values int, thrifty bool, layout func(format.Spec) Layout
 	r.plan.Values = values + (c.Ranks-2)*r.shards.Count(c.Rank)
 
 	r.plan.StockBetween *= 2
-	early, late := r.factors()
-	stages, terms, early := r.scatter(early, late)
+	stages, terms, early, late := r.scatter()
 	sum, decodes := format.Sum{Spec: r.codec, Terms: terms.count, Factor: early, Limit: r.limit(late)}, decoding(late)
 	decodes.like.Saturate = sum.Limit > 0 || r.finite()
 	scratch := r.scratch(r.codec, r.cut.peak(func(parts []part) int { return count(r.cut.of(r.own(parts))) }))
@@ -148,10 +146,15 @@ func (l Layout) largest() (values int) {
 
 // own returns this rank's part of a chunk, which may be empty.
 func (r *reduction) own(parts []part) *part {
-	if i, found := slices.BinarySearchFunc(parts, r.Rank, func(p part, rank int) int { return p.rank - rank }); found {
+	if i, found := r.search(parts); found {
 		return &parts[i]
 	}
 	return new(part)
+}
+
+// search returns where this rank's part is among others in rank order, or would be.
+func (r *reduction) search(parts []part) (int, bool) {
+	return slices.BinarySearchFunc(parts, r.Rank, func(p part, rank int) int { return p.rank - rank })
 }
 
 // local moves pieces of this rank's shard to a tensor that starts with it.
@@ -197,11 +200,12 @@ type terms struct {
 }
 
 // scatter returns the stages that bring every shard's terms to its owner, and
-// what is left of the early factor.
-func (r *reduction) scatter(early, late float32) ([]stage, terms, float32) {
+// the factors that are still to be applied.
+func (r *reduction) scatter() (_ []stage, _ terms, early, late float32) {
+	early, late = r.factors()
 	if r.nested {
 		stages, terms := r.scatterInLevels(Op{Sum: format.Sum{Factor: early, Limit: r.limit(late)}})
-		return stages, terms, 1
+		return stages, terms, 1, late
 	}
 	outbox := r.outbox(r.cut.peak(totalBytes))
 	inbox := r.inbox(r.Ranks*r.mostOwned(), 1)
@@ -213,7 +217,7 @@ func (r *reduction) scatter(early, late float32) ([]stage, terms, float32) {
 		ops := r.encoding()
 		r.send(round, &ops, r.cut, r.cut.at(k), outbox.at(k), inbox.at(k)+r.Rank*bytes)
 		return ops.done(), round
-	}}, terms{inbox, r.Ranks}, early
+	}}, terms{inbox, r.Ranks}, early, late
 }
 
 func widest(parts []part) (bytes int) {

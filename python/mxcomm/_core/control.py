@@ -74,8 +74,7 @@ def _in_turn(group: Group, device: torch.device, job: Callable[[_Talk], None]) -
 
 def agree_once(group: Group, device: torch.device, **facts: Hashable) -> None:
     """Raises MismatchError on every rank unless all have these facts and settings, if they are new."""
-    shared = dataclasses.replace(settings.current(), sample_every=0, domain="")
-    if (key := (*facts.items(), shared)) not in group.agreed:
+    if (key := (*facts.items(), *settings.shared(settings.current()).items())) not in group.agreed:
         _in_turn(group, device, lambda talk: talk.agree("none", **facts))
         group.agreed.add(key)
 

@@ -13,10 +13,8 @@ from .._native.choices import Choice
 from .._native.layout import Layout
 from .._native.plan import Plan
 from .._policy import names
-from .._policy.settings import Settings
+from .._policy.settings import Settings, shared
 from .group import Group
-
-_PRIVATE = "sample_every", "domain"
 
 
 class Collective(NamedTuple):
@@ -53,8 +51,7 @@ class Kind:
         self.check = Check[options.check.upper()]
 
         facts |= {"collective": what.name, "codec": codec, "factor": what.factor, "feedback": what.feedback}
-        shared = {option: value for option, value in vars(options).items() if option not in _PRIVATE}
-        self.facts = Facts({"dtype": src} | facts | shared)
+        self.facts = Facts({"dtype": src} | facts | shared(options))
 
         codes = (0, 0, src.itemsize) if self.verbatim else (tensors.DTYPES[src], tensors.dtype_code(dst), 0)
         rest = self.facts.digest, *codes, options.min_bytes, what.feedback, self.place[0], *self.link.rounds

@@ -42,6 +42,11 @@ def current() -> Settings:
     return _current
 
 
+def shared(options: Settings) -> dict[str, Any]:
+    """Returns the options on which ranks must agree."""
+    return {name: value for name, value in vars(options).items() if name not in ("sample_every", "domain")}
+
+
 def configure(
     *,
     enabled: bool | None = None,
