@@ -1,8 +1,6 @@
 package kernels
 
 import (
-	"unsafe"
-
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 	"github.com/mxcomm/mxcomm/internal/raw"
 )
@@ -17,7 +15,7 @@ type Buffer struct {
 
 // Host describes a tensor in host memory.
 func Host(t format.Tensor) Buffer {
-	return Buffer{uintptr(unsafe.Pointer(unsafe.SliceData(t.Bytes()))), t.Len(), t.DType(), t.Bytes()}
+	return Buffer{raw.Address(t.Bytes()), t.Len(), t.DType(), t.Bytes()}
 }
 
 // Float32s describes values in host memory.

@@ -9,6 +9,7 @@ import (
 	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
 	"github.com/mxcomm/mxcomm/internal/codec/kernel"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
+	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
 // Memory is what one call works on. Its tensors have the lengths that the plan was made for.
@@ -25,11 +26,20 @@ type Memory struct {
 
 // OnHost carries out an op.
 func (m *Memory) OnHost(op *plan.Op, workspace []byte) error {
+	return m.onHost(op, workspace[op.Encoded.At:][:op.Encoded.Bytes], workspace[op.Summands.At:][:op.Summands.Bytes])
+}
+
+// OnMapped carries out an op whose spans are addresses, outside Go's heap.
+func (m *Memory) OnMapped(op *plan.Op) error {
+	return m.onHost(op, raw.At(uintptr(op.Encoded.At), op.Encoded.Bytes), raw.At(uintptr(op.Summands.At), op.Summands.Bytes))
+}
+
+func (m *Memory) onHost(op *plan.Op, encoded, summands []byte) error {
 	tensor := m.tensor(op)
 	call := kernel.Call{
-		Spec: op.Codec, Decode: op.Decode, Data: workspace[op.Encoded.At:][:op.Encoded.Bytes], Offsets: op.Offsets,
+		Spec: op.Codec, Decode: op.Decode, Data: encoded, Offsets: op.Offsets,
 		Tensor: tensor.host, DType: tensor.DType, Factor: m.factor(op), Terms: max(op.Terms, 1), Saturate: op.Saturate,
-		Sum: op.Sum, Summands: workspace[op.Summands.At:][:op.Summands.Bytes], Key: m.key(op),
+		Sum: op.Sum, Summands: summands, Key: m.key(op),
 	}
 	if op.Feedback {
 		call.Residual = unsafe.Slice((*float32)(unsafe.Pointer(unsafe.SliceData(m.Residual.host))), m.Residual.Len)[op.Origin:]

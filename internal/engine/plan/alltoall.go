@@ -57,7 +57,7 @@ func exchange(c Call, send, recv Layout, l limit, shared int) *Plan {
 		b.send(r, &ops, outs, outs.at(k), outbox.at(k), own)
 		return ops.done(), r
 	}, func(k int) ([]Op, *Round) {
-		ops, at, arrivals := decoding(c.Factor), inbox.at(k), ins.at(k)
+		ops, at, arrivals := b.decoding(c.Factor), inbox.at(k), ins.at(k)
 		for i := range arrivals {
 			ops.add(ins, &arrivals[i], at)
 			at += arrivals[i].bytes

@@ -32,6 +32,7 @@ func (b *builder) schedule(stages ...stage) *Plan {
 				step.Await, flying = flying[0], flying[1:]
 			}
 			if step.Ops, step.Start = stage(k); step.Start != nil {
+				step.Start.Stage, step.Start.Chunk = s, k
 				flying = append(flying, step.Start)
 				b.tally(step.Start)
 			}
@@ -99,7 +100,8 @@ const nowhere = -1
 // send encodes parts for their ranks, back to back from out. Where no collective
 // would copy it, the rank's own part goes straight to its place among the arrivals.
 func (b *builder) send(r *Round, ops *opList, c *chunks, parts []part, out, own int) {
-	r.Out.At = out
+	r.Out.At, r.Scatters = out, true
+	ops.apart = b.Link.Apart
 	for i := range parts {
 		p := &parts[i]
 		if p.rank == b.Rank && r.Shape == Pairs && own != nowhere {

@@ -11,6 +11,8 @@ import (
 type opList struct {
 	like Op // what the ops share
 	ops  []Op
+	// With apart set, the pieces of two parts are never joined.
+	apart bool
 	// The last op that was added to, its codec and that one's group.
 	op    *Op
 	codec *format.Spec
@@ -34,7 +36,7 @@ func (l *opList) addPieces(codec *format.Spec, pieces []format.Piece, place Span
 	// Until done, Offsets count from the workspace's start and Encoded.At is where the last piece ends.
 	op, at := l.op, place.At
 	for i := range pieces {
-		if last := len(op.Pieces) - 1; last < 0 || at != op.Encoded.At || !merge(&op.Pieces[last], &pieces[i], l.group) {
+		if last := len(op.Pieces) - 1; last < 0 || l.apart && i == 0 || at != op.Encoded.At || !merge(&op.Pieces[last], &pieces[i], l.group) {
 			op.Pieces, op.Offsets = append(op.Pieces, pieces[i]), append(op.Offsets, at)
 		}
 		if i+1 < len(pieces) {
@@ -86,6 +88,6 @@ func (b *builder) encoding() opList {
 }
 
 // decoding starts a list of decodes into the destination.
-func decoding(factor float32) opList {
-	return opList{like: Op{Decode: true, Terms: 1, Factor: factor}}
+func (b *builder) decoding(factor float32) opList {
+	return opList{like: Op{Decode: true, Terms: 1, Factor: factor}, apart: b.Link.Apart}
 }

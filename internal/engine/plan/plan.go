@@ -45,6 +45,9 @@ type Link struct {
 	// repays a round of Pairs.
 	Collectives bool
 	PairChunk   int
+	// Apart is set where messages may be moved out of the workspace, one by one.
+	// No piece of an op then spans two of them.
+	Apart bool
 }
 
 func (l Link) chunk(ranks int) int { return max(min(l.RoundBytes/ranks, l.MaxChunk), l.MinChunk, 1) }
@@ -109,6 +112,10 @@ type Round struct {
 	Shape      Shape
 	Send, Recv []Message
 	Out, In    Span
+	// Stage counts the rounds that this Chunk has been through. Both are the same at a message's two ends.
+	Stage, Chunk int
+	// Scatters is set if the step's ops write each message for its receiver alone.
+	Scatters bool
 }
 
 // Op is one call of a kernel. It encodes pieces of the source, or decodes into

@@ -30,7 +30,7 @@ func AllGather(c Call, shards Layout, features []int) *Plan {
 	r.plan.Send, r.plan.Recv = r.ownSide(), r.shards
 	r.plan.Values = (c.Ranks - 1) * r.shards.Count(c.Rank)
 	encode := func(k, at int) []Op { return r.onOwn(k, Op{Rounding: 1, Feedback: c.Feedback, Rescale: true}, at) }
-	return r.schedule(r.gather(encode, decoding(c.Factor))...)
+	return r.schedule(r.gather(encode, r.decoding(c.Factor))...)
 }
 
 // AllReduce plans to leave in the destination the sum of all ranks' sources,
@@ -59,7 +59,7 @@ func allReduce(c Call, values int, thrifty bool, layout func(format.Spec) Layout
 
 	r.plan.StockBetween *= 2
 	stages, terms, early, late := r.scatter()
-	sum, decodes := format.Sum{Spec: r.codec, Terms: terms.count, Factor: early, Limit: r.limit(late)}, decoding(late)
+	sum, decodes := format.Sum{Spec: r.codec, Terms: terms.count, Factor: early, Limit: r.limit(late)}, r.decoding(late)
 	decodes.like.Saturate = sum.Limit > 0 || r.finite()
 	scratch := r.scratch(r.codec, r.cut.peak(func(parts []part) int { return count(r.cut.of(r.own(parts))) }))
 	return r.schedule(append(stages, r.gather(func(k, at int) []Op {

@@ -128,6 +128,11 @@ func simulate(t *testing.T, c plan.Call, f func(plan.Call) (*plan.Plan, []float3
 			}
 		}
 	}
+	if c.Ranks <= 16 {
+		for rank, got := range inPeerMemory(t, c, f) {
+			grouptest.Equal(t, "in peer memory", got, results[rank])
+		}
+	}
 	return results
 }
 
