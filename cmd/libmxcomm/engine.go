@@ -107,6 +107,15 @@ func mxcomm_domains(stated *C.const_char, rank, ranks, platform C.int32_t, ask C
 	})
 }
 
+//export mxcomm_label
+func mxcomm_label(stated *C.const_char, platform, probe C.int32_t, ask C.mxcomm_ask, label **C.char) *C.char {
+	return guard(func() error {
+		r := &callerRanks{size: 1, at: place{platform: platform}, callback: ask}
+		*label = C.CString(r.label(C.GoString(stated), probe != 0))
+		return nil
+	})
+}
+
 //export mxcomm_release
 func mxcomm_release(handles *C.const_word, count C.int64_t) {
 	for _, handle := range words(handles, count) {

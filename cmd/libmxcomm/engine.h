@@ -65,6 +65,9 @@ char *mxcomm_resolve(uint64_t resolver, const char *name, int32_t rank, int32_t 
 char *mxcomm_domains(const char *stated, int32_t rank, int32_t ranks, int32_t platform,
                      mxcomm_ask ask, uint64_t *domains);
 
+/* Gives a text that is equal among the ranks of one domain, for mxcomm_free. It asks nothing of other ranks. */
+char *mxcomm_label(const char *stated, int32_t platform, int32_t probe, mxcomm_ask ask, char **label);
+
 void mxcomm_release(const int64_t *handles, int64_t count);
 
 /* Limits the threads of each call on the CPU. */

@@ -41,11 +41,19 @@ func (r *callerRanks) resolve(resolver *auto.Resolver, name string) (plan.Policy
 }
 
 func (r *callerRanks) domains(stated string) (*plan.Domains, error) {
+	return auto.Domains(context.Background(), r, r.place(stated), r.logger())
+}
+
+func (r *callerRanks) label(stated string, probe bool) string {
+	return r.place(stated).Label(context.Background(), r, probe, r.logger())
+}
+
+func (r *callerRanks) place(stated string) auto.Place {
 	place := auto.Place{Stated: stated, OnGPU: r.at.platform != 0}
 	if place.OnGPU {
 		place.HostLabel = getenv("NCCL_HOSTID")
 	}
-	return auto.Domains(context.Background(), r, place, r.logger())
+	return place
 }
 
 func (r *callerRanks) logger() *slog.Logger {

@@ -149,3 +149,22 @@ def check_lost_folder(folder):
 
 def test_a_failure_to_save_does_not_stop_the_job(ranks, tmp_path):
     ranks(2).run(check_lost_folder, tmp_path)
+
+
+def profiled_ranges():
+    x, whole = torch.ones(64), torch.empty(64 * dist.get_world_size())
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+    mxcomm.ddp.register(model)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        mxcomm.all_reduce(x, async_op=True).wait()
+        mxcomm.all_gather_into_tensor(whole, x)
+        mxcomm.reduce_scatter_tensor(x, whole)
+        mxcomm.all_to_all_single(torch.empty_like(x), x)
+        mxcomm.all_to_all(model(x)).sum().backward()
+    return {event.name for event in profile.events() if event.name.startswith("mxcomm")}
+
+
+def test_every_call_is_a_named_range_in_the_profiler(ranks):
+    calls = ["all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "ddp"]
+    expected = {f"mxcomm::{name}" for name in [*calls, "all_to_all.forward", "all_to_all.backward"]}
+    assert ranks(2).run(profiled_ranges) == [expected] * 2

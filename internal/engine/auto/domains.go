@@ -20,14 +20,27 @@ type Place struct {
 	HostLabel string
 }
 
+const stated = "stated "
+
+// Label is equal among the ranks of one domain. NVLink may join several hosts,
+// which only a probe of the GPU shows.
+func (p Place) Label(ctx context.Context, r Ranks, probe bool, log *slog.Logger) string {
+	if label := strings.TrimSpace(p.Stated); label != "" {
+		return stated + label
+	}
+	if probe && p.OnGPU {
+		part, err := r.Describe()
+		if err == nil {
+			return part.Domain(0)
+		}
+		log.WarnContext(ctx, "the GPU could not be probed, so its host counts as its domain; MXCOMM_DOMAIN states another", "error", err)
+	}
+	return "host " + survey.HostID(p.HostLabel)
+}
+
 // Domains finds which ranks a fast link joins. All ranks call it together.
 func Domains(ctx context.Context, r Ranks, p Place, log *slog.Logger) (*plan.Domains, error) {
-	const stated = "stated "
-	own := "host " + survey.HostID(p.HostLabel)
-	if label := strings.TrimSpace(p.Stated); label != "" {
-		own = stated + label
-	}
-	labels, err := shareText(ctx, r, own)
+	labels, err := shareText(ctx, r, p.Label(ctx, r, false, log))
 	if err != nil {
 		return nil, err
 	}
@@ -39,13 +52,7 @@ func Domains(ctx context.Context, r Ranks, p Place, log *slog.Logger) (*plan.Dom
 	if domains := plan.NewDomains(labels); domains == nil || with >= 0 || !p.OnGPU {
 		return domains, nil
 	}
-	// NVLink may join these hosts.
-	if part, err := r.Describe(); err == nil {
-		own = part.Domain(0)
-	} else {
-		log.WarnContext(ctx, "the GPU could not be probed, so its host counts as its domain; MXCOMM_DOMAIN states another", "error", err)
-	}
-	labels, err = shareText(ctx, r, own)
+	labels, err = shareText(ctx, r, p.Label(ctx, r, true, log))
 	return plan.NewDomains(labels), err
 }
 

@@ -48,6 +48,10 @@ def arrived(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def is_profiled() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -55,6 +59,14 @@ def in_backward() -> bool:
 def may_be_recomputed() -> bool:
     """Is true in both runs of a checkpointed forward pass, and in few other places."""
     # The reentrant form runs it inside an autograd function, and the other under hooks.
-    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return in_function or hooks is not None or in_backward()
+    return _in_function() or hooks is not None or in_backward()
+
+
+def is_training() -> bool:
+    """Is false under `no_grad`, unless that is autograd's own doing."""
+    return torch.is_grad_enabled() or in_backward() or _in_function()
+
+
+def _in_function() -> bool:
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -1,7 +1,11 @@
 """Starts a call: checks its tensors, has it planned, and launches its run."""
 
 import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -15,9 +19,23 @@ from .._policy import settings
 from . import control
 from .group import Group
 from .kind import Collective, Kind
+from .queue import Job
 from .run import Residual, Run, Stock
 
 _MOST_KINDS = 1024
+
+
+class Prepared(NamedTuple):
+    """A call that has been checked and planned."""
+
+    run: Run
+    job: Job
+    overlaps: bool
+    talks: bool
+
+
+watcher: Callable[[Run], AbstractContextManager[object]] | None = None
+"""Stands around every run, on the thread and stream that it has."""
 
 
 def start(
@@ -28,6 +46,43 @@ def start(
     dst: Tensor,
     src: Tensor,
     async_op: bool,
+    **options: Any,
+) -> dist.Work | None:
+    """Fills `dst` from the ranks' `src`. The options are those of `prepare`."""
+    return launch(prepare(group, what, send, recv, dst, src, **options), async_op)
+
+
+def launch(call: Prepared, async_op: bool) -> dist.Work | None:
+    run, job, overlaps, talks = call
+    kind = run.kind
+    if not pytorch.is_profiled():
+        return kind.group.launch(kind.link, job, run.dst, run.src, async_op, overlaps, talks)
+    with torch.profiler.record_function(f"mxcomm::{kind.what.name}"):
+        return kind.group.launch(kind.link, job, run.dst, run.src, async_op, overlaps, talks)
+
+
+def chain(calls: Sequence[Prepared], finish: Callable[[], object], used: Sequence[Tensor] = ()) -> Prepared:
+    """Makes one call of several, and of what `finish` then does with their tensors and those `used`."""
+
+    def job(_: object) -> None:
+        for tensor in (*used, *(side for call in calls[1:] for side in (call.run.dst, call.run.src))):
+            if tensor.is_cuda:
+                tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        for call in calls:
+            call.job(None)
+        with torch.inference_mode():  # The caller's mode does not reach the group's threads.
+            finish()
+
+    return Prepared(calls[0].run, job, overlaps=False, talks=True)
+
+
+def prepare(
+    group: Group,
+    what: Collective,
+    send: Layout,
+    recv: Layout,
+    dst: Tensor,
+    src: Tensor,
     *,
     step: int | None = None,
     forward: bool = True,
@@ -35,8 +90,8 @@ def start(
     stock: Stock | None = None,
     overlaps: bool = False,
     vouched: bool = False,
-) -> dist.Work | None:
-    """Fills `dst` from the ranks' `src`.
+) -> Prepared:
+    """Plans to fill `dst` from the ranks' `src`.
 
     Args:
         step: counts towards the warm-up in place of calls, where a step of training makes many.
@@ -71,16 +126,23 @@ def start(
         kind, plan, dst, src, Check.FIRST if vouched else kind.check, True, draws, seed, residual, stock
     )
     if knows_domains:
-        return group.launch(kind.link, run.go, dst, src, async_op, overlaps)
+        return Prepared(run, functools.partial(_go, run), overlaps, False)
     job = functools.partial(_first, run, (send, recv, earlier), settings.statements, overlaps)
-    return group.launch(kind.link, job, dst, src, async_op, talks=True)
+    return Prepared(run, job, False, True)
+
+
+def _go(run: Run, agreed: Callable[[], None] | None) -> None:
+    if watcher is None:
+        return run.go(agreed)
+    with watcher(run):
+        return run.go(agreed)
 
 
 def _first(run: Run, shapes: tuple[Layout, Layout, int], statement: int, overlaps: bool, _: object) -> None:
     """Plans a call again, for the domains. A job finds them, since an asynchronous call must not wait."""
     control.find_domains(run.kind, statement)
     # A call that overlaps agrees before it sends, and a peer that knew the domains already will do so.
-    run._replace(plan=run.kind.plan(*shapes)).go((lambda: None) if overlaps else None)
+    _go(run._replace(plan=run.kind.plan(*shapes)), (lambda: None) if overlaps else None)
 
 
 def observe(group: Group, what: Collective, send: Layout, recv: Layout, src: Tensor) -> None:

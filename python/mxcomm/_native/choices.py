@@ -1,15 +1,16 @@
 """What plans depend on, and ranks may have to find out together: codecs and domains."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from . import tensors
 from .codec import c_name
-from .library import Ask, Handle, check, library
+from .library import Ask, Handle, check, library, take_text
 
 Answer = Callable[[str, str], str]
 """Takes the questions that cmd/libmxcomm/resolver.go lists."""
@@ -50,7 +51,22 @@ def domains(stated: str, rank: int, ranks: int, device: torch.device, answer: An
     return _together(functools.partial(library().mxcomm_domains, *arguments), answer)
 
 
+def label(stated: str, device: torch.device, probe: bool, answer: Answer) -> str:
+    """Returns a text that is equal among the ranks of one domain. Only a `probe` finds NVLink cliques."""
+    text, platform = ctypes.c_void_p(), tensors.locate(device)[0]
+    with _asking(answer) as ask:
+        name = stated.encode(errors="surrogateescape")
+        check(library().mxcomm_label(name, platform, probe, ask, ctypes.byref(text)))
+    return take_text(text)
+
+
 def _together(call: Callable[..., int | None], answer: Answer) -> Choice:
+    with _asking(answer) as ask:
+        return Choice(functools.partial(call, ask), RuntimeError)
+
+
+@contextlib.contextmanager
+def _asking(answer: Answer) -> Iterator[Any]:
     answers: list[ctypes.Array[ctypes.c_char]] = []
     failures: list[BaseException] = []
 
@@ -63,7 +79,7 @@ def _together(call: Callable[..., int | None], answer: Answer) -> Choice:
         return ctypes.addressof(answers[0])
 
     try:
-        return Choice(functools.partial(call, Ask(ask)), RuntimeError)
+        yield Ask(ask)
     finally:
         if failures:
             raise failures[0] from None

@@ -86,7 +86,8 @@ class Coder:
         self._call(library().mxcomm_encode, tensors.address(src), data.data_ptr(), step, stream)
         return data
 
-    def decode(self, data: Tensor, stream: int) -> Tensor:
+    def decode(self, data: Tensor, stream: int, dst: Tensor | None = None) -> Tensor:
+        """Fills `dst`, which is packed, or a new tensor."""
         data = tensors.packed(data)
         if data.dtype is not torch.uint8:
             raise TypeError(f"mxcomm: encoded data is uint8, not {data.dtype}")
@@ -95,7 +96,8 @@ class Coder:
                 f"mxcomm: the shape {list(self._shape)} takes {self._size} bytes "
                 f"as {self._codec.decode()}, not {data.numel()}"
             )
-        dst = torch.empty(self._shape, dtype=self._dtype, device=self._device)
+        if dst is None:
+            dst = torch.empty(self._shape, dtype=self._dtype, device=self._device)
         self._call(library().mxcomm_decode, dst.data_ptr(), tensors.address(data), 0, stream)
         return dst
 

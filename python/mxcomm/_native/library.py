@@ -59,6 +59,7 @@ def _load(path: Path) -> ctypes.CDLL:
         "mxcomm_resolver": [handle, text],
         "mxcomm_resolve": [pointer, handle, text, i32, i32, i32, i32, Ask, pointer],
         "mxcomm_domains": [pointer, text, i32, i32, i32, Ask, pointer],
+        "mxcomm_label": [pointer, text, i32, i32, Ask, pointer],
         "mxcomm_release": [None, pointer, i64],
         "mxcomm_threads": [None, i32],
     }
