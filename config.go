@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/mxcomm/mxcomm/internal/engine/peer"
 	"github.com/mxcomm/mxcomm/transport"
 	"github.com/mxcomm/mxcomm/transport/grpcnet"
 )
@@ -63,6 +64,9 @@ type Config struct {
 	// each value once: MXCOMM_DOMAIN. All ranks give one or none, and the same on all
 	// keeps reductions flat. The default is the host, or over NCCL the NVLink clique.
 	Domain string
+	// Route is MXCOMM_ROUTE. With "auto", the default, the ranks of a host share memory
+	// where they can. "network" turns that off, and with "peer" it is an error if they cannot.
+	Route string
 	// Auto tunes the codec "auto".
 	Auto AutoConfig
 }
@@ -70,6 +74,7 @@ type Config struct {
 // settings is a Config with its defaults filled in and its files read.
 type settings struct {
 	Config
+	route        peer.Choice
 	dataAddr     netip.Addr
 	dataPort     uint16
 	certificates *grpcnet.Certificates
@@ -89,6 +94,9 @@ func (c Config) resolve() (settings, error) {
 		return s, fmt.Errorf("the rank is %d; with world size %d it must be from 0 to %d", l.rank, l.size, l.size-1)
 	}
 	s.Domain = given(c.Domain, "MXCOMM_DOMAIN")
+	if s.route, err = peer.ParseChoice(given(c.Route, "MXCOMM_ROUTE")); err != nil {
+		return s, err
+	}
 	s.Job = cmp.Or(given(c.Job, "MXCOMM_JOB"), l.job)
 	if s.Seed = given(c.Seed, "MXCOMM_SEED"); s.Seed == "" && l.size > 1 {
 		if s.Seed, err = l.seed(); err != nil {

@@ -16,6 +16,7 @@ import (
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/internal/engine/discover"
 	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/survey"
 	"github.com/mxcomm/mxcomm/internal/metrics"
 	"github.com/mxcomm/mxcomm/topology/gossip"
 	"github.com/mxcomm/mxcomm/transport"
@@ -74,7 +75,7 @@ func join(ctx context.Context, s settings) (_ *all2all.Group, err error) {
 	}
 	link = owner{link, sync.OnceValue(append(closers{link}, services...).Close)}
 	group := all2all.NewGroup(link, all2all.Config{Timeout: s.Timeout, Logger: s.Logger})
-	if err := findDomains(ctx, group, s); err != nil {
+	if err := findNeighbours(ctx, group, s); err != nil {
 		services = closers{group}
 		return nil, err
 	}
@@ -86,10 +87,13 @@ func join(ctx context.Context, s settings) (_ *all2all.Group, err error) {
 	return group, nil
 }
 
-func findDomains(ctx context.Context, group *all2all.Group, s settings) error {
+func findNeighbours(ctx context.Context, group *all2all.Group, s settings) error {
 	ctx, cancel := context.WithTimeout(ctx, s.JoinTimeout)
 	defer cancel()
 	core := (*exchange.Group)(group)
+	if err := core.ShareMemory(ctx, survey.HostID(""), s.route); err != nil {
+		return err
+	}
 	core.SetLocator(discover.Locator(core, s.Domain, s.Logger))
 	return core.Locate(ctx, exchange.Host{})
 }

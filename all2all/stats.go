@@ -19,8 +19,8 @@ type Stats struct {
 	RawBytes int64
 	// EncodedBytes is what the codecs made of that.
 	EncodedBytes int64
-	// WireBytes were written to the data sockets, framing included, or handed to
-	// NCCL. They are complete once peers have received them, as after a Barrier.
+	// WireBytes were written to the data sockets or to peers' memory, framing included,
+	// or handed to NCCL. They are complete once peers have received them, as after a Barrier.
 	WireBytes int64
 	// Time was spent in those calls, waiting included.
 	Time time.Duration
@@ -32,17 +32,24 @@ type Stats struct {
 	// StockBetweenBytes is this rank's share of what float32 would have taken between
 	// the same domains: in a ring for the reductions, and directly for all-to-all.
 	StockBetweenBytes int64
+	// Route is the way that the last call's bytes took: "shared memory", "network",
+	// "shared memory and network", or a GPU's own, such as "NCCL". A group of one has none.
+	Route string
 }
 
 // Stats returns the totals so far.
 func (g *Group) Stats() Stats {
 	s := Stats(g.core().Counts())
 	s.Kernel = cmp.Or(s.Kernel, exchange.Host{}.Kernel())
+	s.Route = cmp.Or(s.Route, g.core().Route())
 	return s
 }
 
 func (s Stats) String() string {
 	text := fmt.Sprintf("%d calls in %v on %s", s.Calls, s.Time.Round(time.Microsecond), s.Kernel)
+	if s.Route != "" {
+		text += ", over " + s.Route
+	}
 	if s.RawBytes == 0 || s.WireBytes == 0 {
 		return text + "; no values sent to other ranks"
 	}

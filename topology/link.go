@@ -16,7 +16,7 @@ const (
 	OverNVLink  Class = "nvlink"
 	OverXGMI    Class = "xgmi"
 	OverPCIe    Class = "pcie"
-	SameHost    Class = "host" // host memory on one host, through loopback
+	SameHost    Class = "host" // host memory on one host, through shared memory or loopback
 	OverNetwork Class = "network"
 )
 

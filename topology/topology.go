@@ -148,6 +148,8 @@ type Rank struct {
 	// Device is an index into the job's Devices. It is nil where the rank's
 	// bytes travel from host memory.
 	Device *int `json:"device,omitempty"`
+	// Route is the way that its bytes took in a running job, as in all2all.Stats.
+	Route string `json:"route,omitempty"`
 }
 
 // FP8 returns the format that the codec name "fp8" stands for in this job:

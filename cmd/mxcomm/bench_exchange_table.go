@@ -81,7 +81,7 @@ func (t *sweepTable) title(l sweepLine) string {
 	if t.collective != trial.Pooled {
 		job = fmt.Sprintf("%v, %s", t.collective, job)
 	}
-	return fmt.Sprintf("# %s, kernel %s", job, l.Kernel)
+	return fmt.Sprintf("# %s, kernel %s%s", job, l.Kernel, over(l.Route))
 }
 
 // addFrom takes the lines that a launched rank writes.

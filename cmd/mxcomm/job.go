@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,6 +19,7 @@ import (
 	"github.com/mxcomm/mxcomm/all2all/device"
 	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/peer"
 	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 	"github.com/mxcomm/mxcomm/internal/tool/launch"
 	"github.com/mxcomm/mxcomm/internal/tool/trial"
@@ -27,6 +29,7 @@ import (
 type jobFlags struct {
 	local             int
 	device, transport string
+	route             string
 	timeout           time.Duration
 	insecure, json    bool
 }
@@ -36,6 +39,7 @@ func (f *jobFlags) add(cmd *cobra.Command) {
 	flags.IntVar(&f.local, "local", 0, "start this many ranks on loopback; without it, be one rank of a job")
 	flags.StringVar(&f.device, "device", "cpu", "where the tensors are: cpu, cuda or hip")
 	flags.StringVar(&f.transport, "transport", "grpc", "what moves the bytes: grpc or, between GPUs, nccl (RCCL on hip)")
+	flags.StringVar(&f.route, "route", "", "auto: a host's ranks share memory if they can; network: never; peer: always; or MXCOMM_ROUTE")
 	flags.DurationVar(&f.timeout, "timeout", 30*time.Second, "limit for joining, and for each exchange; or MXCOMM_TIMEOUT")
 	flags.BoolVar(&f.insecure, "insecure", false, "listen beyond loopback without MXCOMM_SECRET")
 	flags.BoolVar(&f.json, "json", false, "print one JSON value")
@@ -62,7 +66,12 @@ func (f *jobFlags) check(cmd *cobra.Command) error {
 	if !cmd.Flags().Changed("timeout") && strings.TrimSpace(os.Getenv("MXCOMM_TIMEOUT")) != "" {
 		f.timeout = 0 // Join reads the variable
 	}
-	_, err := compress.Kernel()
+	route, err := peer.ParseChoice(cmp.Or(f.route, os.Getenv("MXCOMM_ROUTE")))
+	if err != nil {
+		return err
+	}
+	f.route = string(route)
+	_, err = compress.Kernel()
 	return err
 }
 
@@ -97,7 +106,7 @@ func (f *jobFlags) asRank(ctx context.Context, body func(context.Context, *all2a
 	if f.local > 0 {
 		ctx = launch.WatchLauncher(ctx)
 	}
-	group, err := mxcomm.Join(ctx, mxcomm.Config{Timeout: f.timeout, Insecure: f.insecure})
+	group, err := mxcomm.Join(ctx, mxcomm.Config{Timeout: f.timeout, Insecure: f.insecure, Route: f.route})
 	if errors.Is(err, mxcomm.ErrNoRank) {
 		return fmt.Errorf("%w; or add --local N to start N ranks here", err)
 	} else if err != nil {

@@ -17,6 +17,7 @@ type trialReport struct {
 	Domains           int     `json:"domains"`
 	Steps             int     `json:"steps"`
 	Kernel            string  `json:"kernel"`
+	Route             string  `json:"route"`
 	ForwardCodec      string  `json:"forward_codec"`
 	BackwardCodec     string  `json:"backward_codec,omitempty"`
 	RawBytes          int64   `json:"raw_bytes"`
@@ -36,7 +37,7 @@ type trialReport struct {
 
 func newTrialReport(s trial.Spec, r trial.Result) trialReport {
 	return trialReport{
-		Ranks: len(s.Layout.Dims), Domains: r.Domains, Steps: s.Steps, Kernel: r.Kernel,
+		Ranks: len(s.Layout.Dims), Domains: r.Domains, Steps: s.Steps, Kernel: r.Kernel, Route: r.Route,
 		ForwardCodec: r.Forward.Codec, BackwardCodec: r.Backward.Codec,
 		RawBytes: r.RawBytes, EncodedBytes: r.EncodedBytes, WireBytes: r.WireBytes,
 		BetweenBytes: r.BetweenBytes, InsideBytes: r.InsideBytes(), StockBetweenBytes: r.StockBetweenBytes,
@@ -75,8 +76,8 @@ func (f *runFlags) fillTable(table *bytes.Buffer, r trial.Result, rank *int) {
 	if rank != nil {
 		fmt.Fprintf(table, "rank %d of ", *rank)
 	}
-	fmt.Fprintf(table, "%d ranks, %d x %d values, %d steps, kernel %s, over %s\n\n",
-		len(f.spec.Layout.Dims), f.rows, f.cols, f.spec.Steps, r.Kernel, f.transport)
+	fmt.Fprintf(table, "%d ranks, %d x %d values, %d steps, kernel %s%s\n\n",
+		len(f.spec.Layout.Dims), f.rows, f.cols, f.spec.Steps, r.Kernel, over(r.Route))
 
 	fmt.Fprintln(table, "sent to other ranks\tbytes\tagainst the wire")
 	fmt.Fprintf(table, "on the wire\t%s\t\n", humanize.IBytes(uint64(r.WireBytes)))
@@ -98,6 +99,8 @@ func (f *runFlags) fillTable(table *bytes.Buffer, r trial.Result, rank *int) {
 		fmt.Fprintf(table, "\n%d values arrived as NaN or infinity, and are left out of the error\n", n)
 	}
 }
+
+func over(route string) string { return textIf(route != "", ", over "+route) }
 
 func domainsTable(table *bytes.Buffer, r trial.Result) {
 	if r.Domains == 1 {

@@ -118,8 +118,8 @@ func (f *topologyFlags) find(cmd *cobra.Command, files []string) (job *topology.
 		return nil, errors.New("--job and --local show a running job, and take no file")
 	case running:
 		job, err = f.surveyJob(cmd)
-	case slices.ContainsFunc([]string{"device", "transport", "timeout", "insecure"}, cmd.Flags().Changed):
-		return nil, errors.New("--device, --transport, --timeout and --insecure are for a running job: add --job or --local")
+	case slices.ContainsFunc([]string{"device", "transport", "route", "timeout", "insecure"}, cmd.Flags().Changed):
+		return nil, errors.New("--device, --transport, --route, --timeout and --insecure are for a running job: add --job or --local")
 	case len(files) > 0:
 		job, err = readTopologies(cmd.InOrStdin(), files)
 	default:

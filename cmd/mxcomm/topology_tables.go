@@ -198,6 +198,16 @@ func (v topologyView) links(t *bytes.Buffer) {
 		latency := textIf(l.Latency > 0, humanize.SIWithDigits(l.Latency, 1, "s"))
 		tableRow(t, i, l.Class, linkSpeed(l), latency, cmp.Or(textIf(l.Measured, "yes"), "no"), strings.Join(pairs, "; ")+more)
 	}
+	var routes []string
+	takers := map[string]int{}
+	for _, r := range v.Ranks {
+		if takers[r.Route]++; r.Route != "" && takers[r.Route] == 1 {
+			routes = append(routes, r.Route)
+		}
+	}
+	for _, route := range routes {
+		fmt.Fprintf(t, "Route of %d of %d ranks: %s.\n", takers[route], len(v.Ranks), route)
+	}
 }
 
 func (v topologyView) matrix(t *bytes.Buffer) {

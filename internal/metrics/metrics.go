@@ -16,6 +16,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/mxcomm/mxcomm/all2all"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
 	"github.com/mxcomm/mxcomm/transport"
 )
 
@@ -90,7 +91,7 @@ func (s *Server) Report(group *all2all.Group) {
 		encoded  = describe("encoded_bytes", "Bytes that the codecs made of them.")
 		between  = describe("between_bytes", "The part of the encoded bytes that went to other domains.")
 		stock    = describe("stock_between_bytes", "Bytes that a stock collective would have sent to other domains, in float32.")
-		wire     = describe("wire_bytes", "Bytes written to the data sockets or handed to NCCL.")
+		wire     = describe("wire_bytes", "Bytes written to the data sockets or to peers' memory, or handed to NCCL.")
 		waiting  = describe("wait_seconds", "Time spent waiting to send to a peer or to receive from it.", "peer", "direction")
 		failures = describe("errors", "Failures of the group, by kind and by the rank at fault.", "kind", "culprit")
 	)
@@ -109,8 +110,9 @@ func (s *Server) Report(group *all2all.Group) {
 		count(wire, float64(stats.WireBytes))
 		for peer := range s.waits {
 			if peer != group.Rank() {
-				count(waiting, time.Duration(s.waits[peer].send.Load()).Seconds(), strconv.Itoa(peer), "send")
-				count(waiting, time.Duration(s.waits[peer].recv.Load()).Seconds(), strconv.Itoa(peer), "receive")
+				send, receive := (*exchange.Group)(group).Waited(peer)
+				count(waiting, (send + time.Duration(s.waits[peer].send.Load())).Seconds(), strconv.Itoa(peer), "send")
+				count(waiting, (receive + time.Duration(s.waits[peer].recv.Load())).Seconds(), strconv.Itoa(peer), "receive")
 			}
 		}
 		if e, ok := errors.AsType[*transport.Error](group.Err()); ok {

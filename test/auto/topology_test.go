@@ -161,7 +161,7 @@ func TestNamesStayText(t *testing.T) {
 
 func TestMeasuresALocalJob(t *testing.T) {
 	job := show(t, "--local", "2")
-	if l := job.Links[0]; len(job.Hosts) != 1 || len(job.Ranks) != 2 || l.Class != topology.SameHost || !l.Measured || len(job.Plans) != 1 {
+	if l := job.Links[0]; len(job.Hosts) != 1 || len(job.Ranks) != 2 || l.Class != topology.SameHost || !l.Measured || len(job.Plans) != 1 || job.Ranks[1].Route != "shared memory" {
 		t.Errorf("%+v", job)
 	}
 }

@@ -20,12 +20,15 @@ import (
 )
 
 var (
-	count     = flag.Int("faults", 7, "how many seeded faults to inject")
+	count     = flag.Int("faults", 10, "how many seeded faults to inject")
 	firstSeed = flag.Int("seed", 0, "the seed of the first")
 )
 
 // timeout ends the faults that only a deadline can show.
 const timeout = 4 * time.Second
+
+// network keeps ranks out of shared memory. Those behind a proxy never use it.
+const network = "MXCOMM_ROUTE=network"
 
 var faults = []struct {
 	name   string
@@ -33,11 +36,14 @@ var faults = []struct {
 }{
 	{"kill", func(tr *trial) { tr.kill() }},
 	{"kill_with_heir", func(tr *trial) { tr.kill(fmt.Sprint("HEIR=", tr.victim)) }},
-	{"stop", (*trial).stop},
+	{"stop", func(tr *trial) { tr.stop() }},
 	{"corrupt", (*trial).corrupt},
 	{"partition_link", func(tr *trial) { tr.cutLink((*proxy).partition) }},
 	{"reset_link", func(tr *trial) { tr.cutLink((*proxy).reset) }},
 	{"partition_rank", (*trial).isolate},
+	{"tcp_kill", func(tr *trial) { tr.kill(network) }},
+	{"tcp_kill_heir", func(tr *trial) { tr.kill(fmt.Sprint("HEIR=", tr.victim), network) }},
+	{"tcp_stop", func(tr *trial) { tr.stop(network) }},
 }
 
 // TestSeededFaults logs, with -v, how long each kind of fault took to be named.
@@ -171,8 +177,8 @@ func (tr *trial) kill(env ...string) {
 	tr.judgeAll(tr.victim, tr.victimIs(transport.Lost))
 }
 
-func (tr *trial) stop() {
-	tr.start(nil)
+func (tr *trial) stop(env ...string) {
+	tr.start(nil, env...)
 	tr.job[tr.victim].Signal(syscall.SIGSTOP)
 	tr.judgeAll(tr.victim, tr.victimIs(transport.Timeout))
 	// Once it runs again, it learns the same.

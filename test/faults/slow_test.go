@@ -32,99 +32,113 @@ func idle(job ...*ranks.Process) {
 	}
 }
 
-func directedJob(t *testing.T, size int, timeout time.Duration) []*ranks.Process {
+// onBothRoutes runs a test on a job that has made one call: in shared memory, and over TCP.
+func onBothRoutes(t *testing.T, size int, timeout time.Duration, test func(*testing.T, []*ranks.Process)) {
 	t.Parallel()
-	job := ranks.Job(t, "directed", size, porttest.Free(t), fmt.Sprint("MXCOMM_TIMEOUT=", timeout), "MXCOMM_SECRET=slow")
-	idle(job...)
-	tell(100, job...)
-	idle(job...)
-	return job
+	for _, route := range []string{"peer", "network"} {
+		t.Run(route, func(t *testing.T) {
+			t.Parallel()
+			job := ranks.Job(t, "directed", size, porttest.Free(t), fmt.Sprint("MXCOMM_TIMEOUT=", timeout), "MXCOMM_SECRET=slow", "MXCOMM_ROUTE="+route)
+			idle(job...)
+			tell(100, job...)
+			idle(job...)
+			test(t, job)
+		})
+	}
 }
 
 func TestPausedRankFailsNobody(t *testing.T) {
-	job := directedJob(t, 3, time.Minute)
-	job[1].Signal(syscall.SIGSTOP)
-	tell(6<<20, job...) // more than the links hold
-	time.Sleep(5 * time.Second)
-	job[1].Signal(syscall.SIGCONT)
-	idle(job...)
-	tell(0, job...)
-	ranks.Succeeds(job...)
+	onBothRoutes(t, 3, time.Minute, func(t *testing.T, job []*ranks.Process) {
+		job[1].Signal(syscall.SIGSTOP)
+		tell(6<<20, job...) // more than the links hold
+		time.Sleep(5 * time.Second)
+		job[1].Signal(syscall.SIGCONT)
+		idle(job...)
+		tell(0, job...)
+		ranks.Succeeds(job...)
+	})
 }
 
 func TestBusyRankFailsNobody(t *testing.T) {
-	job := directedJob(t, 3, *busy+time.Minute)
-	tell(1<<20, job[1:]...)
-	time.Sleep(*busy)
-	tell(1<<20, job[0])
-	idle(job...)
-	tell(0, job...)
-	ranks.Succeeds(job...)
+	onBothRoutes(t, 3, *busy+time.Minute, func(t *testing.T, job []*ranks.Process) {
+		tell(1<<20, job[1:]...)
+		time.Sleep(*busy)
+		tell(1<<20, job[0])
+		idle(job...)
+		tell(0, job...)
+		ranks.Succeeds(job...)
+	})
 }
 
 func TestIdleGroupOutlivesItsTimeout(t *testing.T) {
-	job := directedJob(t, 2, timeout)
-	time.Sleep(timeout + 2*time.Second)
-	tell(100, job...)
-	idle(job...)
-	tell(0, job...)
-	ranks.Succeeds(job...)
+	onBothRoutes(t, 2, timeout, func(t *testing.T, job []*ranks.Process) {
+		time.Sleep(timeout + 2*time.Second)
+		tell(100, job...)
+		idle(job...)
+		tell(0, job...)
+		ranks.Succeeds(job...)
+	})
 }
 
 func TestLateRankIsNamedWithItsLastCall(t *testing.T) {
-	job := directedJob(t, 4, timeout)
-	tell(1<<20, job[0], job[1], job[3])
-	for _, r := range []int{0, 1, 3} {
-		e := job[r].Fails("rank 2", "alive", "last call: #1, all-to-all").Failure
-		if e == nil || e.Kind != transport.Timeout || e.Rank != 2 {
-			t.Errorf("rank %d got %v", r, e)
+	onBothRoutes(t, 4, timeout, func(t *testing.T, job []*ranks.Process) {
+		tell(1<<20, job[0], job[1], job[3])
+		for _, r := range []int{0, 1, 3} {
+			e := job[r].Fails("rank 2", "alive", "last call: #1, all-to-all").Failure
+			if e == nil || e.Kind != transport.Timeout || e.Rank != 2 {
+				t.Errorf("rank %d got %v", r, e)
+			}
 		}
-	}
-	tell(1<<20, job[2])
-	job[2].Fails("timeout: rank 2")
+		tell(1<<20, job[2])
+		job[2].Fails("timeout: rank 2")
+	})
 }
 
 func TestRankThatLeavesEarlyIsNamed(t *testing.T) {
-	job := directedJob(t, 3, time.Hour)
-	tell(0, job[1])
-	ranks.Succeeds(job[1])
-	tell(100, job[0], job[2])
-	job[0].Fails("closed: rank 1")
-	job[2].Fails("closed: rank 1")
+	onBothRoutes(t, 3, time.Hour, func(t *testing.T, job []*ranks.Process) {
+		tell(0, job[1])
+		ranks.Succeeds(job[1])
+		tell(100, job[0], job[2])
+		job[0].Fails("closed: rank 1")
+		job[2].Fails("closed: rank 1")
+	})
 }
 
 // A rank pauses with its last messages unread, and the others close and exit.
 func TestPausedRankOutlivesItsPeers(t *testing.T) {
-	job := directedJob(t, 3, time.Minute)
-	tell(200_000, job[1])
-	time.Sleep(2 * time.Second) // to send its part
-	job[1].Signal(syscall.SIGSTOP)
-	for _, values := range []int{200_000, 0} {
-		tell(values, job[0], job[2])
-	}
-	time.Sleep(5 * time.Second)
-	job[1].Signal(syscall.SIGCONT)
-	idle(job...)
-	tell(0, job[1])
-	ranks.Succeeds(job...)
+	onBothRoutes(t, 3, time.Minute, func(t *testing.T, job []*ranks.Process) {
+		tell(200_000, job[1])
+		time.Sleep(2 * time.Second) // to send its part
+		job[1].Signal(syscall.SIGSTOP)
+		for _, values := range []int{200_000, 0} {
+			tell(values, job[0], job[2])
+		}
+		time.Sleep(5 * time.Second)
+		job[1].Signal(syscall.SIGCONT)
+		idle(job...)
+		tell(0, job[1])
+		ranks.Succeeds(job...)
+	})
 }
 
 // Its peer's notice is stuck behind unread data, and lost when the peer exits.
 func TestRankThatWakesAloneNamesItself(t *testing.T) {
-	job := directedJob(t, 2, timeout)
-	job[1].Signal(syscall.SIGSTOP)
-	tell(8<<20, job...)
-	job[0].Fails("timeout: rank 1")
-	time.Sleep(time.Second) // for its exit
-	job[1].Signal(syscall.SIGCONT)
-	job[1].Fails("timeout: rank 1")
+	onBothRoutes(t, 2, timeout, func(t *testing.T, job []*ranks.Process) {
+		job[1].Signal(syscall.SIGSTOP)
+		tell(8<<20, job...)
+		job[0].Fails("timeout: rank 1")
+		time.Sleep(time.Second) // for its exit
+		job[1].Signal(syscall.SIGCONT)
+		job[1].Fails("timeout: rank 1")
+	})
 }
 
 func TestCloseNeedsNoPeer(t *testing.T) {
-	job := directedJob(t, 2, time.Hour)
-	job[1].Signal(syscall.SIGSTOP)
-	tell(0, job[0])
-	ranks.Succeeds(job[0])
+	onBothRoutes(t, 2, time.Hour, func(t *testing.T, job []*ranks.Process) {
+		job[1].Signal(syscall.SIGSTOP)
+		tell(0, job[0])
+		ranks.Succeeds(job[0])
+	})
 }
 
 func TestPulledCableNamesTheHost(t *testing.T) {

@@ -24,11 +24,12 @@ func TestEveryRankNamesTheOneAtFault(t *testing.T) {
 		after   time.Duration
 		timeout string // a killed rank must be named long before it
 		kind    transport.Kind
+		route   string
 	}{
-		{syscall.SIGKILL, 0, 30 * time.Millisecond, "1h", transport.Lost},
-		{syscall.SIGKILL, 3, 170 * time.Millisecond, "1h", transport.Lost},
-		{syscall.SIGSTOP, 0, 110 * time.Millisecond, "4s", transport.Timeout},
-		{syscall.SIGSTOP, 5, 60 * time.Millisecond, "4s", transport.Timeout},
+		{syscall.SIGKILL, 0, 30 * time.Millisecond, "1h", transport.Lost, "peer"},
+		{syscall.SIGKILL, 3, 170 * time.Millisecond, "1h", transport.Lost, "network"},
+		{syscall.SIGSTOP, 0, 110 * time.Millisecond, "4s", transport.Timeout, "network"},
+		{syscall.SIGSTOP, 5, 60 * time.Millisecond, "4s", transport.Timeout, "peer"},
 	} {
 		t.Run(fmt.Sprintf("rank %d %v", c.victim, c.signal), func(t *testing.T) {
 			t.Parallel()
@@ -36,7 +37,7 @@ func TestEveryRankNamesTheOneAtFault(t *testing.T) {
 			var job []*ranks.Process
 			for rank, domain := range domains {
 				job = append(job, ranks.Start(t, "endless",
-					ranks.Env(rank, len(domains), port, fmt.Sprint("MXCOMM_DOMAIN=rack", domain), "MXCOMM_TIMEOUT="+c.timeout)...))
+					ranks.Env(rank, len(domains), port, fmt.Sprint("MXCOMM_DOMAIN=rack", domain), "MXCOMM_TIMEOUT="+c.timeout, "MXCOMM_ROUTE="+c.route)...))
 			}
 			for _, p := range job {
 				var got []int

@@ -22,7 +22,7 @@ func TestMain(m *testing.M) { clitest.Main(m) }
 type report struct {
 	Rank          *int
 	Size          int
-	Kernel        string
+	Kernel, Route string
 	ForwardCodec  string `json:"forward_codec"`
 	Raw           int64  `json:"raw_bytes"`
 	Encoded       int64  `json:"encoded_bytes"`
@@ -61,19 +61,21 @@ func load(path string) []float32 {
 }
 
 func TestBytesAndErrorOfGaussianValues(t *testing.T) {
-	r := clitest.JSON[report](t, "run", "--local", "2", "--batch", "2048,2048", "--dims", "1024,1024", "--steps", "2", "--json")
-	const sent = 2 * 2 * 2048 * 1024 // values of all steps and ranks, one way
-	if r.Raw != 2*4*sent || r.Encoded != sent/8*5+sent/16*9 || r.Wire <= r.Encoded || r.Wire > r.Encoded*101/100 {
-		t.Errorf("bytes: %+v", r)
-	}
-	if math.Abs(r.ForwardError-0.108) > 0.001 || math.Abs(r.BackwardError-0.110) > 0.001 || r.Wrong != 0 || r.Step <= 0 || r.Kernel == "" {
-		t.Errorf("got %+v", r)
+	for flag, route := range map[string]string{"": "shared memory", "network": "network"} {
+		r := clitest.JSON[report](t, "run", "--local", "2", "--batch", "2048,2048", "--dims", "1024,1024", "--steps", "2", "--json", "--route", flag)
+		const sent = 2 * 2 * 2048 * 1024 // values of all steps and ranks, one way
+		if r.Raw != 2*4*sent || r.Encoded != sent/8*5+sent/16*9 || r.Wire <= r.Encoded || r.Wire > r.Encoded*101/100 {
+			t.Errorf("bytes: %+v", r)
+		}
+		if math.Abs(r.ForwardError-0.108) > 0.001 || math.Abs(r.BackwardError-0.110) > 0.001 || r.Wrong != 0 || r.Step <= 0 || r.Kernel == "" || r.Route != route {
+			t.Errorf("got %+v", r)
+		}
 	}
 }
 
 func TestTableNamesWhatUsersAskFor(t *testing.T) {
 	out, _ := clitest.Run(t, "run", "--local", "4", "--batch", "[64, 64, 64, 64]", "--forward", " MX4:8 ")
-	for _, word := range []string{"4 ranks, 256 x 4096", "kernel ", "as float32", "as bf16", "mx4:8   0.1", "mx4:16  0.1", "median time"} {
+	for _, word := range []string{"4 ranks, 256 x 4096", "kernel ", "over shared memory", "as float32", "as bf16", "mx4:8   0.1", "mx4:16  0.1", "median time"} {
 		if !strings.Contains(out, word) {
 			t.Errorf("no %q in\n%s", word, out)
 		}

@@ -76,8 +76,16 @@ func wide() error {
 	return g.Barrier(ctx)
 }
 
-func TestManyProcesses(t *testing.T) {
-	job := ranks.Job(t, "wide", *processes, porttest.Free(t), "MXCOMM_SECRET=wide")
+func onBothRoutes(t *testing.T, test func(t *testing.T, setting string)) {
+	for _, route := range []string{"peer", "network"} {
+		t.Run(route, func(t *testing.T) { test(t, "MXCOMM_ROUTE="+route) })
+	}
+}
+
+func TestManyProcesses(t *testing.T) { onBothRoutes(t, manyProcesses) }
+
+func manyProcesses(t *testing.T, route string) {
+	job := ranks.Job(t, "wide", *processes, porttest.Free(t), "MXCOMM_SECRET=wide", route)
 	var worst usage
 	var slowest time.Duration
 	for _, p := range job {
@@ -154,8 +162,10 @@ func long() error {
 	return nil
 }
 
-func TestNothingLeaks(t *testing.T) {
-	job := ranks.Job(t, "long", 3, porttest.Free(t), "MXCOMM_SECRET=long", fmt.Sprint("EXCHANGES=", *exchanges))
+func TestNothingLeaks(t *testing.T) { onBothRoutes(t, nothingLeaks) }
+
+func nothingLeaks(t *testing.T, route string) {
+	job := ranks.Job(t, "long", 3, porttest.Free(t), "MXCOMM_SECRET=long", fmt.Sprint("EXCHANGES=", *exchanges), route)
 	for step := 0; step < warmup+*exchanges; step += progressEvery {
 		for _, p := range job {
 			p.Next("progress")

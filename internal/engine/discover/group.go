@@ -1,6 +1,7 @@
 package discover
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"os"
@@ -71,11 +72,14 @@ func (r *ranks) Share(ctx context.Context, data []byte, err error) ([][]byte, er
 }
 
 // Describe puts the rank on its GPU if its bytes leave from there. Without a route
-// of its own, an engine sends them from host memory, over the group's sockets.
+// of its own, an engine sends them from host memory, as host buffers go.
 func (r *ranks) Describe() (*topology.Job, error) {
 	part, err := Host()
 	if d, ok := r.e.(deviceEngine); err == nil && ok && r.e.Route() != "" {
 		err = UseDevice(part, d.Device().Platform(), d.Device().Index())
+	}
+	if err == nil {
+		part.Ranks[0].Route = cmp.Or(r.e.Route(), r.g.Route())
 	}
 	return part, err
 }

@@ -6,30 +6,20 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/mxcomm/mxcomm/internal/engine/peer/shm"
 	"github.com/mxcomm/mxcomm/transport"
 )
-
-// wait is what a rank was waiting for.
-type wait int
-
-const (
-	toSend wait = iota
-	toReceive
-	toStart
-)
-
-var waitTexts = [...]string{toSend: "take our data", toReceive: "send the rest of its data", toStart: "start the call"}
 
 // stall is a wait that the call's deadline ended.
 type stall struct {
 	peer int
-	wait wait
+	wait shm.Wait
 }
 
-func (s stall) Error() string { return "it did not " + waitTexts[s.wait] }
+func (s stall) Error() string { return "it did not " + s.wait.String() }
 
 // waited turns the error of a wait on peer into a stall if the deadline caused it.
-func (c *Call) waited(err error, peer int, w wait) error {
+func (c *Call) waited(err error, peer int, w shm.Wait) error {
 	if errors.Is(err, context.DeadlineExceeded) && c.g.link.Err() == nil {
 		return stall{peer, w}
 	}
@@ -40,6 +30,9 @@ func (c *Call) waited(err error, peer int, w wait) error {
 func (c *Call) settle(err error) error {
 	if s, ok := errors.AsType[stall](err); ok {
 		return c.g.fail(transport.Timeout, s.peer, fmt.Sprintf("%s: %v within %v", c.op.name, s, time.Since(c.start).Round(time.Millisecond)))
+	}
+	if e, ok := errors.AsType[*shm.CorruptError](err); ok {
+		return c.g.fail(transport.Corrupt, e.Peer, c.op.name+": "+e.Detail)
 	}
 	return c.g.Settle(c.op.name, err)
 }

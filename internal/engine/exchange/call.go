@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/mxcomm/mxcomm/internal/engine/peer/shm"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/transport"
 )
@@ -48,6 +49,7 @@ type Call struct {
 	start   time.Time
 	first   header
 	balance uint64 // the sum over the peers' headers seen so far
+	memory  *shm.Call
 }
 
 // run makes op the group's next call. Any error ends the group.
@@ -83,7 +85,7 @@ func (c *Call) announce() {
 	g, op := c.g, c.op
 	g.seq++
 	g.link.Enter(transport.Call{Seq: g.seq, Name: op.name})
-	c.first = header{seq: g.seq, digest: op.digest}
+	c.first = header{Header: shm.Header{Seq: g.seq, Digest: op.digest}}
 	if len(g.known) > knownTexts {
 		clear(g.known)
 	}
@@ -98,20 +100,26 @@ func (c *Call) Context() context.Context { return c.ctx }
 // Name is the operation, such as "pooled forward".
 func (c *Call) Name() string { return c.op.name }
 
+func (c *Call) headerFor(peer int) header {
+	h := c.first
+	if c.op.splits != nil {
+		h.Values = uint64(c.op.splits.Send.Count(peer))
+	}
+	return h
+}
+
 // send copies a payload for peer, after the call's header if it is the first.
 func (c *Call) send(peer int, first bool, payload []byte) error {
 	var msg *transport.Message
-	if h := c.first; first {
-		if c.op.splits != nil {
-			h.values = uint64(c.op.splits.Send.Count(peer))
-		}
+	if first {
+		h := c.headerFor(peer)
 		msg = transport.NewMessage(headerSize + len(h.text) + len(payload))
 		h.appendTo(msg.Data[:0])
 	} else {
 		msg = transport.NewMessage(len(payload))
 	}
 	copy(msg.Data[len(msg.Data)-len(payload):], payload)
-	return c.waited(c.g.link.Send(c.ctx, peer, msg), peer, toSend)
+	return c.waited(c.g.link.Send(c.ctx, peer, msg), peer, shm.ToSend)
 }
 
 // anySize lets receive accept a payload of any length.
@@ -122,14 +130,18 @@ func (c *Call) receive(peer int, first bool, size int, use func(payload []byte))
 	msg, err := c.g.link.Recv(c.ctx, peer)
 	if err != nil {
 		if first {
-			return c.waited(err, peer, toStart)
+			return c.waited(err, peer, shm.ToStart)
 		}
-		return c.waited(err, peer, toReceive)
+		return c.waited(err, peer, shm.ToReceive)
 	}
 	defer msg.Release()
 	payload := msg.Data
 	if first {
-		if payload, err = c.checkHeader(peer, payload); err != nil {
+		var h header
+		if h, payload, err = parseHeader(payload); err != nil {
+			return c.g.fail(transport.Corrupt, peer, c.op.name+": it sent "+err.Error())
+		}
+		if err := c.checkHeader(peer, h); err != nil {
 			return err
 		}
 	}
@@ -140,33 +152,29 @@ func (c *Call) receive(peer int, first bool, size int, use func(payload []byte))
 	return nil
 }
 
-func (c *Call) checkHeader(peer int, message []byte) (payload []byte, err error) {
+func (c *Call) checkHeader(peer int, h header) error {
 	g, op := c.g, c.op
-	h, payload, err := parseHeader(message)
-	if err != nil {
-		return nil, g.fail(transport.Corrupt, peer, op.name+": it sent "+err.Error())
-	}
-	if h.seq != g.seq || h.digest != op.digest {
+	if h.Seq != g.seq || h.Digest != op.digest {
 		if h.text == "" {
-			h.text = g.known[h.digest]
+			h.text = g.known[h.Digest]
 		}
 		ours, theirs := contrast(op.text, h.text)
-		return nil, g.fail(transport.Mismatch, peer, fmt.Sprintf("call #%d of rank %d is %s, but call #%d of rank %d is %s",
-			g.seq, g.rank, ours, h.seq, peer, theirs))
+		return g.fail(transport.Mismatch, peer, fmt.Sprintf("call #%d of rank %d is %s, but call #%d of rank %d is %s",
+			g.seq, g.rank, ours, h.Seq, peer, theirs))
 	}
-	if op.splits != nil && h.values != uint64(op.splits.Recv.Count(peer)) {
-		return nil, g.fail(transport.Mismatch, peer, fmt.Sprintf("%s: rank %d sends %d values to rank %d, which expects %d",
-			op.name, peer, h.values, g.rank, op.splits.Recv.Count(peer)))
+	if op.splits != nil && h.Values != uint64(op.splits.Recv.Count(peer)) {
+		return g.fail(transport.Mismatch, peer, fmt.Sprintf("%s: rank %d sends %d values to rank %d, which expects %d",
+			op.name, peer, h.Values, g.rank, op.splits.Recv.Count(peer)))
 	}
-	c.balance += h.balance
-	return payload, nil
+	c.balance += h.Balance
+	return nil
 }
 
 // checkBalance runs once all headers are in. Only a receiver knows that a
 // split is not what it expects, but every rank can tell that one is not, and
 // waits for that receiver's word.
 func (c *Call) checkBalance() error {
-	if c.balance+c.first.balance == 0 {
+	if c.balance+c.first.Balance == 0 {
 		return nil
 	}
 	select {
@@ -179,23 +187,33 @@ func (c *Call) checkBalance() error {
 
 // Agree exchanges the headers alone, for an engine that moves the data by
 // other means.
-func (c *Call) Agree() error {
-	return c.swap(nil, 0, func(int, []byte) {})
-}
+func (c *Call) Agree() error { return c.swap(nil, nil) }
 
-// swap sends data to every peer, and hands each peer's to use. The order of
-// peers turns with the rank, so that no rank is everyone's first.
-func (c *Call) swap(data []byte, size int, use func(peer int, payload []byte)) error {
-	rank, ranks := c.g.rank, c.g.size
-	for step := 1; step < ranks; step++ {
-		if err := c.send((rank+step)%ranks, true, data); err != nil {
+// swap sends data to every peer, and hands each peer's to use; with no use, it
+// sends only headers. Those that take shared memory do so ahead of any data. The
+// order of peers turns with the rank, so that no rank is everyone's first.
+func (c *Call) swap(data []byte, use func(peer int, payload []byte)) error {
+	rank, ranks, shared, size := c.g.rank, c.g.size, c.g.shared, anySize
+	if shared != nil {
+		if err := c.inMemory(func() error { return c.memory.Greet() }); err != nil {
 			return err
 		}
 	}
+	if use == nil {
+		size, use = 0, func(int, []byte) {}
+	}
 	for step := 1; step < ranks; step++ {
-		peer := (rank + ranks - step) % ranks
-		if err := c.receive(peer, true, size, func(payload []byte) { use(peer, payload) }); err != nil {
-			return err
+		if peer := (rank + step) % ranks; size != 0 || !shared.Has(peer) {
+			if err := c.send(peer, !shared.Has(peer), data); err != nil {
+				return err
+			}
+		}
+	}
+	for step := 1; step < ranks; step++ {
+		if peer := (rank + ranks - step) % ranks; size != 0 || !shared.Has(peer) {
+			if err := c.receive(peer, !shared.Has(peer), size, func(payload []byte) { use(peer, payload) }); err != nil {
+				return err
+			}
 		}
 	}
 	return c.checkBalance()

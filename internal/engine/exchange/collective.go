@@ -45,6 +45,8 @@ func (g *Group) prepare(ctx context.Context, e Engine, name, shape string, s Set
 	}
 	if route := e.Route(); route != "" {
 		terms += ", over " + route
+	} else {
+		c.Link = g.rounds(c.Link)
 	}
 	return c, newSubject(name, terms+", "+shape), nil
 }
@@ -55,8 +57,8 @@ func (g *Group) carryOut(ctx context.Context, e Engine, op *collective, dst, src
 		if err := op.check(g.rank, dst, src); err != nil {
 			return err
 		}
-		c.first.balance = op.plan.Balance
-		step := c.first.seq*transport.MaxRanks + uint64(g.rank)
+		c.first.Balance = op.plan.Balance
+		step := c.first.Seq*transport.MaxRanks + uint64(g.rank)
 		m := &kernels.Memory{Dst: dst, Src: src, Steps: [2]uint64{step, step + uint64(op.calls-1)*transport.MaxRanks}}
 		if f := s.Feedback; f != nil {
 			f.mu.Lock()
@@ -68,7 +70,7 @@ func (g *Group) carryOut(ctx context.Context, e Engine, op *collective, dst, src
 		if err := e.Run(c, op.plan, m); err != nil {
 			return err
 		}
-		g.count(op, e.Kernel(), time.Since(c.start))
+		g.count(op, e, time.Since(c.start))
 		return nil
 	})
 }
@@ -91,12 +93,12 @@ func (op *collective) check(rank int, dst, src kernels.Buffer) error {
 	return errOverlap
 }
 
-func (g *Group) count(op *collective, kernel string, took time.Duration) {
+func (g *Group) count(op *collective, e Engine, took time.Duration) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.counts.Calls += int64(op.calls)
 	g.counts.Time += took
-	g.counts.Kernel = kernel
+	g.counts.Kernel, g.counts.Route = e.Kernel(), e.Route()
 	g.counts.RawBytes += 4 * int64(op.plan.Values)
 	g.counts.EncodedBytes += int64(op.plan.Bytes)
 	g.counts.BetweenBytes += int64(op.plan.Between)

@@ -34,8 +34,7 @@ func (g *Group) Domains(route string) *plan.Domains {
 	return g.domains[""]
 }
 
-// Locate runs the locator, if any. Its calls leave no trace in the counts, or in
-// the numbers of later calls. All ranks call it together, with no other call running.
+// Locate runs the locator, if any, unseen. All ranks call it together, with no other call running.
 func (g *Group) Locate(ctx context.Context, e Engine) error {
 	g.mu.Lock()
 	locator := g.locator
@@ -43,14 +42,26 @@ func (g *Group) Locate(ctx context.Context, e Engine) error {
 	if locator == nil {
 		return nil
 	}
+	return g.unseen("finding the domains", func() error {
+		domains, err := locator(ctx, e)
+		if err == nil {
+			g.mu.Lock()
+			defer g.mu.Unlock()
+			g.domains[e.Route()] = domains
+		}
+		return err
+	})
+}
+
+// unseen runs f, whose calls leave no trace in the counts, or in the numbers of later calls.
+func (g *Group) unseen(what string, f func() error) error {
 	before, seq := g.Counts(), g.seq
-	domains, err := locator(ctx, e)
-	if err != nil {
-		return g.Abort("finding the domains", err)
+	if err := f(); err != nil {
+		return g.Abort(what, err)
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.domains[e.Route()], g.seq = domains, seq
+	g.seq = seq
 	g.restore(before)
 	return nil
 }

@@ -13,7 +13,7 @@ type Engine interface {
 	Fit(*plan.Call)
 	// Run takes the plan's steps, over c.Transport or after c.Agree.
 	Run(c *Call, p *plan.Plan, m *kernels.Memory) error
-	// Route is empty if Run uses the group's transport, and otherwise says what
+	// Route is empty if Run uses c.Transport, and otherwise says what
 	// it uses. Ranks must agree on it.
 	Route() string
 	// Kernel names the codec kernels.

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/mxcomm/mxcomm/internal/engine/peer/shm"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/transport"
 )
@@ -22,6 +23,7 @@ const defaultTimeout = 5 * time.Minute
 // Group is one rank's state in a fixed set of ranks.
 type Group struct {
 	link       transport.Transport
+	shared     *shm.Link // nil if this rank shares memory with no other
 	rank, size int
 	timeout    time.Duration
 	log        *slog.Logger
@@ -47,6 +49,7 @@ type Counts struct {
 	Time                              time.Duration
 	Kernel                            string
 	BetweenBytes, StockBetweenBytes   int64
+	Route                             string
 }
 
 // New returns a group that owns link. Zero arguments take their defaults.
@@ -97,7 +100,7 @@ func (g *Group) Close() error {
 	g.closers = nil
 	g.mu.Unlock()
 	var first error
-	for _, f := range append(closers, g.link.Close) {
+	for _, f := range append(closers, g.link.Close, g.shared.Close) {
 		first = cmp.Or(first, f())
 	}
 	return first

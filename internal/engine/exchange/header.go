@@ -3,6 +3,8 @@ package exchange
 import (
 	"encoding/binary"
 	"fmt"
+
+	"github.com/mxcomm/mxcomm/internal/engine/peer/shm"
 )
 
 // headerSize is the fixed part of a header, in bytes; the text follows it.
@@ -12,15 +14,12 @@ const headerSize = 4*8 + 4
 // Its fields are little-endian, in this order, with the text's length as a
 // uint32 before the text.
 type header struct {
-	seq     uint64
-	digest  uint64 // of the call's text
-	balance uint64 // see plan.Plan
-	values  uint64 // that the sender of an all-to-all has for this peer
-	text    string // empty when the group has agreed on this digest lately
+	shm.Header
+	text string // behind the digest; empty when the group has agreed on it lately
 }
 
 func (h header) appendTo(b []byte) []byte {
-	for _, field := range [...]uint64{h.seq, h.digest, h.balance, h.values} {
+	for _, field := range [...]uint64{h.Seq, h.Digest, h.Balance, h.Values} {
 		b = binary.LittleEndian.AppendUint64(b, field)
 	}
 	b = binary.LittleEndian.AppendUint32(b, uint32(len(h.text)))
@@ -33,7 +32,7 @@ func parseHeader(b []byte) (header, []byte, error) {
 		return header{}, nil, fmt.Errorf("a first message of %d bytes, too short for a header", len(b))
 	}
 	le := binary.LittleEndian
-	h := header{seq: le.Uint64(b), digest: le.Uint64(b[8:]), balance: le.Uint64(b[16:]), values: le.Uint64(b[24:])}
+	h := header{Header: shm.Header{Seq: le.Uint64(b), Digest: le.Uint64(b[8:]), Balance: le.Uint64(b[16:]), Values: le.Uint64(b[24:])}}
 	length, rest := le.Uint32(b[32:]), b[headerSize:]
 	if uint64(length) > uint64(len(rest)) {
 		return header{}, nil, fmt.Errorf("a header that claims %d bytes of text and holds %d", length, len(rest))

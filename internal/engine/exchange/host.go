@@ -6,7 +6,9 @@ import (
 
 	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/internal/engine/kernels"
+	"github.com/mxcomm/mxcomm/internal/engine/peer"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
+	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
 // Host is the Engine of buffers in host memory.
@@ -19,17 +21,33 @@ func (Host) Fit(c *plan.Call) { c.Link = TransportLink }
 
 // Run implements Engine.
 func (Host) Run(c *Call, p *plan.Plan, m *kernels.Memory) error {
+	if c.g.shared != nil {
+		return c.inMemory(func() error { return c.runInPlace(p, m) })
+	}
 	workspace := workspaces.Get().(*[]byte)
 	defer workspaces.Put(workspace)
 	if len(*workspace) < p.Workspace {
 		*workspace = make([]byte, p.Workspace)
 	}
-	return c.Transport(p, *workspace, func(w *Wire) error { return p.Run(hostRunner{w, m}) })
+	return c.overTransport(p, *workspace, func(w peer.Outer) error { return p.Run(hostRunner{w, m, *workspace}) })
+}
+
+// runInPlace encodes into the cells of the ranks that share memory with this one, and decodes from its own.
+func (c *Call) runInPlace(p *plan.Plan, m *kernels.Memory) error {
+	workspace, err := c.memory.Workspace(p.Workspace)
+	if err != nil {
+		return err
+	}
+	at := raw.Address(workspace)
+	script := c.memory.Bind(p, peer.Workspace{Out: at, In: at, InPlace: true})
+	c.memory.Memory = m
+	return c.overTransport(p, workspace, func(w peer.Outer) error { return script.Run(c.memory, w) })
 }
 
 type hostRunner struct {
-	*Wire
-	memory *kernels.Memory
+	peer.Outer
+	memory    *kernels.Memory
+	workspace []byte
 }
 
 func (r hostRunner) Run(op *plan.Op) error { return r.memory.OnHost(op, r.workspace) }

@@ -4,7 +4,9 @@ import (
 	"runtime"
 	"slices"
 
+	"github.com/mxcomm/mxcomm/internal/engine/peer"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
+	"github.com/mxcomm/mxcomm/internal/raw"
 	"github.com/mxcomm/mxcomm/transport"
 )
 
@@ -17,14 +19,30 @@ const (
 // TransportLink describes the rounds that suit a transport.
 var TransportLink = plan.Link{RoundBytes: 8<<20 - 256*overhead, MinChunk: 32<<10 - overhead, MaxChunk: maxPayload, Lag: 2}
 
-// Wire moves a plan's rounds through the group's transport. The first round has
-// a message for every peer, which starts with the call's header.
+// Wire moves a plan's rounds between workspaces in host memory.
+type Wire struct{ peer.Outer }
+
+// Transport runs body with a Wire for the rounds of p, which lie in workspace,
+// outside Go's heap.
+func (c *Call) Transport(p *plan.Plan, workspace []byte, body func(*Wire) error) error {
+	if c.g.shared == nil {
+		return c.overTransport(p, workspace, func(w peer.Outer) error { return body(&Wire{w}) })
+	}
+	return c.inMemory(func() error {
+		at := raw.Address(workspace)
+		steps := c.memory.Bind(p, peer.Workspace{Out: at, In: at}).Steps
+		return c.overTransport(p, workspace, func(w peer.Outer) error { return body(&Wire{&copier{c.memory, w, steps, steps}}) })
+	})
+}
+
+// courier moves rounds through the group's transport. The first round has a message
+// for every peer that shares no memory with this rank, which starts with the call's header.
 //
 // Both sides take payloads by round, then by their number in it, then by the
 // distance between the ranks, and starting a round never waits. So both ends of
 // the earliest payload not yet delivered are working on it, and bounded links
 // cannot deadlock.
-type Wire struct {
+type courier struct {
 	*Call
 	workspace []byte
 	// A goroutine sends the rounds in queue, and reports on each in sent.
@@ -34,9 +52,12 @@ type Wire struct {
 	started, awaited bool
 }
 
-// Transport runs body with a Wire for the rounds of p, which lie in workspace.
-func (c *Call) Transport(p *plan.Plan, workspace []byte, body func(*Wire) error) error {
-	w := &Wire{Call: c, workspace: workspace}
+// overTransport runs body with a courier, or with nil if all ranks share memory.
+func (c *Call) overTransport(p *plan.Plan, workspace []byte, body func(peer.Outer) error) error {
+	if c.g.shared != nil && c.g.shared.Whole {
+		return body(nil)
+	}
+	w := &courier{Call: c, workspace: workspace}
 	if sendsAtOnce(p) {
 		return body(w)
 	}
@@ -74,8 +95,8 @@ func sendsAtOnce(p *plan.Plan) bool {
 	return true
 }
 
-// Start implements plan.Runner.
-func (w *Wire) Start(r *plan.Round) error {
+// Start implements peer.Outer.
+func (w *courier) Start(r *plan.Round) error {
 	if w.queue == nil {
 		return w.sendRound(r)
 	}
@@ -86,14 +107,14 @@ func (w *Wire) Start(r *plan.Round) error {
 	return nil
 }
 
-func (w *Wire) sendRound(r *plan.Round) error {
+func (w *courier) sendRound(r *plan.Round) error {
 	first := !w.started
 	w.started = true
 	return w.eachPayload(r.Send, first, 1, w.send)
 }
 
-// Await implements plan.Runner.
-func (w *Wire) Await(r *plan.Round) error {
+// Await implements peer.Outer.
+func (w *courier) Await(r *plan.Round) error {
 	first := !w.awaited
 	w.awaited = true
 	err := w.eachPayload(r.Recv, first, -1, func(peer int, header bool, data []byte) error {
@@ -110,7 +131,7 @@ func (w *Wire) Await(r *plan.Round) error {
 
 // eachPayload visits the payloads of a round's messages, with peers in rising
 // order from this rank on, or in falling order for a direction of -1.
-func (w *Wire) eachPayload(messages []plan.Message, first bool, direction int, visit func(peer int, header bool, data []byte) error) error {
+func (w *courier) eachPayload(messages []plan.Message, first bool, direction int, visit func(peer int, header bool, data []byte) error) error {
 	rank, size := w.g.rank, w.g.size
 	distance := func(peer int) int { return (direction*(peer-rank) + size) % size }
 	var left []plan.Message
@@ -122,6 +143,7 @@ func (w *Wire) eachPayload(messages []plan.Message, first bool, direction int, v
 		for _, m := range messages {
 			left[distance(m.Peer)-1] = m
 		}
+		left = slices.DeleteFunc(left, func(m plan.Message) bool { return w.g.shared.Has(m.Peer) })
 	} else {
 		left = slices.Clone(messages)
 		slices.SortFunc(left, func(a, b plan.Message) int { return distance(a.Peer) - distance(b.Peer) })

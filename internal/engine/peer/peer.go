@@ -119,5 +119,5 @@ func ParseChoice(text string) (Choice, error) {
 	case Auto, Network, Always:
 		return c, nil
 	}
-	return "", fmt.Errorf("the route (MXCOMM_ROUTE) is %q; use auto, network or peer", text)
+	return "", fmt.Errorf("the route is %q; use auto, network or peer, as in MXCOMM_ROUTE", text)
 }

@@ -4,15 +4,43 @@
 package grouptest
 
 import (
+	"context"
+	"fmt"
 	"math"
 	"math/rand/v2"
+	"path"
+	"reflect"
+	"runtime"
 	"sync"
 	"testing"
 
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/compress"
+	"github.com/mxcomm/mxcomm/internal/engine/exchange"
+	"github.com/mxcomm/mxcomm/internal/engine/peer"
 	"github.com/mxcomm/mxcomm/transport"
 )
+
+// route is each rank's, or nil for the transport alone.
+var route func(rank int) peer.Choice
+
+// InSharedMemory runs tests again, with the ranks of Run in shared memory: all of
+// them, and then all but rank 1.
+func InSharedMemory(t *testing.T, tests ...func(*testing.T)) {
+	defer func() { route = nil }()
+	for _, apart := range []int{-1, 1} {
+		route = func(rank int) peer.Choice {
+			if rank == apart {
+				return peer.Network
+			}
+			return peer.Auto
+		}
+		for _, test := range tests {
+			name := path.Ext(runtime.FuncForPC(reflect.ValueOf(test).Pointer()).Name())[1:]
+			t.Run(fmt.Sprintf("%s/mixed=%t", name, apart >= 0), test)
+		}
+	}
+}
 
 // Run calls f on every rank at once, closes the groups, and returns f's errors.
 func Run(links []transport.Transport, cfg all2all.Config, f func(g *all2all.Group) error) []error {
@@ -22,7 +50,12 @@ func Run(links []transport.Transport, cfg all2all.Config, f func(g *all2all.Grou
 		wg.Go(func() {
 			g := all2all.NewGroup(link, cfg)
 			defer g.Close()
-			errs[rank] = f(g)
+			if route != nil {
+				errs[rank] = (*exchange.Group)(g).ShareMemory(context.Background(), "", route(rank))
+			}
+			if errs[rank] == nil {
+				errs[rank] = f(g)
+			}
 		})
 	}
 	wg.Wait()

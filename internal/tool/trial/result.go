@@ -17,7 +17,7 @@ type Result struct {
 	// BetweenBytes and StockBetweenBytes are as in all2all.Stats.
 	BetweenBytes, StockBetweenBytes int64
 	Domains                         int
-	Kernel                          string
+	Kernel, Route                   string
 	// Step is the median time of forward and backward together.
 	Step              time.Duration
 	Forward, Backward Pass
@@ -53,7 +53,7 @@ func (r Result) Wrong() int64 { return r.Forward.Wrong + r.Backward.Wrong }
 
 // Merge adds up ranks' counts, and takes the worst rank's times and memory.
 func Merge(ranks []Result) Result {
-	total, kernels := ranks[0], []string{ranks[0].Kernel}
+	total, kernels, routes := ranks[0], []string{ranks[0].Kernel}, []string{ranks[0].Route}
 	for _, r := range ranks[1:] {
 		total.RawBytes += r.RawBytes
 		total.EncodedBytes += r.EncodedBytes
@@ -67,8 +67,11 @@ func Merge(ranks []Result) Result {
 		if !slices.Contains(kernels, r.Kernel) {
 			kernels = append(kernels, r.Kernel)
 		}
+		if !slices.Contains(routes, r.Route) {
+			routes = append(routes, r.Route)
+		}
 	}
-	total.Kernel = strings.Join(kernels, ", ")
+	total.Kernel, total.Route = strings.Join(kernels, ", "), strings.Join(routes, ", ")
 	return total
 }
 

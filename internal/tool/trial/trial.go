@@ -143,7 +143,7 @@ func timeSteps(ctx context.Context, g *all2all.Group, s stepper, steps int) (Res
 	after := g.Stats()
 	return Result{
 		RawBytes: after.RawBytes - before.RawBytes, EncodedBytes: after.EncodedBytes - before.EncodedBytes,
-		WireBytes: after.WireBytes - before.WireBytes, Kernel: after.Kernel,
+		WireBytes: after.WireBytes - before.WireBytes, Kernel: after.Kernel, Route: after.Route,
 		BetweenBytes: after.BetweenBytes - before.BetweenBytes, StockBetweenBytes: after.StockBetweenBytes - before.StockBetweenBytes,
 		Step: median(whole), Forward: Pass{Time: median(passes[0])}, Backward: Pass{Time: median(passes[1])},
 	}, nil

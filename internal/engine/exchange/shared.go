@@ -1,0 +1,134 @@
+package exchange
+
+import (
+	"context"
+	"time"
+
+	"github.com/mxcomm/mxcomm/internal/engine/peer"
+	"github.com/mxcomm/mxcomm/internal/engine/peer/shm"
+	"github.com/mxcomm/mxcomm/internal/engine/plan"
+	"github.com/mxcomm/mxcomm/transport"
+)
+
+// ShareMemory lets the ranks of each host use shared memory in place of the
+// transport. All ranks call it together, before any other use of the group.
+func (g *Group) ShareMemory(ctx context.Context, host string, choice peer.Choice) error {
+	var shared *shm.Link
+	err := g.unseen("sharing memory", func() (err error) {
+		shared, err = shm.Connect(shm.Config{
+			Rank: g.rank, Choice: choice, Host: host, OuterLag: TransportLink.Lag,
+			Share: func(data []byte) ([][]byte, error) { return g.Share(ctx, data) },
+			Warn:  func(err error) { g.log.WarnContext(ctx, "ranks of one host use the network", "error", err) },
+		})
+		return err
+	})
+	g.shared = shared
+	return err
+}
+
+// Route names the way that host buffers take, or is empty in a group of one.
+func (g *Group) Route() string {
+	if g.size == 1 {
+		return ""
+	}
+	return g.shared.Route()
+}
+
+// Waited is the time spent waiting for a peer outside the transport.
+func (g *Group) Waited(peer int) (send, receive time.Duration) { return g.shared.Waited(peer) }
+
+// rounds adapts the transport's to shared memory.
+func (g *Group) rounds(l plan.Link) plan.Link {
+	if g.shared != nil && g.shared.Whole {
+		return g.shared.Geometry.Link()
+	}
+	l.Apart = g.shared != nil
+	return l
+}
+
+// inMemory runs body with the call's part in shared memory.
+func (c *Call) inMemory(body func() error) (err error) {
+	if c.memory, err = c.g.shared.Begin(party{c}); err != nil {
+		return err
+	}
+	defer c.memory.End()
+	c.memory.Describe(c.op.digest, c.op.text)
+	err = body()
+	c.g.CountWire(c.memory.Written)
+	return err
+}
+
+// party is a call's shm.Party. A rank that waits long sleeps in the transport, and
+// its peer wakes it with an empty message. So the transport knows who waits for
+// whom, and ends the wait as it does any other.
+type party struct{ *Call }
+
+func (p party) Header(peer int) shm.Header { return p.headerFor(peer).Header }
+
+func (p party) Check(peer int, h shm.Header) error {
+	theirs := header{Header: h}
+	if h.Digest != p.op.digest {
+		theirs.text = p.memory.Description(peer)
+	}
+	return p.checkHeader(peer, theirs)
+}
+
+func (p party) Agreed() error {
+	if !p.g.shared.Whole {
+		return nil
+	}
+	return p.checkBalance()
+}
+
+func (p party) Busy(peer int, w shm.Wait) error {
+	if err := p.g.link.Err(); err != nil {
+		return err
+	}
+	return p.waited(p.ctx.Err(), peer, w)
+}
+
+func (p party) Sleep(peer int, w shm.Wait) error {
+	msg, err := p.g.link.Recv(p.ctx, peer)
+	if err == nil {
+		msg.Release()
+	}
+	return p.waited(err, peer, w)
+}
+
+func (p party) Wake(peer int) error {
+	return p.waited(p.g.link.Send(p.ctx, peer, transport.NewMessage(0)), peer, shm.ToSend)
+}
+
+// copier moves the rounds of a workspace whose kernels cannot reach shared memory.
+type copier struct {
+	memory *shm.Call
+	outer  peer.Outer
+	// The steps from the next that starts a round, and from the next that awaits one.
+	starts, awaits []peer.Step
+}
+
+func (c *copier) Start(*plan.Round) error {
+	for c.starts[0].Start == nil {
+		c.starts = c.starts[1:]
+	}
+	step := &c.starts[0]
+	if c.starts = c.starts[1:]; c.outer != nil {
+		if err := c.outer.Start(step.Start); err != nil {
+			return err
+		}
+	}
+	return step.Depart(c.memory)
+}
+
+func (c *copier) Await(*plan.Round) error {
+	for c.awaits[0].Await == nil {
+		c.awaits = c.awaits[1:]
+	}
+	step := &c.awaits[0]
+	if c.awaits = c.awaits[1:]; c.outer != nil {
+		if err := c.outer.Await(step.Await); err != nil {
+			return err
+		}
+	}
+	return step.Arrive(c.memory)
+}

@@ -1,0 +1,178 @@
+// Package shm is peer memory on a host: one anonymous file, which all of a group's
+// ranks there map. It has no name, so only processes that may inspect its owner
+// can open it, and it ends with the last of them, however they end.
+package shm
+
+import (
+	"cmp"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"github.com/mxcomm/mxcomm/internal/engine/peer"
+	"github.com/mxcomm/mxcomm/internal/raw"
+)
+
+const (
+	// aloneWindow caps a rank's receive buffer in a group on one host. Its rounds
+	// are cut to fit, and stay in the last cache.
+	aloneWindow = 6 << 20
+	// sharedWindow caps it in a group that spans hosts, whose rounds suit the network.
+	sharedWindow = 24 << 20
+	aloneCell    = 512 << 10
+	sharedCell   = 1 << 20
+
+	maxSlots = 8
+	// maxText holds the description of a pooled exchange among 4096 ranks.
+	maxText = 64 << 10
+	// keptWorkspace is more than any call needs, unless a row is longer than a chunk.
+	keptWorkspace = 64 << 20
+	page          = 64 << 10 // the largest of any host
+)
+
+// geometry is that of so many members, beside an outer link of some lag, or with 0 alone.
+func geometry(members, outerLag int) peer.Geometry {
+	g, window, cell := peer.Geometry{Members: members, Lag: cmp.Or(outerLag, 1)}, aloneWindow, aloneCell
+	if outerLag > 0 {
+		window, cell = sharedWindow, sharedCell
+	}
+	g.Cell = min(cell, window/g.Slots()/members) &^ 255
+	return g
+}
+
+// Header is what a rank says of a call in its first mail to a peer.
+type Header struct {
+	Seq, Digest uint64
+	// Balance is the plan's, and Values are those of an all-to-all for this peer.
+	Balance, Values uint64
+}
+
+// box is one direction of a pair. Each cache line has one writer.
+type box struct {
+	slots [maxSlots]struct {
+		// posted counts the slot's mail, and is written last.
+		posted, bytes atomic.Uint32
+		header        Header
+		_             [24]byte
+	}
+	released [maxSlots]atomic.Uint32
+	_        [32]byte
+}
+
+// desk is what a member shows to all others.
+type desk struct {
+	// waiting is 0, or says for whom the member has gone to sleep. That peer clears it.
+	waiting atomic.Uint32
+	// gone is set when it has given up.
+	gone   atomic.Uint32
+	length atomic.Uint32
+	_      [52]byte
+	text   [maxText]byte
+}
+
+// The file has every desk, then every box by receiver and sender, then the windows.
+func signalBytes(members int) int {
+	return (members*int(unsafe.Sizeof(desk{})) + members*members*int(unsafe.Sizeof(box{})) + page - 1) &^ (page - 1)
+}
+
+// fileBytes is enough for any geometry. Only the pages that calls touch take memory.
+func fileBytes(members int) int { return signalBytes(members) + members*sharedWindow }
+
+// Link is one rank's part in its host's shared memory. One call uses it at a time.
+type Link struct {
+	*peer.Link
+	// Whole is set if the members are the whole group.
+	Whole bool
+
+	file   *os.File
+	memory []byte
+	desks  []desk
+	boxes  []box
+	own    int
+	pairs  []pair
+	// greeting is the script of a call with no data.
+	greeting *peer.Script
+
+	mu        sync.Mutex // held from Begin to End
+	workspace []byte
+	digest    uint64 // of the text on this rank's desk
+}
+
+// pair is what a rank keeps to itself about another member, and checks that one's counts against.
+type pair struct {
+	sent, taken [maxSlots]uint32
+	waited      [2]atomic.Int64 // to send, and to receive
+	// lock is the byte of the file that its process holds, or -1 if that is this process.
+	lock int
+}
+
+func newLink(file *os.File, memory []byte, rank int, members, locks []int, g peer.Geometry) *Link {
+	n, start := len(members), unsafe.Pointer(unsafe.SliceData(memory))
+	l := &Link{
+		file: file, memory: memory, pairs: make([]pair, n),
+		desks: unsafe.Slice((*desk)(start), n), boxes: unsafe.Slice((*box)(unsafe.Add(start, n*int(unsafe.Sizeof(desk{})))), n*n),
+	}
+	windows := make([]uintptr, n)
+	for i := range windows {
+		windows[i], l.pairs[i].lock = raw.Address(memory[signalBytes(n)+i*g.Window():]), locks[i]
+	}
+	l.Link = peer.NewLink(rank, members, windows, g)
+	l.own, _ = l.Member(rank)
+	l.greeting = l.Greeting()
+	return l
+}
+
+func (l *Link) box(from, to int) *box { return &l.boxes[to*len(l.pairs)+from] }
+
+// Has reports whether a rank is a member. A nil link has none.
+func (l *Link) Has(rank int) (is bool) {
+	if l != nil {
+		_, is = l.Member(rank)
+	}
+	return is
+}
+
+// Route names the way that a rank's bytes take. The link may be nil.
+func (l *Link) Route() string {
+	switch {
+	case l == nil:
+		return "network"
+	case l.Whole:
+		return "shared memory"
+	}
+	return "shared memory and network"
+}
+
+// Waited is the time spent waiting to send to a rank and to receive from it, short of a Party's Sleep.
+func (l *Link) Waited(rank int) (send, receive time.Duration) {
+	if !l.Has(rank) {
+		return 0, 0
+	}
+	member, _ := l.Member(rank)
+	return time.Duration(l.pairs[member].waited[0].Load()), time.Duration(l.pairs[member].waited[1].Load())
+}
+
+// Close waits for a call's End, and frees the memory. The link may be nil.
+func (l *Link) Close() error {
+	if l == nil {
+		return nil
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.memory == nil {
+		return nil
+	}
+	err := cmp.Or(unmap(l.memory), l.dropWorkspace(), l.file.Close())
+	l.memory, l.desks, l.boxes = nil, nil, nil
+	return err
+}
+
+func (l *Link) dropWorkspace() error {
+	workspace := l.workspace
+	if l.workspace = nil; workspace == nil {
+		return nil
+	}
+	return unmap(workspace)
+}

@@ -1,0 +1,25 @@
+//go:build !linux
+
+package shm
+
+import (
+	"errors"
+	"os"
+	"sync/atomic"
+	"time"
+)
+
+// No file is ever made here, so no link is, and only the first two functions are reached.
+
+var errSystem = errors.New("it needs Linux")
+
+func realm() string                                { return "" }
+func create(string, int) (*os.File, error)         { return nil, errSystem }
+func open(int, int, string) (*os.File, error)      { return nil, errSystem }
+func mapShared(*os.File, int, int) ([]byte, error) { return nil, errSystem }
+func mapPrivate(int) ([]byte, error)               { return nil, errSystem }
+func unmap([]byte) error                           { return errSystem }
+func locked(*os.File, int) bool                    { return false }
+func yield()                                       {}
+func nap(*atomic.Uint32, uint32, time.Duration)    {}
+func rouse(*atomic.Uint32)                         {}
