@@ -14,6 +14,8 @@ type Workspace struct {
 	// InPlace is set if the kernels can reach the windows. If not, every message
 	// is copied, and the caller may run the plan's own ops in place of Compute.
 	InPlace bool
+	// Turn is added to every slot, alike on all members. A script that is replayed has 0.
+	Turn int
 }
 
 // Bind makes the script of a plan whose link has the geometry's Lag, is Apart,
@@ -52,11 +54,11 @@ func (l *Link) Bind(p *plan.Plan, w Workspace) *Script {
 	return b.script
 }
 
-// Greeting is the script of a call that has only its headers to send.
-func (l *Link) Greeting() *Script {
-	r := new(plan.Round)
-	return l.Bind(&plan.Plan{Steps: []plan.Step{{Start: r}, {Await: r}}}, Workspace{})
-}
+// Nothing is the plan of a call that has only its headers to send.
+var Nothing = &plan.Plan{Steps: []plan.Step{{Start: new(plan.Round)}, {Await: new(plan.Round)}}}
+
+// Greeting is the script of Nothing.
+func (l *Link) Greeting() *Script { return l.Bind(Nothing, Workspace{}) }
 
 type binder struct {
 	*Link
@@ -96,7 +98,7 @@ type flight struct {
 var grounded flight
 
 func (b *binder) flight(r *plan.Round, readers []plan.Op, first bool) *flight {
-	f := &flight{outer: &plan.Round{Stage: r.Stage, Chunk: r.Chunk}, slot: r.Stage%2*b.depth + r.Chunk%b.depth, first: first}
+	f := &flight{outer: &plan.Round{Stage: r.Stage, Chunk: r.Chunk}, slot: (r.Stage%2*b.depth + r.Chunk%b.depth + b.Turn) % b.Slots(), first: first}
 	var from, to plan.Span
 	f.send, f.outer.Send, from = b.divide(r.Send, first)
 	f.recv, f.outer.Recv, to = b.divide(r.Recv, first)

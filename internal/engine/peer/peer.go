@@ -86,7 +86,7 @@ type Medium interface {
 	// Acquire holds later work back until the peers have released these cells. It changes nothing.
 	Acquire([]Mail) error
 	// Post hands cells to the peers, once earlier work has written them. A call's
-	// first mail goes to every peer, in slot 0, and bears its header.
+	// first mail goes to every peer, in the slot of its Turn, and bears its header.
 	Post(mail []Mail, first bool) error
 	// Await holds later work back until the peers have posted these cells, and checks
 	// their lengths. The first follows the first Post at once, and checks the headers.

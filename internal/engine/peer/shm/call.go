@@ -89,8 +89,29 @@ func (c *Call) Description(rank int) string {
 	return string(d.text[:min(d.length.Load(), maxText)])
 }
 
+// Bind is peer.Link's, for the one script of this call. Calls take turns with the
+// slots, so that a small one need not wait for the peers to end the last.
+func (c *Call) Bind(p *plan.Plan, w peer.Workspace) *peer.Script {
+	w.Turn = c.turn
+	for _, b := range c.bound {
+		if b.plan == p && b.workspace == w {
+			return b.script
+		}
+	}
+	copy(c.bound[1:], c.bound[:])
+	c.bound[0] = binding{p, w, c.Link.Bind(p, w)}
+	return c.bound[0].script
+}
+
+// binding spares a call that comes again the making of its script.
+type binding struct {
+	plan      *plan.Plan
+	workspace peer.Workspace
+	script    *peer.Script
+}
+
 // Greet exchanges the headers alone.
-func (c *Call) Greet() error { return c.greeting.Run(c, nil) }
+func (c *Call) Greet() error { return c.Bind(peer.Nothing, peer.Workspace{}).Run(c, nil) }
 
 // Acquire implements peer.Medium.
 func (c *Call) Acquire(mail []peer.Mail) error {
@@ -112,6 +133,9 @@ func (c *Call) Post(mail []peer.Mail, first bool) error {
 		*sent++
 		slot.bytes.Store(uint32(m.Bytes))
 		slot.posted.Store(*sent)
+	}
+	if first {
+		c.turn = 1 - mail[0].Slot
 	}
 	return c.wake(mail)
 }

@@ -21,7 +21,7 @@ const (
 	aloneWindow = 6 << 20
 	// sharedWindow caps it in a group that spans hosts, whose rounds suit the network.
 	sharedWindow = 24 << 20
-	aloneCell    = 512 << 10
+	aloneCell    = 256 << 10
 	sharedCell   = 1 << 20
 
 	maxSlots = 8
@@ -67,9 +67,11 @@ type desk struct {
 	waiting atomic.Uint32
 	// gone is set when it has given up.
 	gone   atomic.Uint32
-	length atomic.Uint32
-	_      [52]byte
-	text   [maxText]byte
+	length atomic.Uint32 // of text
+	// core counts from 1.
+	core atomic.Uint32
+	_    [48]byte
+	text [maxText]byte
 }
 
 // The file has every desk, then every box by receiver and sender, then the windows.
@@ -92,12 +94,12 @@ type Link struct {
 	boxes  []box
 	own    int
 	pairs  []pair
-	// greeting is the script of a call with no data.
-	greeting *peer.Script
 
 	mu        sync.Mutex // held from Begin to End
 	workspace []byte
-	digest    uint64 // of the text on this rank's desk
+	digest    uint64     // of the text on this rank's desk
+	turn      int        // of the next call
+	bound     [8]binding // the latest first
 }
 
 // pair is what a rank keeps to itself about another member, and checks that one's counts against.
@@ -120,7 +122,6 @@ func newLink(file *os.File, memory []byte, rank int, members, locks []int, g pee
 	}
 	l.Link = peer.NewLink(rank, members, windows, g)
 	l.own, _ = l.Member(rank)
-	l.greeting = l.Greeting()
 	return l
 }
 

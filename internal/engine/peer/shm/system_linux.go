@@ -81,7 +81,10 @@ func mapMemory(fd, bytes, flags int) ([]byte, error) {
 
 func unmap(memory []byte) error { return unix.Munmap(memory) }
 
-func yield() { _, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
+func core() (number uint32) {
+	_, _, _ = unix.RawSyscall(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&number)), 0, 0)
+	return number
+}
 
 const futexWait, futexWake = 0, 1
 

@@ -20,6 +20,6 @@ func mapShared(*os.File, int, int) ([]byte, error) { return nil, errSystem }
 func mapPrivate(int) ([]byte, error)               { return nil, errSystem }
 func unmap([]byte) error                           { return errSystem }
 func locked(*os.File, int) bool                    { return false }
-func yield()                                       {}
+func core() uint32                                 { return 0 }
 func nap(*atomic.Uint32, uint32, time.Duration)    {}
 func rouse(*atomic.Uint32)                         {}

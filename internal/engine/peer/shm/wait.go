@@ -22,13 +22,13 @@ func (w Wait) String() string {
 	return [...]string{ToSend: "take our data", ToReceive: "send the rest of its data", ToStart: "start the call"}[w]
 }
 
-// A wait spins, then offers its core to others, then naps in the kernel, and at
-// last sleeps in its Party's way, which notices failures.
+// A wait spins, then naps in the kernel, and at last sleeps in its Party's way, which
+// notices failures. It never yields: any busy process would keep the core for a whole slice.
 const (
 	spins = 200
-	// yieldTime is a few times what it costs to nap and be woken.
-	yieldTime = 100 * time.Microsecond
-	napTime   = 5 * time.Millisecond
+	// spinTime is a few times what it costs to nap and be woken.
+	spinTime = 50 * time.Microsecond
+	napTime  = 5 * time.Millisecond
 
 	// asleep marks desk.waiting when it is for Party.Wake.
 	asleep = 1 << 31
@@ -51,8 +51,9 @@ func (c *Call) reach(count *atomic.Uint32, value uint32, m peer.Mail, w Wait) er
 
 func (c *Call) linger(done func() bool, m peer.Mail, w Wait) error {
 	start, waiting, whom := time.Now(), &c.desks[c.own].waiting, uint32(m.Member+1)
-	for !done() && time.Since(start) < yieldTime {
-		yield()
+	if c.hasCore() {
+		for !done() && time.Since(start) < spinTime {
+		}
 	}
 	for !done() && time.Since(start) < napTime {
 		if waiting.Store(whom); !done() {
@@ -71,6 +72,20 @@ func (c *Call) linger(done func() bool, m peer.Mail, w Wait) error {
 		}
 	}
 	return nil
+}
+
+// hasCore reports whether no other member was on this rank's core when it last waited.
+func (c *Call) hasCore() bool {
+	own := core() + 1
+	if mine := &c.desks[c.own].core; mine.Load() != own {
+		mine.Store(own)
+	}
+	for member := range c.desks {
+		if member != c.own && c.desks[member].core.Load() == own {
+			return false
+		}
+	}
+	return true
 }
 
 // wake rouses those of the peers that wait for this rank.
