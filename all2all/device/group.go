@@ -5,13 +5,12 @@
 // A call takes its place on the caller's stream and may return before its work
 // is done, so keep both tensors until then. Use a result only once [Group.Wait]
 // has returned nil: after a failure the stream runs on, over bytes that never
-// arrived. Calls wait on the host for every rank to make the same call, and so
-// cannot be captured in a graph.
+// arrived. Except on the route [Peer], calls wait on the host for every rank to
+// make the same call, and so cannot be captured in a graph.
 package device
 
 import (
 	"context"
-	"fmt"
 
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/compress/gpu"
@@ -31,6 +30,14 @@ const (
 	// NCCL moves them from GPU to GPU, with RCCL on AMD. A call only enqueues.
 	// All ranks must take this route, each with a GPU of its own.
 	NCCL
+	// Peer encodes them straight into the receiver's GPU, among the ranks that one
+	// host or one NVLink clique joins, and takes NCCL between such domains. All
+	// ranks must take this route, each in a process of its own. In a group that is
+	// one domain a call waits for no rank, and a graph can capture it. After a
+	// failure, calls that were already enqueued fill their destinations with NaN.
+	//
+	// It has only run between processes that share one H100; see docs/gpu.md.
+	Peer
 )
 
 // Group runs collectives on one GPU. It shares the order of calls, the Stats and
@@ -38,13 +45,10 @@ const (
 // frees it. Keep the gpu.Device open until then.
 type Group ongpu.Group
 
-// NewGroup adds d to g. With the NCCL route every rank calls it together.
+// NewGroup adds d to g. With the routes NCCL and Peer every rank calls it together.
 func NewGroup(ctx context.Context, g *all2all.Group, d *gpu.Device, r Route) (*Group, error) {
 	core := (*exchange.Group)(g)
-	if r != Staged && r != NCCL {
-		return nil, core.Abort("preparing the GPU", fmt.Errorf("unknown route %d", r))
-	}
-	group, err := ongpu.New(ctx, core, d, r == NCCL)
+	group, err := ongpu.New(ctx, core, d, ongpu.Route(r))
 	if err == nil && r == NCCL { // NVLink may join ranks that the group's sockets do not.
 		err = core.Locate(ctx, group.Engine(0))
 	}
@@ -55,7 +59,8 @@ func NewGroup(ctx context.Context, g *all2all.Group, d *gpu.Device, r Route) (*G
 }
 
 // Wait returns when every call so far has finished on the GPU, or with the
-// error that ended the group.
+// error that ended the group. It does not wait for a graph's replays, but
+// reports the failure of those that have finished.
 func (g *Group) Wait(ctx context.Context) error { return (*ongpu.Group)(g).Wait(ctx) }
 
 func (g *Group) group() *exchange.Group { return (*ongpu.Group)(g).Core() }

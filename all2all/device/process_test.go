@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"os"
@@ -22,6 +23,8 @@ import (
 	"github.com/mxcomm/mxcomm/internal/tool/launch"
 	"github.com/mxcomm/mxcomm/transport"
 )
+
+var patience = flag.Duration("patience", 2*time.Minute, "limit for each job of several processes")
 
 // TestNCCLProcesses runs two ranks as processes, which share GPU 0.
 func TestNCCLProcesses(t *testing.T) {
@@ -46,31 +49,38 @@ func TestNCCLProcesses(t *testing.T) {
 
 // twoRanks sends rank 1 the signal, if any, once both are in their loops.
 func twoRanks(t *testing.T, scenario string, large int, signal syscall.Signal) {
-	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
+	processes(t, "TestRankProcess", 2, signal, func(rank int) []string {
+		return []string{"SCENARIO=" + scenario, fmt.Sprint("LARGE=", large), fmt.Sprint("NCCL_HOSTID=test-", rank)}
+	})
+}
+
+// processes runs a test as each rank of a job. Rank 1 gets the signal, if any, once it says "looping".
+func processes(t *testing.T, test string, size int, signal syscall.Signal, env func(rank int) []string) {
+	ctx, cancel := context.WithTimeout(t.Context(), *patience)
 	defer cancel()
 	port := must(launch.FreePort())
-	var ranks [2]*exec.Cmd
-	var outputs [2]*bufio.Reader
+	ranks, outputs := make([]*exec.Cmd, size), make([]*bufio.Reader, size)
 	for rank := range ranks {
-		cmd := exec.CommandContext(ctx, must(os.Executable()), "-test.run=^TestRankProcess$")
-		cmd.Env = append(os.Environ(), "SCENARIO="+scenario, fmt.Sprint("LARGE=", large), fmt.Sprint("RANK=", rank), "WORLD_SIZE=2",
-			fmt.Sprint("MXCOMM_SEED=127.0.0.1:", port), fmt.Sprint("NCCL_HOSTID=test-", rank), "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1")
+		cmd := exec.CommandContext(ctx, must(os.Executable()), "-test.run=^"+test+"$")
+		cmd.Env = append(append(os.Environ(), env(rank)...), fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", size),
+			fmt.Sprint("MXCOMM_SEED=127.0.0.1:", port), "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1")
 		outputs[rank] = bufio.NewReader(must(cmd.StdoutPipe()))
 		cmd.Stderr = cmd.Stdout
 		check(cmd.Start())
 		defer func() { _, _ = cmd.Process.Kill(), cmd.Wait() }()
 		ranks[rank] = cmd
 	}
-	survivors := ranks[:]
 	if signal != 0 {
 		if line, _ := outputs[1].ReadString('\n'); line != "looping\n" {
 			t.Fatalf("rank 1: %s%s", line, must(io.ReadAll(outputs[1])))
 		}
 		time.Sleep(100 * time.Millisecond)
 		check(ranks[1].Process.Signal(signal))
-		survivors = ranks[:1]
 	}
-	for rank, cmd := range survivors {
+	for rank, cmd := range ranks {
+		if signal != 0 && rank == 1 {
+			continue
+		}
 		output := must(io.ReadAll(outputs[rank]))
 		if err := cmd.Wait(); err != nil {
 			t.Errorf("rank %d: %v", rank, err)

@@ -122,6 +122,9 @@ func mxcomm_release(handles *C.const_word, count C.int64_t) {
 		if p, ok := cgo.Handle(handle).Value().(*planned); ok && p.collective <= C.MXCOMM_POOLED {
 			p.Recycle()
 		}
+		if p, ok := cgo.Handle(handle).Value().(*gpuPeers); ok {
+			p.close()
+		}
 		cgo.Handle(handle).Delete()
 	}
 }

@@ -18,7 +18,7 @@ typedef struct {
   int64_t source, target; /* types */
   int64_t verbatim;       /* 0, or the bytes of a value that no kernel reads */
   int64_t min_bytes, feedback, on_gpu;
-  int64_t round_bytes, min_chunk, max_chunk, pair_chunk, lag, ahead, collectives;
+  int64_t round_bytes, min_chunk, max_chunk, pair_chunk, lag, ahead, collectives, apart;
   double factor;
   uint64_t domains; /* a handle, or 0 for one domain */
 } mxcomm_call;
@@ -67,6 +67,26 @@ char *mxcomm_domains(const char *stated, int32_t rank, int32_t ranks, int32_t pl
 
 /* Gives a text that is equal among the ranks of one domain, for mxcomm_free. It asks nothing of other ranks. */
 char *mxcomm_label(const char *stated, int32_t platform, int32_t probe, mxcomm_ask ask, char **label);
+
+/* `peers` is a handle, or 0 if no two ranks share a domain. `whole` is 1 if all do. */
+typedef struct {
+  uint64_t peers;
+  int64_t round_bytes, whole;
+} mxcomm_gpu_peers_answer;
+
+/* Maps the GPU memory of this rank's domain, whose waits may take so many seconds.
+ * All ranks call it together. Without `ask`, a rank receives what it sends. */
+char *mxcomm_gpu_peers(uint64_t domains, int32_t rank, int32_t ranks, int32_t platform, int32_t device,
+                       double seconds, mxcomm_ask ask, mxcomm_gpu_peers_answer *answer);
+
+/* Enqueues a whole call. peer_gpu.go has the questions. */
+char *mxcomm_gpu_peers_run(uint64_t peers, uint64_t plan, uint64_t digest, const mxcomm_memory *memory, mxcomm_ask ask);
+
+/* Enqueues a call that moves nothing. */
+char *mxcomm_gpu_peers_greet(uint64_t peers, uint64_t stream);
+
+/* Gives the failure of any call that has run; or, with `hang_up`, makes all ranks' calls fail. */
+char *mxcomm_gpu_peers_check(uint64_t peers, int32_t hang_up);
 
 void mxcomm_release(const int64_t *handles, int64_t count);
 

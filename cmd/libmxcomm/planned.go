@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"unsafe"
 
+	"github.com/mxcomm/mxcomm/compress/gpu"
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 	"github.com/mxcomm/mxcomm/internal/codec/gpucodec"
 	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
@@ -21,6 +22,8 @@ type planned struct {
 	*plan.Plan
 	collective, rank, ranks int
 	source, target          format.DType
+	feedback                bool
+	bound                   binding
 }
 
 func newPlanned(call *C.mxcomm_call, sendWords, recvWords []int) (*planned, error) {
@@ -30,7 +33,7 @@ func newPlanned(call *C.mxcomm_call, sendWords, recvWords []int) (*planned, erro
 		Exact: format.Exact(p.source), Source: p.source, Target: p.target, MinBytes: int(call.min_bytes), Factor: float32(call.factor), Feedback: call.feedback != 0,
 		Link: plan.Link{
 			RoundBytes: int(call.round_bytes), MinChunk: int(call.min_chunk), MaxChunk: int(call.max_chunk), PairChunk: int(call.pair_chunk),
-			Lag: int(call.lag), Ahead: int(call.ahead), Collectives: call.collectives != 0,
+			Lag: int(call.lag), Ahead: int(call.ahead), Collectives: call.collectives != 0, Apart: call.apart != 0,
 		},
 	}
 	if call.domains != 0 {
@@ -51,6 +54,7 @@ func newPlanned(call *C.mxcomm_call, sendWords, recvWords []int) (*planned, erro
 		c.Feedback = false
 		p.lay(c, send, recv)
 	}
+	p.feedback = c.Feedback
 	return p, nil
 }
 
@@ -75,39 +79,38 @@ func (p *planned) lay(c plan.Call, send, recv layout) {
 	}
 }
 
-func (p *planned) step(index int, memory *C.mxcomm_memory) error {
+// memory checks a call's tensors against the plan. The GPU is nil for the host.
+func (p *planned) memory(memory *C.mxcomm_memory) (kernels.Memory, *gpu.Device, error) {
 	if int(memory.src_length) != p.Send.Values || int(memory.dst_length) != p.Recv.Values {
-		return fmt.Errorf("the call is from %d values to %d, and its tensors have %d and %d", p.Send.Values, p.Recv.Values, memory.src_length, memory.dst_length)
+		return kernels.Memory{}, nil, fmt.Errorf("the call is from %d values to %d, and its tensors have %d and %d", p.Send.Values, p.Recv.Values, memory.src_length, memory.dst_length)
 	}
-	gpu, err := place{memory.platform, memory.device}.orHost()
-	if err != nil {
-		return err
+	if p.feedback && memory.residual == nil && p.Send.Values > 0 {
+		return kernels.Memory{}, nil, errors.New("the call needs a residual")
 	}
+	device, err := place{memory.platform, memory.device}.orHost()
 	buffer := func(start unsafe.Pointer, length int, dtype format.DType) kernels.Buffer {
-		if gpu != nil || start == nil {
+		if device != nil || start == nil {
 			return kernels.Buffer{Addr: uintptr(start), Len: length, DType: dtype}
 		}
 		return kernels.Host(format.View(unsafe.Slice((*byte)(start), length*dtype.Size()), dtype))
 	}
-	m := kernels.Memory{
+	return kernels.Memory{
 		Dst: buffer(memory.dst, p.Recv.Values, p.target), Src: buffer(memory.src, p.Send.Values, p.source),
 		Residual: buffer(memory.residual, p.Send.Values, format.Float32), ResidualFactor: float32(memory.residual_factor),
 		Steps: [2]uint64{uint64(memory.steps[0]), uint64(memory.steps[1])}, Seed: uint64(memory.seed),
-	}
-	for i := range p.Steps[index].Ops {
-		switch op := &p.Steps[index].Ops[i]; {
-		case op.Feedback && memory.residual == nil:
-			err = errors.New("the call needs a residual")
-		case gpu != nil:
-			err = m.OnGPU(op, (*gpucodec.Device)(gpu), uintptr(memory.stream), uintptr(memory.workspace))
-		default:
+	}, device, err
+}
+
+func (p *planned) step(index int, memory *C.mxcomm_memory) error {
+	m, device, err := p.memory(memory)
+	for i := 0; i < len(p.Steps[index].Ops) && err == nil; i++ {
+		if op := &p.Steps[index].Ops[i]; device != nil {
+			err = m.OnGPU(op, (*gpucodec.Device)(device), uintptr(memory.stream), uintptr(memory.workspace))
+		} else {
 			err = m.OnHost(op, unsafe.Slice((*byte)(memory.workspace), p.Workspace))
 		}
-		if err != nil {
-			return err
-		}
 	}
-	return nil
+	return err
 }
 
 // account is what statistics and errors need of a plan.

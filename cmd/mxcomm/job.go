@@ -39,7 +39,7 @@ func (f *jobFlags) add(cmd *cobra.Command) {
 	flags.IntVar(&f.local, "local", 0, "start this many ranks on loopback; without it, be one rank of a job")
 	flags.StringVar(&f.device, "device", "cpu", "where the tensors are: cpu, cuda or hip")
 	flags.StringVar(&f.transport, "transport", "grpc", "what moves the bytes: grpc or, between GPUs, nccl (RCCL on hip)")
-	flags.StringVar(&f.route, "route", "", "auto: a host's ranks share memory if they can; network: never; peer: always; or MXCOMM_ROUTE")
+	flags.StringVar(&f.route, "route", "", "auto: a host's ranks share memory if they can; network: never; peer: always, GPUs too; or MXCOMM_ROUTE")
 	flags.DurationVar(&f.timeout, "timeout", 30*time.Second, "limit for joining, and for each exchange; or MXCOMM_TIMEOUT")
 	flags.BoolVar(&f.insecure, "insecure", false, "listen beyond loopback without MXCOMM_SECRET")
 	flags.BoolVar(&f.json, "json", false, "print one JSON value")
@@ -92,7 +92,7 @@ func (f *jobFlags) launch(cmd *cobra.Command, collect func(rank int, results io.
 	}
 	env := func(rank int) []string {
 		env := []string{"NCCL_SOCKET_IFNAME=lo"}
-		if sharing {
+		if sharing && f.route != string(peer.Always) {
 			// NCCL refuses two ranks of one host on one GPU.
 			env = append(env, fmt.Sprintf("NCCL_HOSTID=mxcomm-%d", rank), "NCCL_IB_DISABLE=1")
 		}
@@ -120,7 +120,9 @@ func (f *jobFlags) asRank(ctx context.Context, body func(context.Context, *all2a
 		return errors.Join(blame(group, err), group.Close())
 	}
 	route := device.Staged
-	if f.transport == "nccl" {
+	if f.route == string(peer.Always) {
+		route = device.Peer
+	} else if f.transport == "nccl" {
 		route = device.NCCL
 	}
 	onGPU, err := device.NewGroup(ctx, group, gpu, route)

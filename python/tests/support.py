@@ -72,7 +72,7 @@ def forget():
     """Drops what the groups have counted, planned and resolved."""
     for each in group._groups.values():
         each.resolver = None
-        for kept in each._calls, each.kinds, each.policies, each.domains:
+        for kept in each._calls, each.kinds, each.policies, each.domains, each.gpu_peers:
             kept.clear()
 
 
@@ -82,7 +82,7 @@ def route(collectives, chunk=4096):
     link, backends = group.Group.link, {}
 
     def chosen(self, device):
-        if not collectives or device.type != "cpu":
+        if not collectives or device.type != "cpu" or groups.abilities(self.process_group, device).hollow:
             return link(self, device)
         able = groups.Abilities(tagged=False, batches=False, hollow=False)
         return backends.setdefault(self, BackendLink(self.process_group, device, able))
@@ -117,12 +117,12 @@ class Ranks:
             self._pipes.append(ours)
             self.processes.append(process)
 
-    def run(self, function, *args, **kwargs):
+    def run(self, function, *args, without=None, **kwargs):
         """Calls a module-level function on every rank and returns the results in rank order.
 
-        If a rank raises or dies, all are ended and the test fails.
+        If a rank raises or dies, all are ended and the test fails. The rank `without` need not answer.
         """
-        results = {}
+        results = {} if without is None else {self._pipes[without]: None}
         deadline = time.monotonic() + 900
         try:
             for pipe in self._pipes:

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import mxcomm
+from mxcomm._compat import timeouts
 from mxcomm._core.group import member
 from mxcomm._links import gloo
 from support import ROOT, Ranks
@@ -139,3 +140,11 @@ assert group() is None
 """
     env = os.environ | {"PYTHONPATH": str(ROOT / "python"), "GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([sys.executable, "-c", script], env=env, check=True, timeout=120)
+
+
+def read_timeout():
+    return timeouts.seconds(dist.group.WORLD, torch.device("cpu"))
+
+
+def test_peer_memory_learns_the_groups_timeout(ranks):
+    assert ranks(2).run(read_timeout) == [180, 180]

@@ -48,6 +48,14 @@ func (m Module) TargetOf(arch string) (string, error) {
 	return "", fmt.Errorf("there are no kernels for %s, only for sm_80 and later, gfx942 and gfx950", arch)
 }
 
+// SourcePath is the module's file among the Sources.
+func (m Module) SourcePath() string {
+	if m == Peer {
+		return "src/peer/peer.cu"
+	}
+	return "src/formats/" + m.String() + ".cu"
+}
+
 // ImagePath is where the module's image lies, from this package's folder.
 func (m Module) ImagePath(target string) string { return fmt.Sprintf("images/%v.%s.gz", m, target) }
 

@@ -23,7 +23,7 @@ const (
 	ModuleCount
 )
 
-var modules = [ModuleCount]struct {
+var modules = [...]struct {
 	name   string
 	codecs []string
 }{
@@ -34,6 +34,7 @@ var modules = [ModuleCount]struct {
 	half:          {"half", []string{"bf16", "fp16"}},
 	none:          {"none", []string{"none"}},
 	rotated:       {"rotated", []string{"rot4", "rot3", "rot8"}},
+	Peer:          {name: "peer"},
 }
 
 func (m Module) String() string { return modules[m].name }

@@ -38,10 +38,11 @@ type Call struct {
 	Saturate bool
 
 	// With Sum.Terms > 0, an encoding reads Summands and not Values. They are the
-	// terms, one after another, and each is the pieces back to back.
-	Sum      format.Sum
-	Summands uintptr
-	Scratch  uintptr // ScratchBytes of memory, aligned for float32.
+	// terms, SummandBytes apart unless that is 0, and each is the pieces back to back.
+	Sum          format.Sum
+	Summands     uintptr
+	SummandBytes int
+	Scratch      uintptr // ScratchBytes of memory, aligned for float32.
 
 	Multiprocessors int // Of the device.
 }
@@ -84,7 +85,7 @@ func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 	switch {
 	case c.sums() && !fuses(c.Spec, c.Sum.Spec):
 		p.addIntoScratch(&c, pieces)
-		c.Sum, c.Summands, c.DType = format.Sum{Terms: 1, Factor: 1}, c.Scratch, format.Float32
+		c.Sum, c.Summands, c.SummandBytes, c.DType = format.Sum{Terms: 1, Factor: 1}, c.Scratch, 0, format.Float32
 	case c.sums():
 		snap = c.Sum.Overflow()
 	case c.Saturate && c.DType != format.Float32:

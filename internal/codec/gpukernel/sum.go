@@ -30,7 +30,7 @@ func (p *plan) addIntoScratch(c *Call, pieces []format.Piece) {
 	}
 	p.Call = Call{
 		Spec: c.Sum.Spec, Decode: true, Bytes: c.Summands, Values: c.Scratch, Factor: c.Sum.Factor,
-		Terms: c.Sum.Terms, TermBytes: sizeOf(c.Sum.Spec, pieces), Multiprocessors: c.Multiprocessors,
+		Terms: c.Sum.Terms, TermBytes: c.summandBytes(pieces), Multiprocessors: c.Multiprocessors,
 	}
 	p.run(p.packed, c.Sum.Overflow())
 }
@@ -40,7 +40,7 @@ func (c *Call) sums() bool { return c.Sum.Terms > 0 }
 // describeSum tells the kernel where the terms are, and what they are.
 func (p *plan) describeSum(pieces []format.Piece) {
 	a, s := &p.arguments, p.arguments.summands()
-	a.values, a.terms, a.termBytes = uint64(p.Summands), uint32(p.Sum.Terms), uint64(sizeOf(p.Sum.Spec, pieces))
+	a.values, a.terms, a.termBytes = uint64(p.Summands), uint32(p.Sum.Terms), uint64(p.summandBytes(pieces))
 	a.verbatim = p.Sum == format.Sum{Terms: 1, Factor: 1} && p.Residual == 0
 	s.factor, s.dtype = p.Sum.Factor, uint32(format.Float16)
 	if p.Sum.Spec.Kind() == format.BF16 {
@@ -51,9 +51,10 @@ func (p *plan) describeSum(pieces []format.Piece) {
 	}
 }
 
-func sizeOf(s format.Spec, pieces []format.Piece) (bytes int) {
+// summandBytes is the distance from one term of a sum to the next.
+func (c *Call) summandBytes(pieces []format.Piece) (bytes int) {
 	for _, p := range pieces {
-		bytes += s.Size(p.Rows, p.Cols)
+		bytes += c.Sum.Spec.Size(p.Rows, p.Cols)
 	}
-	return bytes
+	return max(bytes, c.SummandBytes)
 }

@@ -108,6 +108,9 @@ func (c *Call) headerFor(peer int) header {
 	return h
 }
 
+// Digest stands for all that the ranks must agree on, their splits apart.
+func (c *Call) Digest() uint64 { return c.op.digest }
+
 // send copies a payload for peer, after the call's header if it is the first.
 func (c *Call) send(peer int, first bool, payload []byte) error {
 	var msg *transport.Message

@@ -42,7 +42,7 @@ func (g *Group) Locate(ctx context.Context, e Engine) error {
 	if locator == nil {
 		return nil
 	}
-	return g.unseen("finding the domains", func() error {
+	return g.Unseen("finding the domains", func() error {
 		domains, err := locator(ctx, e)
 		if err == nil {
 			g.mu.Lock()
@@ -53,8 +53,8 @@ func (g *Group) Locate(ctx context.Context, e Engine) error {
 	})
 }
 
-// unseen runs f, whose calls leave no trace in the counts, or in the numbers of later calls.
-func (g *Group) unseen(what string, f func() error) error {
+// Unseen runs f, whose calls leave no trace in the counts, or in the numbers of later calls.
+func (g *Group) Unseen(what string, f func() error) error {
 	before, seq := g.Counts(), g.seq
 	if err := f(); err != nil {
 		return g.Abort(what, err)

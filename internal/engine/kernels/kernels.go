@@ -58,7 +58,8 @@ func (m *Memory) OnGPU(op *plan.Op, gpu GPU, stream, workspace uintptr) error {
 	call := gpukernel.Call{
 		Spec: op.Codec, Decode: op.Decode, Bytes: workspace + uintptr(op.Encoded.At), Offsets: op.Offsets,
 		Values: tensor.Addr, DType: tensor.DType, Factor: m.factor(op), Terms: terms, TermBytes: op.Encoded.Bytes / terms, Saturate: op.Saturate,
-		Sum: op.Sum, Summands: workspace + uintptr(op.Summands.At), Scratch: workspace + uintptr(op.Scratch.At), Key: m.key(op),
+		Sum: op.Sum, Summands: workspace + uintptr(op.Summands.At), SummandBytes: op.Summands.Bytes / max(op.Sum.Terms, 1),
+		Scratch: workspace + uintptr(op.Scratch.At), Key: m.key(op),
 	}
 	if op.Feedback {
 		call.Residual = m.Residual.At(op.Origin)

@@ -25,6 +25,8 @@ type direct struct {
 	comm    *nccl.Comm
 	stream  driver.Stream
 	watch   *watchdog
+	// beforeAbort, if any, runs before the watchdog aborts the communicator.
+	beforeAbort func()
 
 	encoded driver.Event
 	// flying follows each round that has not been awaited, oldest first.
@@ -32,8 +34,7 @@ type direct struct {
 	send, recv    []nccl.Span // by rank
 }
 
-func newDirect(ctx context.Context, g *Group) (_ *direct, err error) {
-	d := &direct{Group: g}
+func (d *direct) open(ctx context.Context) (err error) {
 	defer func() {
 		if err != nil {
 			if d.comm != nil {
@@ -42,17 +43,17 @@ func newDirect(ctx context.Context, g *Group) (_ *direct, err error) {
 			err = errors.Join(err, d.free())
 		}
 	}()
-	if d.library, err = nccl.Load(g.context.Platform); err != nil {
-		return nil, err
+	if d.library, err = nccl.Load(d.context.Platform); err != nil {
+		return err
 	}
 	if err := d.allocate(); err != nil {
-		return nil, err
+		return err
 	}
 	if err := d.connect(ctx); err != nil {
-		return nil, err
+		return err
 	}
 	d.watch = startWatchdog(d)
-	return d, nil
+	return nil
 }
 
 func (d *direct) allocate() (err error) {
@@ -99,6 +100,8 @@ func (d *direct) connect(ctx context.Context) (err error) {
 }
 
 func (d *direct) name() string { return d.library.Name }
+func (d *direct) check() error { return d.core.Link().Err() }
+func (*direct) replays() bool  { return false }
 
 func (d *direct) link() plan.Link {
 	return plan.Link{RoundBytes: RoundBytes, MaxChunk: RoundBytes, Lag: 1}

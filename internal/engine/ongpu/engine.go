@@ -35,11 +35,18 @@ func (e engine) Fit(c *plan.Call) { c.Link, c.Scratch = e.g.route.link(), gpuker
 func (e engine) Run(c *exchange.Call, p *plan.Plan, m *kernels.Memory) error {
 	g, stream := e.g, driver.Stream(e.stream)
 	return g.using(func() error {
-		if err := errors.Join(g.prepare(p, m), g.context.StreamWait(stream, g.last)); err != nil {
+		capturing, err := g.calls.Follow(stream)
+		if err != nil {
 			return err
 		}
-		err := g.route.run(c, p, work{g, m, stream})
-		return errors.Join(err, g.context.Record(stream, g.last))
+		if capturing && !g.route.replays() {
+			return errors.New("a graph can capture only calls through peer memory, in a group that is one domain")
+		}
+		if err := g.prepare(p, m); err != nil {
+			return err
+		}
+		g.workspace.captured = g.workspace.captured || capturing
+		return errors.Join(g.route.run(c, p, work{g, m, stream}), g.calls.Extend(stream, capturing))
 	})
 }
 
@@ -96,25 +103,36 @@ func (w work) Run(op *plan.Op) error {
 type block struct {
 	addr  uintptr
 	bytes int
+	// Once a graph has captured its address, the memory that it outgrows is kept.
+	captured bool
+	outgrown []uintptr
 }
 
 func (b *block) grow(c *driver.Context, bytes int) error {
 	if bytes <= b.bytes {
 		return nil
 	}
-	if err := b.free(c); err != nil {
+	old := b.addr
+	if b.captured {
+		b.outgrown, old = append(b.outgrown, old), 0
+	}
+	b.addr, b.bytes, b.captured = 0, 0, false
+	return c.BesideCapture(func() (err error) {
+		if err := c.Free(old); err != nil {
+			return err
+		}
+		if b.addr, err = c.Alloc(bytes); err == nil {
+			b.bytes = bytes
+		}
 		return err
-	}
-	addr, err := c.Alloc(bytes)
-	if err == nil {
-		*b = block{addr, bytes}
-	}
-	return err
+	})
 }
 
 // free waits for the work on the device that may still use the memory.
-func (b *block) free(c *driver.Context) error {
-	addr := b.addr
+func (b *block) free(c *driver.Context) (err error) {
+	for _, addr := range append(b.outgrown, b.addr) {
+		err = errors.Join(err, c.Free(addr))
+	}
 	*b = block{}
-	return c.Free(addr)
+	return err
 }

@@ -27,9 +27,8 @@ type Group struct {
 	// mu is held while a call uses the fields below, and the route.
 	mu     sync.Mutex
 	closed bool
-	// last follows all work so far. Each call starts behind it, because calls on
-	// different streams share buffers.
-	last      driver.Event
+	// calls are kept in order, because those on different streams share buffers.
+	calls     *driver.Chain
 	workspace block
 	scratch   block
 	residuals map[*exchange.Residual]*residual
@@ -37,18 +36,38 @@ type Group struct {
 
 // route moves the rounds of a plan.
 type route interface {
+	// open leaves nothing to free if it fails.
+	open(ctx context.Context) error
 	name() string
 	link() plan.Link
 	run(c *exchange.Call, p *plan.Plan, w work) error
+	// replays reports whether a graph can capture run.
+	replays() bool
+	// check returns the group's failure, which work that has finished may have caused.
+	check() error
 	// stop ends work on the device that waits for other ranks, and free follows.
 	stop() error
 	free() error
 }
 
-// New adds d to g, which frees it on closing. With overNCCL set every rank calls it together.
-func New(ctx context.Context, g *exchange.Group, d *gpu.Device, overNCCL bool) (*Group, error) {
+// Route is that of package all2all/device.
+type Route int
+
+// The routes.
+const (
+	Staged Route = iota
+	NCCL
+	Peer
+)
+
+// New adds d to g, which frees it on closing. Unless the route is Staged, every rank calls it together.
+func New(ctx context.Context, g *exchange.Group, d *gpu.Device, r Route) (*Group, error) {
 	group := &Group{core: g, device: d, residuals: map[*exchange.Residual]*residual{}}
-	if err := group.open(ctx, overNCCL); err != nil {
+	group.route = map[Route]route{Staged: &staged{Group: group}, NCCL: &direct{Group: group}, Peer: &mapped{Group: group}}[r]
+	if group.route == nil {
+		return nil, g.Abort("preparing the GPU", fmt.Errorf("unknown route %d", r))
+	}
+	if err := group.open(ctx); err != nil {
 		return nil, g.Abort("preparing the GPU", err)
 	}
 	g.OnClose(group.close)
@@ -61,18 +80,15 @@ func (g *Group) Core() *exchange.Group { return g.core }
 // Engine runs calls on a stream.
 func (g *Group) Engine(s gpu.Stream) exchange.Engine { return engine{g, s} }
 
-func (g *Group) open(ctx context.Context, overNCCL bool) (err error) {
+func (g *Group) open(ctx context.Context) (err error) {
 	if g.context, err = driver.Open(g.device.Platform(), g.device.Index()); err != nil {
 		return err
 	}
-	if g.last, err = g.context.NewEvent(); err != nil {
+	if g.calls, err = g.context.NewChain(); err != nil {
 		return errors.Join(err, g.context.Close())
 	}
-	if g.route = (&staged{Group: g}); overNCCL {
-		g.route, err = newDirect(ctx, g)
-	}
-	if err != nil {
-		return errors.Join(err, g.workspace.free(g.context), g.context.DestroyEvent(g.last), g.context.Close())
+	if err := g.route.open(ctx); err != nil {
+		return errors.Join(err, g.workspace.free(g.context), g.calls.Close(), g.context.Close())
 	}
 	return nil
 }
@@ -83,11 +99,11 @@ func (g *Group) Wait(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, g.core.Timeout()+2*explainTime) // the calls' own deadlines say more
 	defer cancel()
 	return g.using(func() error {
-		if err := g.await(ctx, g.last); err != nil {
+		if err := g.await(ctx, g.calls.Last); err != nil {
 			return g.core.Settle("waiting for the GPU", err)
 		}
 		// An aborted transfer finishes too, but the group fails before it does.
-		return g.core.Link().Err()
+		return g.route.check()
 	})
 }
 
@@ -122,12 +138,12 @@ func (g *Group) close() error {
 	for r, here := range g.residuals {
 		errs = append(errs, r.Evict(here))
 	}
-	return errors.Join(append(errs, g.context.DestroyEvent(g.last), g.context.Close())...)
+	return errors.Join(append(errs, g.calls.Close(), g.context.Close())...)
 }
 
 // drain waits a bounded time for all calls, even those of a failed group.
 func (g *Group) drain() error {
 	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
 	defer cancel()
-	return poll(ctx, nil, func() (bool, error) { return g.context.QueryEvent(g.last) })
+	return poll(ctx, nil, func() (bool, error) { return g.context.QueryEvent(g.calls.Last) })
 }

@@ -44,7 +44,7 @@ func (r *residual) Fetch(dst []float32) error {
 	g := r.g
 	ctx, cancel := context.WithTimeout(context.Background(), g.core.Timeout())
 	defer cancel()
-	if err := poll(ctx, nil, func() (bool, error) { return g.context.QueryEvent(g.last) }); err != nil {
+	if err := poll(ctx, nil, func() (bool, error) { return g.context.QueryEvent(g.calls.Last) }); err != nil {
 		return err
 	}
 	return g.copyAlone(func(s driver.Stream) error { return g.context.Download(s, raw.Bytes(dst), r.addr) })

@@ -17,9 +17,12 @@ type staged struct {
 	idle   driver.Event // follows the last copy to or from pinned
 }
 
-func (*staged) name() string    { return "" }
-func (*staged) link() plan.Link { return exchange.TransportLink }
-func (*staged) stop() error     { return nil }
+func (*staged) name() string               { return "" }
+func (*staged) link() plan.Link            { return exchange.TransportLink }
+func (*staged) stop() error                { return nil }
+func (*staged) replays() bool              { return false }
+func (*staged) open(context.Context) error { return nil }
+func (s *staged) check() error             { return s.core.Link().Err() }
 
 func (s *staged) run(c *exchange.Call, p *plan.Plan, w work) (err error) {
 	if s.idle == 0 {

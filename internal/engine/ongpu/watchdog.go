@@ -105,6 +105,9 @@ func (w *watchdog) run(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-link.Done():
+			if w.d.beforeAbort != nil {
+				w.d.beforeAbort()
+			}
 			_ = w.d.comm.Abort() // the group has its error already
 			return
 		case <-wake:

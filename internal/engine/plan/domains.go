@@ -48,8 +48,8 @@ func (d *Domains) String() string {
 	return fmt.Sprintf("%d domains (%08x)", len(d.members), uint32(d.digest))
 }
 
-// nested reports whether two levels send fewer bytes between the domains than one.
-func (d *Domains) nested() bool { return d != nil && len(d.members) < len(d.of) }
+// Nested reports whether two levels send fewer bytes between the domains than one.
+func (d *Domains) Nested() bool { return d != nil && len(d.members) < len(d.of) }
 
 // consecutive reports whether the domains follow one another in rank order.
 func (d *Domains) consecutive() bool {

@@ -86,7 +86,7 @@ type reduction struct {
 func newReduction(c Call, values int, thrifty bool, layout func(format.Spec) Layout) *reduction {
 	codec, encodes := c.codec(0, Everyone, values, values), c.chosen(0, Everyone, values, values).Kind() != format.None
 	shards := layout(codec)
-	nested := c.Domains.nested()
+	nested := c.Domains.Nested()
 	if thrifty && codec != c.Exact && shards.bytes(codec) >= shards.bytes(c.Exact) {
 		codec, encodes, nested = c.Exact, false, false
 		shards = layout(codec)

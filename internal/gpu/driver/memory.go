@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"errors"
 	"fmt"
 	"unsafe"
 )
@@ -26,19 +27,53 @@ func (c *Context) Free(address uintptr) error {
 }
 
 // AllocHost returns size bytes of pinned host memory.
-func (c *Context) AllocHost(size int) ([]byte, error) {
+func (c *Context) AllocHost(size int) ([]byte, error) { return c.allocHost(size, portable) }
+
+// Flags of pinned memory, on both platforms.
+const (
+	portable = 1 // pinned for every context
+	mapped   = 2 // kernels can reach it
+)
+
+// AllocCoherent is AllocHost for memory that the host shares with running
+// kernels. Both know it by one address.
+func (c *Context) AllocCoherent(size int) ([]byte, error) {
+	if c.Platform == HIP {
+		const coherent = 0x40000000
+		return c.allocHost(size, portable|mapped|coherent)
+	}
+	return c.allocHost(size, portable|mapped)
+}
+
+// Register pins host memory until Unregister, and returns the device's address of it. CUDA only.
+func (c *Context) Register(memory []byte) (address uintptr, err error) {
+	first := uintptr(unsafe.Pointer(&memory[0]))
+	if err := c.call(hostRegister, first, uintptr(len(memory)), mapped); err != nil {
+		return 0, err
+	}
+	if err := c.call(hostAddress, uintptr(unsafe.Pointer(&address)), first, 0); err != nil {
+		return 0, errors.Join(err, c.Unregister(memory))
+	}
+	return address, nil
+}
+
+// Unregister undoes Register.
+func (c *Context) Unregister(memory []byte) error {
+	return c.call(hostUnregister, uintptr(unsafe.Pointer(&memory[0])))
+}
+
+func (c *Context) allocHost(size int, flags uintptr) ([]byte, error) {
 	if size <= 0 {
 		return nil, checkSize(size)
 	}
-	const portable = 1 // pinned for every context
 	var first *byte
-	if err := c.call(hostAlloc, uintptr(unsafe.Pointer(&first)), uintptr(size), portable); err != nil {
+	if err := c.call(hostAlloc, uintptr(unsafe.Pointer(&first)), uintptr(size), flags); err != nil {
 		return nil, fmt.Errorf("pin %d bytes: %w", size, err)
 	}
 	return unsafe.Slice(first, size), nil
 }
 
-// FreeHost frees what AllocHost returned.
+// FreeHost frees what AllocHost or AllocCoherent returned.
 func (c *Context) FreeHost(memory []byte) error {
 	if cap(memory) == 0 {
 		return nil

@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"math"
 	"time"
 	"unsafe"
 )
@@ -30,6 +31,27 @@ func (c *Context) QueryStream(s Stream) (bool, error) { return c.query(streamQue
 // StreamWait makes later work on s wait for the event's latest recording.
 func (c *Context) StreamWait(s Stream, e Event) error {
 	return c.call(streamWait, uintptr(s), uintptr(e), 0)
+}
+
+// WaitValue makes later work on s wait until the 32 bits at an address are not 0.
+// Nothing else ends that wait, and it holds up other streams' copies, so the word
+// must lie where the host can write it. CUDA only.
+func (c *Context) WaitValue(s Stream, address uintptr) error {
+	const anyBitOf = 2
+	return c.call(streamWaitValue, uintptr(s), address, math.MaxUint32, anyBitOf)
+}
+
+// Capture identifies the graph that s is being captured into, or is 0.
+func (c *Context) Capture(s Stream) (uint64, error) {
+	var found struct {
+		id     uint64
+		status int32
+	}
+	err := c.call(streamCapture, uintptr(s), uintptr(unsafe.Pointer(&found.status)), uintptr(unsafe.Pointer(&found.id)), 0, 0, 0)
+	if err != nil || found.status == 0 {
+		return 0, err
+	}
+	return found.id + 1, nil
 }
 
 // NewEvent returns an event that orders work, and cannot time it.

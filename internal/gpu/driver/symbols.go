@@ -42,6 +42,25 @@ const (
 	moduleUnload
 	moduleFunction
 	launch
+	allocWithFlags
+	ipcExport
+	ipcOpen
+	ipcClose
+	physicalGranularity
+	physicalCreate
+	physicalRelease
+	physicalExport
+	physicalImport
+	addressReserve
+	addressFree
+	addressMap
+	addressUnmap
+	addressAllow
+	hostRegister
+	hostUnregister
+	hostAddress
+	streamWaitValue
+	streamCapture
 	symbolCount
 )
 
@@ -86,4 +105,23 @@ var symbolNames = [symbolCount]struct{ cuda, hip string }{
 	moduleUnload:        {"cuModuleUnload", "hipModuleUnload"},
 	moduleFunction:      {"cuModuleGetFunction", "hipModuleGetFunction"},
 	launch:              {"cuLaunchKernel", "hipModuleLaunchKernel"},
+	allocWithFlags:      {hip: "hipExtMallocWithFlags"},
+	ipcExport:           {"cuIpcGetMemHandle", "hipIpcGetMemHandle"},
+	ipcOpen:             {"cuIpcOpenMemHandle_v2", "hipIpcOpenMemHandle"},
+	ipcClose:            {"cuIpcCloseMemHandle", "hipIpcCloseMemHandle"},
+	physicalGranularity: {cuda: "cuMemGetAllocationGranularity"},
+	physicalCreate:      {cuda: "cuMemCreate"},
+	physicalRelease:     {cuda: "cuMemRelease"},
+	physicalExport:      {cuda: "cuMemExportToShareableHandle"},
+	physicalImport:      {cuda: "cuMemImportFromShareableHandle"},
+	addressReserve:      {cuda: "cuMemAddressReserve"},
+	addressFree:         {cuda: "cuMemAddressFree"},
+	addressMap:          {cuda: "cuMemMap"},
+	addressUnmap:        {cuda: "cuMemUnmap"},
+	addressAllow:        {cuda: "cuMemSetAccess"},
+	hostRegister:        {cuda: "cuMemHostRegister_v2"},
+	hostUnregister:      {cuda: "cuMemHostUnregister"},
+	hostAddress:         {cuda: "cuMemHostGetDevicePointer_v2"},
+	streamWaitValue:     {cuda: "cuStreamWaitValue32_v2"},
+	streamCapture:       {"cuStreamGetCaptureInfo_v2", "hipStreamGetCaptureInfo_v2"},
 }

@@ -24,6 +24,16 @@ def raw_stream(tensor: Tensor) -> int:
     return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
 
 
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def synchronize(tensor: Tensor) -> None:
+    """Waits for the current stream of a tensor's device."""
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
+
+
 def assert_on_device(flag: Tensor, message: str) -> None:
     torch._assert_async(flag, message)
 

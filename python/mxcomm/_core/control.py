@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._links.link import Check
+from .._links.peer_gpu import PeerGpuLink
 from .._native import choices
 from .._native.choices import Choice
 from .._native.layout import RUNS, Layout
@@ -99,14 +100,22 @@ def policy(group: Group, codec: str, device: torch.device) -> Choice:
 
 
 def find_domains(kind: Kind, statement: int) -> None:
-    """Tells a kind of call its group's domains, from within a job. Finding them is collective."""
+    """Tells a kind of call its group's domains and route, from within a job. Finding them is collective."""
     group, link = kind.group, kind.link
-    if (key := (link.device, statement)) not in group.domains:
-        if link.alone:
-            return kind.divide(None)
-        if link.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return None  # The host cannot wait here.
-        answers = _Talk(group, link.device).answers()._replace(describe=_describe_once, level=logging.WARNING)
+    maps = kind.place[0] != 0 and settings.route(kind.options) == "peer"
+    answers = _Talk(group, link.device).answers()._replace(describe=_describe_once, level=logging.WARNING)
+    # The host cannot wait during a capture.
+    capturing = link.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if (key := (link.device, statement)) not in group.domains and not link.alone and not capturing:
         stated = kind.options.domain.strip() or os.environ.get("MXCOMM_DOMAIN", "")
         group.domains[key] = choices.domains(stated, group.rank, group.size, link.device, answers.give)
-    return kind.divide(group.domains[key])
+    if maps and key not in group.gpu_peers:
+        if capturing:
+            raise RuntimeError(
+                "mxcomm: on the route 'peer', a group must make a call before a graph captures one"
+            )
+        group.gpu_peers[key] = PeerGpuLink(link, group.domains.get(key), answers.give)
+    if maps and not kind.verbatim and group.gpu_peers[key].suits(kind.exchanges):
+        kind.divide(group.domains.get(key), group.gpu_peers[key])
+    elif link.alone or key in group.domains:
+        kind.divide(group.domains.get(key))

@@ -17,6 +17,7 @@ from .._links.agreement import MismatchError
 from .._links.backend import BackendLink
 from .._links.gloo import GlooLink
 from .._links.link import Link
+from .._links.peer_gpu import PeerGpuLink
 from .._native.choices import Choice, Resolver
 from .queue import Job, Queue
 from .work import StreamWork, ThreadWork
@@ -35,6 +36,7 @@ class Group:
         self.agreed: set[Hashable] = set()
         self.policies: dict[tuple[str, str], Choice] = {}
         self.domains: dict[tuple[torch.device, int], Choice] = {}
+        self.gpu_peers: dict[tuple[torch.device, int], PeerGpuLink] = {}
         self.resolver: Resolver | None = None
         self._links: dict[torch.device, Link] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._links.agreement import Facts
-from .._links.link import Check
+from .._links.link import Check, Link
 from .._native import choices, tensors
 from .._native import plan as plans
 from .._native.choices import Choice
@@ -54,19 +54,19 @@ class Kind:
         self.facts = Facts({"dtype": src} | facts | shared(options))
 
         codes = (0, 0, src.itemsize) if self.verbatim else (tensors.DTYPES[src], tensors.dtype_code(dst), 0)
-        rest = self.facts.digest, *codes, options.min_bytes, what.feedback, self.place[0], *self.link.rounds
+        rest = self.facts.digest, *codes, options.min_bytes, what.feedback, self.place[0]
         self._policies = choices.fixed("none"), policy  # The calls hold only their handles.
-        self._fields = [
-            (what.pattern, group.rank, group.size, each.handle, *rest, what.factor) for each in self._policies
-        ]
+        self._fields = [(what.pattern, group.rank, group.size, each.handle, *rest) for each in self._policies]
         self.divide(None)
         self.knows_domains = False
         # A model has hundreds of buckets, which come again. An exchange's splits seldom do.
         self._plans = functools.lru_cache(maxsize=8 if self.exchanges else 1024)(Plan)
 
-    def divide(self, domains: Choice | None) -> None:
-        """Plans later calls for these domains, which the group keeps alive."""
-        self._calls = [plans.CALL.pack(*fields, domains.handle if domains else 0) for fields in self._fields]
+    def divide(self, domains: Choice | None, link: Link | None = None) -> None:
+        """Plans later calls for these domains, which the group keeps alive, and perhaps for another link."""
+        self.link = link or self.link
+        rest = *self.link.rounds, self.what.factor, domains.handle if domains else 0
+        self._calls = [plans.CALL.pack(*fields, *rest) for fields in self._fields]
         self.knows_domains = True
 
     def plan(self, send: Layout, recv: Layout, earlier: int) -> Plan:

@@ -70,14 +70,7 @@ class Run(NamedTuple):
                     incoming.data_ptr(),
                 )
                 numbers = dst.numel(), src.numel(), draws, draws + 1, seed, rescale
-                arguments = MEMORY.pack(*pointers, pytorch.raw_stream(src), *numbers, *kind.place)
-                for index, (awaits, computes, round) in enumerate(plan.steps):
-                    if awaits:
-                        transfer.wait()
-                    if computes:
-                        plan.compute(index, arguments)
-                    if round is not None:
-                        transfer.start(round)
+                transfer.run(plan, MEMORY.pack(*pointers, pytorch.raw_stream(src), *numbers, *kind.place))
         except BaseException as error:
             kind.group.fail(kind.link, error)
             raise

@@ -41,11 +41,21 @@ class Transfer(abc.ABC):
     def wait(self) -> None:
         """Holds later work back until the oldest round has arrived, and has left its memory."""
 
+    def run(self, plan: Plan, memory: bytes) -> None:
+        """Takes the plan's steps."""
+        for index, (awaits, computes, round) in enumerate(plan.steps):
+            if awaits:
+                self.wait()
+            if computes:
+                plan.compute(index, memory)
+            if round is not None:
+                self.start(round)
+
 
 class Link(abc.ABC):
     """Moves bytes on one kind of device among the ranks of one process group."""
 
-    rounds: ClassVar[Rounds]
+    rounds: Rounds
     threaded: ClassVar[bool]
     """Calls hold the host, and run on the group's threads. If not, they are made where PyTorch's would be."""
 

@@ -54,19 +54,19 @@ def domains(stated: str, rank: int, ranks: int, device: torch.device, answer: An
 def label(stated: str, device: torch.device, probe: bool, answer: Answer) -> str:
     """Returns a text that is equal among the ranks of one domain. Only a `probe` finds NVLink cliques."""
     text, platform = ctypes.c_void_p(), tensors.locate(device)[0]
-    with _asking(answer) as ask:
+    with asking(answer) as ask:
         name = stated.encode(errors="surrogateescape")
         check(library().mxcomm_label(name, platform, probe, ask, ctypes.byref(text)))
     return take_text(text)
 
 
 def _together(call: Callable[..., int | None], answer: Answer) -> Choice:
-    with _asking(answer) as ask:
+    with asking(answer) as ask:
         return Choice(functools.partial(call, ask), RuntimeError)
 
 
 @contextlib.contextmanager
-def _asking(answer: Answer) -> Iterator[Any]:
+def asking(answer: Answer) -> Iterator[Any]:
     answers: list[ctypes.Array[ctypes.c_char]] = []
     failures: list[BaseException] = []
 

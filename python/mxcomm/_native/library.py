@@ -60,6 +60,10 @@ def _load(path: Path) -> ctypes.CDLL:
         "mxcomm_resolve": [pointer, handle, text, i32, i32, i32, i32, Ask, pointer],
         "mxcomm_domains": [pointer, text, i32, i32, i32, Ask, pointer],
         "mxcomm_label": [pointer, text, i32, i32, Ask, pointer],
+        "mxcomm_gpu_peers": [pointer, handle, i32, i32, i32, i32, ctypes.c_double, Ask, pointer],
+        "mxcomm_gpu_peers_run": [pointer, handle, handle, handle, text, Ask],
+        "mxcomm_gpu_peers_greet": [pointer, handle, handle],
+        "mxcomm_gpu_peers_check": [pointer, handle, i32],
         "mxcomm_release": [None, pointer, i64],
         "mxcomm_threads": [None, i32],
     }
@@ -88,6 +92,8 @@ class Handle:
     """Something that the library keeps for as long as this object lives."""
 
     handle = 0
+    batch = 16
+    """How many must be dead before the library is told."""
 
     _dead: ClassVar[list[int]] = []
 
@@ -96,7 +102,7 @@ class Handle:
         dead = self._dead
         if self.handle:
             dead.append(self.handle)
-        if len(dead) >= 16 and _library is not None:
+        if len(dead) >= self.batch and _library is not None:
             handles = array.array("Q")
             with contextlib.suppress(IndexError):
                 while True:

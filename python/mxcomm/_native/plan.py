@@ -13,7 +13,7 @@ from .library import Handle, check, library, take_text
 EXCHANGE, POOLED, REDUCE_SCATTER, ALL_GATHER, ALL_REDUCE, BUCKET = range(6)
 PAIRS, ALL_TO_ALL, GATHER, SPREAD = range(4)
 
-CALL = struct.Struct("3q2Q13qdQ")  # mxcomm_call
+CALL = struct.Struct("3q2Q14qdQ")  # mxcomm_call
 MEMORY = struct.Struct("5P2q3Qd2i")  # mxcomm_memory
 
 
@@ -27,6 +27,7 @@ class Rounds(NamedTuple):
     lag: int = 1
     ahead: int = 0
     collectives: bool = False
+    apart: bool = False
 
 
 class Round(NamedTuple):

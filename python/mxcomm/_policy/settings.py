@@ -1,7 +1,10 @@
 """The process's options for all collectives."""
 
 import dataclasses
+import os
 from typing import Any
+
+_ROUTES = "auto", "network", "peer"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Settings:
     sample_every: int = 100
     check: str = "always"
     domain: str = ""
+    route: str = ""
 
     def __post_init__(self) -> None:
         if not isinstance(self.enabled, bool):
@@ -28,6 +32,8 @@ class Settings:
             raise ValueError(f"mxcomm: check must be 'always' or 'first', not {self.check!r}")
         if not isinstance(self.domain, str) or "\0" in self.domain:
             raise TypeError(f"mxcomm: domain must be a label such as 'rack 7', not {self.domain!r}")
+        if self.route not in ("", *_ROUTES):
+            raise ValueError(f"mxcomm: route must be 'auto', 'network' or 'peer', not {self.route!r}")
 
     def __hash__(self) -> int:
         return self.warmup + self.min_bytes  # Every call looks its settings up.
@@ -40,6 +46,14 @@ statements = 0
 
 def current() -> Settings:
     return _current
+
+
+def route(options: Settings) -> str:
+    """Returns the route that the options, or else the environment, ask for."""
+    name = options.route or os.environ.get("MXCOMM_ROUTE", "").strip().lower() or "auto"
+    if name not in _ROUTES:
+        raise ValueError(f"mxcomm: MXCOMM_ROUTE must be auto, network or peer, not {name!r}")
+    return name
 
 
 def shared(options: Settings) -> dict[str, Any]:
@@ -55,6 +69,7 @@ def configure(
     sample_every: int | None = None,
     check: str | None = None,
     domain: str | None = None,
+    route: str | None = None,
 ) -> Settings:
     """Changes the options that are given, and returns them all.
 
@@ -69,10 +84,12 @@ def configure(
             later can then hang, as in stock NCCL.
         domain: labels the ranks that a fast link joins; all ranks give one, and the same on all keeps
             reductions flat. With "" it is $MXCOMM_DOMAIN, or else the host or NVLink clique.
+        route: "peer" has GPUs of one domain write into each other's memory. With "" it is $MXCOMM_ROUTE, or
+            else "auto".
     """
     global _current, statements
     given = {"enabled": enabled, "warmup": warmup, "min_bytes": min_bytes, "sample_every": sample_every}
-    more = {"check": check, "domain": domain}
+    more = {"check": check, "domain": domain, "route": route}
     changes: dict[str, Any] = {k: v for k, v in (given | more).items() if v is not None}
     _current = dataclasses.replace(_current, **changes)
     statements += domain is not None

@@ -26,7 +26,7 @@ func main() {
 	}
 	var jobs errgroup.Group
 	jobs.SetLimit(runtime.GOMAXPROCS(0))
-	for m := range gpukernel.ModuleCount {
+	for m := range gpukernel.Peer + 1 {
 		for _, target := range m.Targets() {
 			jobs.Go(func() error { return generate(m, target, scratch) })
 		}
@@ -56,7 +56,7 @@ func generate(m gpukernel.Module, target, scratch string) error {
 		args = append(args, "-x", "hip", "--no-gpu-bundle-output", "-mcode-object-version=5",
 			"-fhip-fp32-correctly-rounded-divide-sqrt")
 	}
-	args = append(args, "src/formats/"+m.String()+".cu", "-o", output)
+	args = append(args, m.SourcePath(), "-o", output)
 	if text, err := exec.Command("clang-22", args...).CombinedOutput(); err != nil {
 		return fmt.Errorf("clang-22 for %v on %s: %w\n%s", m, target, err, text)
 	}

@@ -2,6 +2,7 @@
 // runtime. It runs the real kernel source on the CPU, on waves of 32 lanes for
 // CUDA and 64 for HIP, at a few million values a second. It has eight devices,
 // whose memory is the host's, and work is done by the time that it is enqueued.
+// So a kernel that waits for another process holds the thread that launched it.
 package drivertest
 
 import (
@@ -33,7 +34,7 @@ var standIn embed.FS
 func Use(t testing.TB) string {
 	t.Helper()
 	Tool(t, "c++")
-	path, err := library()
+	path, err := Library()
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -60,6 +61,9 @@ func Tool(t testing.TB, name string) string {
 //	devices, capability, gfx         what it reports: 8, 90 and 942 at first
 //	capturing                        not 0 while a graph is being captured
 //	corrupt                          not 0 to flip a bit in each download
+//	unmappable                       not 0 to refuse another process's memory
+//	unshared                         not 0 to map other memory in its place
+//	imex                             0 to refuse fabric handles
 //	launches, modules, allocations   counts: so far, loaded and live
 //
 // It gets its value back when the test ends.
@@ -83,8 +87,8 @@ var flags = []string{
 	"-fno-semantic-interposition", "-Isrc", "-Istandin", "-x", "c++",
 }
 
-// library builds the stand-in, unless the user's cache holds this version.
-var library = sync.OnceValues(func() (string, error) {
+// Library builds the stand-in, unless the user's cache holds this version, and returns its path.
+var Library = sync.OnceValues(func() (string, error) {
 	trees := []fs.FS{gpukernel.Sources, standIn}
 	version := sha256.New()
 	fmt.Fprintln(version, runtime.GOARCH, flags)

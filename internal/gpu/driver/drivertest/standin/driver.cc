@@ -3,13 +3,16 @@
 // real driver refuses: calls without a context, stray or unaligned accesses,
 // images for another architecture, and allocating or waiting during a capture.
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <string>
@@ -28,13 +31,15 @@ enum Status {
   invalid_device = 101,
   invalid_image = 200,
   invalid_context = 201,
+  peer_access_unsupported = 217,
   not_found = 500,
   illegal_address = 700,
+  not_permitted = 800,
   capture_unsupported = 900,
 };
 
 // What tests set and read, through standin_setting.
-std::atomic<long> devices{8}, capability{90}, gfx{942}, capturing, corrupt, launches, modules, allocations;
+std::atomic<long> devices{8}, capability{90}, gfx{942}, capturing, corrupt, launches, modules, allocations, unmappable, unshared, imex{1};
 
 thread_local std::vector<long> contexts;  // CUDA's stack
 thread_local int hip_device, capture_mode;
@@ -51,12 +56,17 @@ struct Module {
 struct Function {
   Kernel kernel;
   unsigned lanes;
+  size_t parameter_bytes;  // CUDA only
 };
 std::map<std::pair<std::string, bool>, Function> functions;
 
 typedef std::chrono::steady_clock::time_point Event;
 
+// PyTorch's CPU tensors stand in for a GPU's in the Python package's tests.
+const bool any_memory = getenv("MXCOMM_TEST_ANY_MEMORY");
+
 bool allocated(u64 address, size_t size) {
+  if (any_memory) return true;
   auto next = memory.upper_bound(address);
   return next != memory.begin() && address + size <= std::prev(next)->first + std::prev(next)->second;
 }
@@ -118,7 +128,8 @@ int find_function(Function **function, Module *module, const char *name) {
   void *kernel = dlsym(dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD), name);
   if (!kernel || module->image.find(symbol) == std::string::npos) return not_found;
   std::lock_guard hold(device_lock);
-  *function = &(functions[{name, module->hip}] = {Kernel(kernel), module->hip ? 64u : 32u});
+  const size_t bytes = module->hip ? 0 : atoi(&module->image[module->image.find('[', module->image.find(symbol)) + 1]);
+  *function = &(functions[{name, module->hip}] = {Kernel(kernel), module->hip ? 64u : 32u, bytes});
   return success;
 }
 
@@ -134,6 +145,8 @@ const char *describe(int status) {
   switch (status) {
     case out_of_memory: return "out of memory";
     case no_device: return "no device";
+    case peer_access_unsupported: return "peer access is not supported between these two devices";
+    case not_permitted: return "operation not permitted";
     case illegal_address: return "a kernel made a stray or unaligned access";
     case capture_unsupported: return "not permitted during a capture";
     default: return "refused by the stand-in driver";
@@ -156,12 +169,16 @@ u64 check_access(u64 address, u32 size) {
 #define IN_CONTEXT(cuda, hip_name, parameters, ...) \
   BOTH(cuda, hip_name, parameters, if (!hip && contexts.empty()) return invalid_context; __VA_ARGS__)
 
+#include "graphs.h"
+#include "sharing.h"
+
 extern "C" {
 
 void *standin_setting(const char *name) {
   static const std::map<std::string, std::atomic<long> *> settings = {
       {"devices", &devices}, {"capability", &capability}, {"gfx", &gfx},         {"capturing", &capturing},
       {"corrupt", &corrupt}, {"launches", &launches},     {"modules", &modules}, {"allocations", &allocations},
+      {"unmappable", &unmappable}, {"unshared", &unshared}, {"imex", &imex},
   };
   return settings.at(name);
 }
@@ -225,8 +242,12 @@ IN_CONTEXT(cuModuleUnload, hipModuleUnload, (Module *module), delete module; mod
 IN_CONTEXT(cuModuleGetFunction, hipModuleGetFunction, (Function **f, Module *module, const char *name), return find_function(f, module, name))
 IN_CONTEXT(cuLaunchKernel, hipModuleLaunchKernel,
            (Function *f, unsigned blocks, unsigned bands, unsigned grid_z, unsigned threads, unsigned block_y, unsigned block_z,
-            unsigned shared, char *, void **parameters, void **extra),
+            unsigned shared, char *stream, void **parameters, void **extra),
            if (grid_z * block_y * block_z != 1 || shared || extra) return invalid_value;
-           return launch(f, blocks, bands, threads, parameters))
+           if (!captures(stream)) return launch(f, blocks, bands, threads, parameters);
+           graph->push_back([=, kept = std::string((char *)parameters[0], f->parameter_bytes)] {
+             void *parameter = (void *)kept.data();
+             return launch(f, blocks, bands, threads, &parameter);
+           }))
 
 }  // extern "C"

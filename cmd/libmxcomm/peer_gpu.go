@@ -1,0 +1,156 @@
+package main
+
+/*
+#include "engine.h"
+
+typedef const mxcomm_memory const_gpu_memory;
+*/
+import "C"
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/mxcomm/mxcomm/internal/codec/gpucodec"
+	"github.com/mxcomm/mxcomm/internal/engine/kernels"
+	"github.com/mxcomm/mxcomm/internal/engine/peer"
+	"github.com/mxcomm/mxcomm/internal/engine/peer/gpupeer"
+	"github.com/mxcomm/mxcomm/internal/engine/plan"
+	"github.com/mxcomm/mxcomm/internal/gpu/driver"
+)
+
+// gpuPeers is a process group's peer memory on a GPU.
+type gpuPeers struct {
+	mu       sync.Mutex
+	link     *gpupeer.Link
+	calls    *driver.Chain
+	patience time.Duration
+}
+
+// binding is a plan's script, for as long as its link and workspace stay the same.
+type binding struct {
+	peers     *gpuPeers
+	workspace uintptr
+	script    *peer.Script
+}
+
+//export mxcomm_gpu_peers
+func mxcomm_gpu_peers(domains C.uint64_t, rank, ranks, platform, device C.int32_t, seconds C.double, ask C.mxcomm_ask, answer *C.mxcomm_gpu_peers_answer) *C.char {
+	return guard(func() error {
+		r := &callerRanks{rank: int(rank), size: int(ranks), callback: ask}
+		g := gpupeer.Group{Rank: r.rank, Ranks: r.size, Share: func(data []byte) ([][]byte, error) { return r.Share(context.Background(), data, nil) }}
+		if domains != 0 {
+			g.Domains = value[*plan.Domains](domains)
+		}
+		if g.Domains != nil && !g.Domains.Nested() {
+			return nil
+		}
+		d, err := openGPU(place{platform, device})
+		if err != nil {
+			return err
+		}
+		p := &gpuPeers{patience: time.Duration(float64(seconds) * float64(time.Second))}
+		if ask == nil {
+			p.link, err = gpupeer.Hollow((*gpucodec.Device)(d), g.Rank, g.Ranks)
+		} else {
+			p.link, err = gpupeer.Connect((*gpucodec.Device)(d), g)
+		}
+		if err != nil {
+			return err
+		}
+		if p.calls, err = (*gpucodec.Device)(d).Context().NewChain(); err != nil {
+			return errors.Join(err, p.link.Close())
+		}
+		*answer = C.mxcomm_gpu_peers_answer{peers: newHandle(p), round_bytes: C.int64_t(p.link.Rounds().RoundBytes), whole: C.int64_t(flag(p.link.Whole()))}
+		return nil
+	})
+}
+
+//export mxcomm_gpu_peers_run
+func mxcomm_gpu_peers_run(peers, handle, digest C.uint64_t, memory *C.const_gpu_memory, ask C.mxcomm_ask) *C.char {
+	return guard(func() error {
+		p, call := value[*gpuPeers](peers), value[*planned](handle)
+		m, _, err := call.memory(memory)
+		if err != nil {
+			return err
+		}
+		workspace := uintptr(memory.workspace)
+		terms := gpupeer.Terms{Stream: driver.Stream(memory.stream), Memory: &m, Digest: uint64(digest), Balance: call.Balance}
+		return p.enqueue(terms, func(c *gpupeer.Call) error {
+			if b := &call.bound; b.peers != p || b.workspace != workspace {
+				*b = binding{p, workspace, p.link.Bind(call.Plan, peer.Workspace{Out: workspace, In: workspace, InPlace: true})}
+			}
+			return c.Play(call.bound.script, backend{&callerRanks{callback: ask}}, workspace)
+		})
+	})
+}
+
+//export mxcomm_gpu_peers_greet
+func mxcomm_gpu_peers_greet(peers, stream C.uint64_t) *C.char {
+	return guard(func() error {
+		p := value[*gpuPeers](peers)
+		return p.enqueue(gpupeer.Terms{Stream: driver.Stream(stream), Memory: new(kernels.Memory)}, func(c *gpupeer.Call) error {
+			return c.Play(p.link.Greeting(), nil, 0)
+		})
+	})
+}
+
+//export mxcomm_gpu_peers_check
+func mxcomm_gpu_peers_check(peers C.uint64_t, hangUp C.int32_t) *C.char {
+	return guard(func() error {
+		p := value[*gpuPeers](peers)
+		if hangUp == 0 {
+			return p.link.Err()
+		}
+		p.link.Stop() // which frees a call that holds the lock
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		return p.link.HangUp()
+	})
+}
+
+func (p *gpuPeers) enqueue(t gpupeer.Terms, body func(*gpupeer.Call) error) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	capturing, err := p.calls.Follow(t.Stream)
+	if err := cmp.Or(err, p.link.Err()); err != nil {
+		return err
+	}
+	t.Patience = p.patience
+	return errors.Join(body(p.link.Begin(t)), p.calls.Extend(t.Stream, capturing))
+}
+
+// close waits for the calls so far, which the watchdog bounds.
+func (p *gpuPeers) close() {
+	// Python is done with it, and has nobody to tell.
+	_, _, _ = p.calls.Wait(), p.link.Close(), p.calls.Close()
+}
+
+// backend has the process group move the messages between domains, with these questions:
+//
+//	start  what to send and to receive, as a JSON pair of table.go's lists for Pairs
+//	await  nothing
+type backend struct{ *callerRanks }
+
+func (b backend) Start(r *plan.Round) error {
+	lists := [2][]int{{}, {}}
+	for i, messages := range [][]plan.Message{r.Send, r.Recv} {
+		for _, m := range messages {
+			lists[i] = append(lists[i], m.Peer, m.At, m.At+m.Bytes)
+		}
+	}
+	text, err := json.Marshal(lists)
+	if err == nil {
+		_, err = b.ask("start", string(text))
+	}
+	return err
+}
+
+func (b backend) Await(*plan.Round) error {
+	_, err := b.ask("await", "")
+	return err
+}
