@@ -2,6 +2,7 @@
 
 from . import _released, ddp, fsdp  # noqa: F401
 from ._core.feedback import ErrorFeedback
+from ._job.install import install
 from ._links.agreement import MismatchError
 from ._native.codec import kernel
 from ._observe.stats import CollectiveStats, Stats, stats
@@ -28,6 +29,7 @@ __all__ = [
     "decode",
     "encode",
     "fsdp",
+    "install",
     "kernel",
     "pooled_all_to_all",
     "reduce_scatter_tensor",

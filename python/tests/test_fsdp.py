@@ -1,3 +1,4 @@
+import copy
 import io
 
 import pytest
@@ -8,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mxcomm
-from support import assert_same, gaussian, needs_gpu
+from support import assert_same, gaussian, needs_gpu, round_trip
 
 
 class Nested(nn.Module):
@@ -200,3 +201,33 @@ def check_replicas_alone():
 
 def test_replicas_alone_are_said_to_stay_uncompressed(ranks):
     ranks(2).run(check_replicas_alone)
+
+
+def check_options():
+    torch.manual_seed(0)
+    layers = [nn.Linear(256, 256), nn.Linear(256, 256)]
+    plain, inputs = copy.deepcopy(model := nn.Sequential(*layers)), gaussian(8, 256)
+    seen = []
+    for layer in layers:
+        layer.register_forward_pre_hook(lambda m, _: seen.append((m.weight.clone(), m.bias.clone())))
+    fully_shard(model, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards")))
+    with pytest.raises(ValueError, match="no parameter's name matches 'head'"):
+        mxcomm.fsdp.register(model, exact=["1", "head"])
+    mxcomm.fsdp.register(model, weights="int8:128", hsdp=True, exact="1.weight")
+    for each in model, plain:
+        each(inputs).square().mean().backward()
+    assert_same(
+        seen[0], (round_trip(plain[0].weight.data.view(-1), "int8:128").view(256, 256), plain[0].bias)
+    )
+    assert_same(seen[1], (plain[1].weight, plain[1].bias))
+    errors = [
+        (a.weight.grad.full_tensor() - b.weight.grad).norm() / b.weight.grad.norm()
+        for a, b in zip(model, plain, strict=True)
+    ]
+    assert errors[1] < 0.02 < 0.1 < errors[0] < 0.25
+    return {name: stats.codec for name, stats in mxcomm.stats().items() if not name.endswith(".exact")}
+
+
+def test_weights_and_replicas_are_compressed_on_request(ranks):
+    expected = {"fsdp": "mx4:16", "fsdp.all_gather": "int8:128", "fsdp.all_reduce": "mx4:16"}
+    assert ranks(4).run(check_options) == [expected] * 4

@@ -1,17 +1,43 @@
-"""FSDP2's records of its parameters."""
+"""FSDP2's records of its parameters, and the moments at which it sends them."""
 
 import functools
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from . import frames, patch, pytorch, tap
+from .frames import Origin
+
 
 class Shard(NamedTuple):
     """One parameter's part of each rank's share of a buffer."""
 
-    record: object
+    record: Any
     values: int
+    name: str | None  # of the parameter, unless this is padding
+    dims: int
+
+
+class Buffer(NamedTuple):
+    """What one of FSDP's collectives carries."""
+
+    shares: Sequence[Sequence[Shard]] | None
+    """Of each rank, or one that holds for all. It is None where a tensor subclass fills the buffer."""
+    for_pass: bool = True
+    """No copy of it outlasts a forward or backward pass."""
+    premultiplier: float | None = None
+
+
+Server = Callable[[tap.Call, Buffer], dist.Work | None]
+
+
+def is_own(call: tap.Call) -> bool:
+    """Tells FSDP's calls from those of a hook or comm that the script has given it."""
+    return call.caller.startswith("torch.distributed.fsdp.")
 
 
 def parameter_groups(model: nn.Module) -> list[Any]:
@@ -38,22 +64,77 @@ def process_groups(group: Any) -> tuple[dist.ProcessGroup | None, dist.ProcessGr
 
 def set_reduce_scatter(group: Any, comm: Any) -> None:
     """Is `set_custom_reduce_scatter`, for one group. Before each call, `comm.shards` lists the buffer."""
-    _tell_shards()
+    _watch()
     group._reduce_scatter_comm = comm
 
 
-@functools.cache
-def _tell_shards() -> None:
+def serve(server: Server, group: Any = None) -> None:
+    """Gives `server` the collectives of a group of parameters, or of all groups that have none."""
+    global _others
+    _watch()
+    if group is None:
+        _others = server
+    else:
+        _servers.update(dict.fromkeys(group.fsdp_params, server))
+
+
+_others: Server | None = None
+_servers: weakref.WeakKeyDictionary[object, Server] = weakref.WeakKeyDictionary()  # by record
+_rounded: weakref.WeakSet[object] = weakref.WeakSet()  # groups whose latest gathered copy is
+
+
+def _shard(record: Any) -> Shard:
+    name = record._param_fqn or record._module_info.param_name  # The first pass gives it the whole name.
+    return Shard(record, record.padded_sharded_param_size.numel(), name, len(record._orig_size))
+
+
+def _unshard(stock: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
+    records, state = group.fsdp_params, group._training_state.name
+    if not records or (server := _servers.get(records[0], _others)) is None:
+        return stock(group, *args, **kwargs)
+    for_pass = state != "IDLE" or bool(frames.origin() & (Origin.PASS | Origin.PIPELINE))
+    if not for_pass and group in _rounded:  # The script wants to read the parameters.
+        group.wait_for_unshard()
+        group._to_sharded()
+    # No backward pass will free this copy, so it is what the script finds in `parameters()`.
+    stays = not pytorch.is_training() and (not group._reshard_after_forward or group._use_post_forward_mesh)
+
+    def gather(call: tap.Call) -> dist.Work | None:
+        shards = list(map(_shard, records))
+        if group._sharded_state.name == "SHARDED_POST_FORWARD":
+            shards = [s._replace(values=s.record._sharded_post_forward_param_data.numel()) for s in shards]
+        else:
+            _rounded.discard(group)
+        extended = any(hasattr(record._sharded_local_tensor, "fsdp_pre_all_gather") for record in records)
+        work = server(call, Buffer(None if extended else [shards], for_pass and not stays))
+        if call.encoded:
+            _rounded.add(group)
+        return work
+
+    with tap.claim(gather):
+        return stock(group, *args, **kwargs)
+
+
+def _reduce(stock: Callable[..., Any], records: list[Any], *args: Any, **kwargs: Any) -> Any:
     """FSDP leaves out parameters with no gradient, may order the rest by type, and tells a comm neither."""
-    from torch.distributed.fsdp._fully_shard import _fsdp_param_group as module
-
-    stock = module.foreach_reduce
-
-    @functools.wraps(stock)
-    def foreach_reduce(records: list[Any], *args: Any, **kwargs: Any) -> Any:
-        for comm in (*args, *kwargs.values()):
-            if type(comm).__module__.startswith("mxcomm."):
-                comm.shards = [Shard(r, r.padded_sharded_param_size.numel()) for r in records]
+    shards = list(map(_shard, records))
+    for comm in (*args, *kwargs.values()):
+        if type(comm).__module__.startswith("mxcomm."):
+            comm.shards = shards
+    if (server := _servers.get(records[0], _others)) is None:
+        return stock(records, *args, **kwargs)
+    divisor = _signature(stock).bind(records, *args, **kwargs).arguments["gradient_divide_factor"]
+    buffer = Buffer([shards], premultiplier=divisor and 1 / divisor)
+    with tap.claim(lambda call: server(call, buffer)):
         return stock(records, *args, **kwargs)
 
-    module.foreach_reduce = foreach_reduce  # type: ignore[assignment]
+
+_signature = functools.cache(inspect.signature)
+
+
+@functools.cache
+def _watch() -> None:
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group as module
+
+    patch.wrap(module, "foreach_reduce", _reduce)
+    patch.wrap(module.FSDPParamGroup, "unshard", _unshard)

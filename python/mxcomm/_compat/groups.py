@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
+from . import patch
+
 AnyGroup = dist.ProcessGroup | DeviceMesh | tuple[DeviceMesh, int] | str | None
 """The ways in which PyTorch's calls name a group. None is the default group."""
 
@@ -98,8 +100,23 @@ def find(name: str, ranks: list[int] | None) -> dist.ProcessGroup:
     return next((group for group in groups if group.group_name == name), groups[-1])
 
 
+def watch_default(changed: Callable[[dist.Store | None], None]) -> None:
+    """Gives `changed` the default group's store whenever there is a new one, and None when it goes."""
+
+    def tell(*_: object) -> None:
+        world = c10d._world.default_pg
+        changed(None if world is None or dist.get_backend() == "fake" else c10d._get_default_store())
+
+    patch.after(c10d, "_update_default_pg", tell)
+    tell()
+
+
 def premultiplier(op: object) -> float | None:
     """Returns the factor of a PREMUL_SUM, which FSDP's set_gradient_divide_factor asks for."""
     # isinstance is true of the plain constants too, and PyTorch 2.11 shows the factor only here.
     factor = op.__getstate__()[1] if type(op) is dist.ReduceOp else None  # type: ignore[index]
     return factor if isinstance(factor, float) and factor else None
+
+
+def sparse_bytes(tensor: torch.Tensor) -> int:
+    return tensor._values().nbytes + tensor._indices().nbytes

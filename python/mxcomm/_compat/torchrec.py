@@ -8,8 +8,12 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torchrec.distributed import comm_ops, dist_data
+from torchrec.distributed import comm_ops, dist_data, shard
+from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.sharding.rw_sharding import RwPooledEmbeddingDist
+from torchrec.distributed.types import ShardedModule
+
+from . import patch
 
 _REDUCE_SCATTERS = (
     RwPooledEmbeddingDist,
@@ -24,6 +28,16 @@ def descendants(module: nn.Module) -> Iterator[nn.Module]:
     for child in (*module._modules.values(), *vars(module).get("_output_dists", ())):
         if child is not None:
             yield from descendants(child)
+
+
+def sharded_modules(model: nn.Module) -> list[nn.Module]:
+    return [module for module in descendants(model) if isinstance(module, ShardedModule)]
+
+
+def has_own_codecs(module: Any) -> bool:
+    """Says whether a sharder was given codecs, other than those that `set_registry` puts there."""
+    registry = module.qcomm_codecs_registry or {}
+    return any(not type(codecs).__module__.startswith("mxcomm.") for codecs in registry.values())
 
 
 def set_registry(module: Any, codecs: dict[str, Any]) -> None:
@@ -64,6 +78,13 @@ def divert(name: str, when: type, ours: Callable[..., Any]) -> None:
         return ours(stock, given.pop(first), **given)
 
     setattr(dist_data, name, choose)
+
+
+def watch(sharded: Callable[[nn.Module], None]) -> None:
+    """Gives `sharded` each model that is sharded from now on, or sharded anew."""
+    for method in "__init__", "reshard":
+        patch.after(DistributedModelParallel, method, lambda _, model, *args, **kwargs: sharded(model))
+    patch.after(shard, "_shard_modules", lambda model, *args, **kwargs: sharded(model))
 
 
 class Request(comm_ops.Request):  # type: ignore[misc]

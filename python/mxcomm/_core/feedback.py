@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._compat import checkpoint
+from .._policy import exact
 from .run import Residual
 
 _VERSION = 1
@@ -114,11 +115,7 @@ class ErrorFeedback:
         if self._model not in (None, id(model)):
             raise ValueError("mxcomm: this ErrorFeedback serves another model, whose names could clash")
         self._model = id(model)
-        wrappers = ("_orig_mod", "_checkpoint_wrapped_module")
-        return {
-            parameter: ".".join(part for part in name.split(".") if part not in wrappers)
-            for name, parameter in model.named_parameters()
-        }
+        return {parameter: exact.plain(name) for name, parameter in model.named_parameters()}
 
     def _loss_scale(self) -> float:
         scale = 1.0 if self._scaler is None else float(self._scaler.get_scale())

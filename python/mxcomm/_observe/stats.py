@@ -12,7 +12,7 @@ from .._compat import pytorch
 from .._native import codec as codecs
 from .._native import tensors
 from .._native.tensors import Piece
-from . import traffic
+from . import text, traffic
 
 _SAMPLE_VALUES = 1 << 16
 _EXACT = {torch.float32: "none", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -55,8 +55,7 @@ class Stats(dict[str, CollectiveStats]):
             if divided:
                 inside = s.encoded_bytes - s.between_bytes
                 rows[-1] += [f"{inside:,}", *sizes(s.stock_between_bytes, s.between_bytes)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return text.aligned(rows)
 
 
 class Sent(Protocol):
@@ -151,17 +150,17 @@ def record(name: str, sent: Sent, src: Tensor, sample_every: int) -> None:
         tally.stock_between_bytes += sent.stock_between_values * src.itemsize
         if sample_every and sent.encodes:
             tally.calls_to_sample = min(tally.calls_to_sample, sample_every) - 1
-            if tally.calls_to_sample <= 0 and _is_readable(src):
+            if tally.calls_to_sample <= 0 and is_readable(src):
                 codec, pieces = sent.traffic
                 if pieces and codec != _EXACT[src.dtype]:
                     tally.calls_to_sample = sample_every
                     tally.collect(block=False)
                     tally.waiting.append(_sample(codec, src, pieces[tally.samples % len(pieces)]))
-    if traffic.is_wanted(name) and _is_readable(src):
+    if traffic.is_wanted(name) and is_readable(src):
         traffic.save(name, src, sent.traffic[1])
 
 
-def _is_readable(src: Tensor) -> bool:
+def is_readable(src: Tensor) -> bool:
     return src.dtype in _EXACT and not (src.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
@@ -170,13 +169,18 @@ def _sample(codec: str, src: Tensor, piece: Piece) -> tuple[Tensor, torch.cuda.E
     cols = min(piece.cols, _SAMPLE_VALUES)
     rows = min(piece.rows, _SAMPLE_VALUES // cols)
     signal = tensors.view(src.detach(), Piece(piece.offset, rows, cols, piece.stride * (piece.rows // rows)))
-    coder, stream = codecs.Coder(codec, signal.shape, src.dtype, src.device), pytorch.raw_stream(src)
+    measured = error(codec, signal)
+    if not src.is_cuda:
+        return measured, None
+    return measured.to("cpu", non_blocking=True), torch.cuda.current_stream(src.device).record_event()
+
+
+def error(codec: str, signal: Tensor, dim: int | None = None) -> Tensor:
+    """Returns the norm of a round trip's error over the signal's, in all or along one dimension."""
+    coder, stream = codecs.Coder(codec, signal.shape, signal.dtype, signal.device), pytorch.raw_stream(signal)
     # It comes back in its own type, as on the peers. The squares of small gradients would underflow there.
     decoded, signal = coder.decode(coder.encode(signal, 0, stream), stream), signal.double()
-    error = (decoded - signal).norm() / signal.norm()
-    if not src.is_cuda:
-        return error, None
-    return error.to("cpu", non_blocking=True), torch.cuda.current_stream(src.device).record_event()
+    return (decoded - signal).norm(dim=dim) / signal.norm(dim=dim)  # type: ignore[no-any-return]
 
 
 def stats(reset: bool = False) -> Stats:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 from torchrec.distributed.fbgemm_qcomm_codec import QCommsConfig, get_qcomm_codecs_registry
-from torchrec.distributed.types import CommOp, QuantizedCommCodecs, ShardedModule
+from torchrec.distributed.types import CommOp, QuantizedCommCodecs
 
 from .._compat import torchrec as inside
 from . import _codec, _fused, _scheme
@@ -34,7 +34,7 @@ def compress(
         row_wise: also compress the reduce-scatter of row-wise tables, which decodes before it adds.
     """
     scheme = _scheme.parse(codec, backward_codec)
-    sharded = [module for module in inside.descendants(model) if isinstance(module, ShardedModule)]
+    sharded = inside.sharded_modules(model)
     if not sharded:
         raise ValueError(
             "mxcomm: the model has no sharded embeddings; wrap it in DistributedModelParallel first"

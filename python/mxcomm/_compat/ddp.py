@@ -1,0 +1,87 @@
+"""Puts a hook on every DistributedDataParallel, which gives way to the script's own."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
+
+from . import patch, pytorch
+
+Hook = Callable[[dist.GradBucket, str], torch.futures.Future[Tensor]]
+"""Takes a bucket and the name of a reduction."""
+_BUILT_IN = {"ALLREDUCE": default_hooks.allreduce_hook, "FP16_COMPRESS": default_hooks.fp16_compress_hook}
+
+
+class _Slot:
+    """A reducer takes only one hook, for good."""
+
+    def __init__(self, hook: Hook, group: dist.ProcessGroup) -> None:
+        self._hook, self.group = hook, weakref.ref(group)
+        self.given: Callable[[dist.GradBucket], torch.futures.Future[Tensor]] | None = None
+        self.counts_ranks = False
+        """Under `join`, the mean is of the ranks that still have input."""
+        self.count: dist.Work | None = None
+
+    @pytorch.not_compiled
+    def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        if self.given is not None:
+            return self.given(bucket)
+        if self.counts_ranks and self.count is not None:
+            self.count.wait()
+            bucket.buffer().div_(self.count.result()[0][0])
+        return self._hook(bucket, "SUM" if self.counts_ranks else "AVG")
+
+
+_slots: weakref.WeakKeyDictionary[dist.Reducer, _Slot] = weakref.WeakKeyDictionary()
+
+
+def watch(
+    hook_for: Callable[[dist.ProcessGroup], Hook | None],
+    named: Callable[[Iterable[tuple[str, Tensor]]], None],
+    note: Callable[[str], None],
+) -> None:
+    """`named` learns the parameters of each model. The hooks leave no trace in a pickle."""
+    register = dist._register_comm_hook
+
+    def made(_: None, model: Any, *args: Any, **kwargs: Any) -> None:
+        named(model.module.named_parameters(remove_duplicate=False))
+        if (hook := hook_for(model.process_group)) is not None:
+            _slots[model.reducer] = slot = _Slot(hook, model.process_group)
+            register(model.reducer, slot, _Slot.reduce)
+
+    def own_hook(stock: Callable[..., None], reducer: dist.Reducer, *args: Any) -> None:
+        if (slot := _slots.get(reducer)) is None or slot.given:
+            return stock(reducer, *args)
+        hook: Any
+        state, hook = args if len(args) == 2 else (slot.group(), _BUILT_IN[args[0].name])
+        slot.given = functools.partial(hook, state)
+        return note(f"the script has its own DDP hook, {hook.__qualname__}, which is used in place of ours")
+
+    def joins(_: object, model: Any, **kwargs: Any) -> None:
+        if slot := _slots.get(model.reducer):
+            slot.counts_ranks = not kwargs.get("divide_by_initial_world_size", True)
+
+    def counts(_: None, reducer: dist.Reducer, work: dist.Work, *args: Any) -> None:
+        if slot := _slots.get(reducer):
+            slot.count = work
+
+    def watch_replicate() -> None:
+        from torch.distributed._composable.replicate import _ReplicateState
+
+        def started(_: None, state: Any, *args: Any, **kwargs: Any) -> None:
+            named(zip(state._param_names, state._param_list, strict=True))  # Its DDP has only numbers.
+
+        patch.after(_ReplicateState, "init", started)
+
+    patch.after(DistributedDataParallel, "_ddp_init_helper", made)
+    patch.after(DistributedDataParallel, "join_hook", joins)
+    patch.after(dist.Reducer, "_set_forward_pass_work_handle", counts)
+    patch.wrap(dist, "_register_comm_hook", own_hook)
+    patch.wrap(dist, "_register_builtin_comm_hook", own_hook)
+    patch.on_import("torch.distributed._composable.replicate", watch_replicate)

@@ -1,0 +1,1 @@
+"""An unchanged job: its options, which target each call belongs to, and its report."""

@@ -1,0 +1,132 @@
+"""The options of an unchanged job, from the command line, the environment or `install`."""
+
+import argparse
+import dataclasses
+import decimal
+import difflib
+import json
+import os
+import re
+import shlex
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .._policy import names, targets
+from .._policy.exact import Patterns
+from . import report as reports
+
+VARIABLE = "MXCOMM_OPTIONS"
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    compress: dict[str, str]
+    """Only the targets that were named."""
+    exact: tuple[str, ...]
+    min_bytes: int
+    observe: bool
+    report: Path | None
+
+    def codec(self, target: str) -> str:
+        return self.compress.get(target) or targets.DEFAULTS.get(target, "none")
+
+    def shared(self) -> str:
+        """Returns what decides the traffic, on which all ranks must agree."""
+        words = [f"--compress {target}={codec}" for target, codec in sorted(self.compress.items())]
+        words += [f"--exact {json.dumps(pattern)}" for pattern in sorted(self.exact)]
+        return "--observe" if self.observe else " ".join([*words, f"--min-bytes {self.min_bytes}"])
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(prog="mxcomm", allow_abbrev=False, **settings)
+        defaults = ", ".join(f"{target}={codec}" for target, codec in targets.DEFAULTS.items())
+        self.add_argument(
+            "--compress",
+            action="append",
+            default=[],
+            metavar="TARGET=CODEC",
+            help=f"a target is a mesh dimension's name, or one of these: {defaults}",
+        )
+        self.add_argument(
+            "--exact",
+            action="append",
+            default=[],
+            metavar="PATTERN",
+            help="parameters that are never rounded",
+        )
+        self.add_argument(
+            "--min-bytes", metavar="SIZE", help="a smaller reduction, gather or send is exact (default 64KiB)"
+        )
+        self.add_argument("--observe", action="store_true", help="change nothing, and say what would pay")
+        self.add_argument("--report", metavar="FILE", help="also write the report, as .json or .html")
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"mxcomm: {message}\n{self.format_usage().strip()}")
+
+
+def arguments(parsed: argparse.Namespace) -> dict[str, Any]:
+    """Returns the arguments for `install`."""
+    compress = {}
+    for choice in filter(str.strip, ",".join(parsed.compress).split(",")):
+        target, equals, codec = choice.partition("=")
+        if not equals:
+            raise ValueError(f"mxcomm: --compress takes TARGET=CODEC, such as tp=int8:128, not {choice!r}")
+        compress[_target(target)] = codec
+    rest = {name: getattr(parsed, name) for name in ("exact", "observe", "report")}
+    return rest | {"compress": compress, "min_bytes": _size(parsed.min_bytes)}
+
+
+def resolve(
+    compress: Mapping[str, str] | None,
+    observe: bool,
+    report: str | os.PathLike[str] | None,
+    exact: Iterable[str],
+    min_bytes: int | None,
+) -> Options:
+    """Checks the options, and adds those of the environment that they leave open."""
+    try:
+        base = arguments(Parser(add_help=False).parse_args(shlex.split(os.environ.get(VARIABLE, ""))))
+        codecs = _codecs(base["compress"])
+    except ValueError as error:
+        raise ValueError(f"mxcomm: in {VARIABLE}: {str(error).removeprefix('mxcomm: ')}") from None
+    if not isinstance(compress, Mapping | None):
+        raise TypeError(f"mxcomm: compress is a mapping such as {{'tp': 'int8:128'}}, not {compress!r}")
+    if not isinstance(observe, bool):
+        raise TypeError(f"mxcomm: observe must be True or False, not {observe!r}")
+    size = next(size for size in (min_bytes, base["min_bytes"], targets.MIN_BYTES) if size is not None)
+    if type(size) is not int or size < 0:
+        raise ValueError(f"mxcomm: min_bytes must be a number of bytes, not {size!r}")
+    patterns = Patterns([*base["exact"], *Patterns(exact).patterns]).patterns
+    file = base["report"] if report is None else report
+    path = None if file is None else reports.destination(file)
+    return Options(codecs | _codecs(compress or {}), patterns, size, observe or base["observe"], path)
+
+
+def _codecs(compress: Mapping[str, str]) -> dict[str, str]:
+    codecs = {_target(target): names.spelling(codec) for target, codec in compress.items()}
+    for target in codecs.keys() - targets.DEFAULTS.keys():
+        for close in difflib.get_close_matches(target, targets.DEFAULTS, 1, 0.75):
+            warnings.warn(
+                f"mxcomm takes {target!r} for a mesh dimension. Did you mean {close}?", stacklevel=2
+            )
+    return codecs
+
+
+def _target(name: str) -> str:
+    if not isinstance(name, str) or not name.strip():
+        valid = ", ".join(targets.DEFAULTS)
+        raise ValueError(f"mxcomm: a target is {valid} or a mesh dimension's name, not {name!r}")
+    fixed = name.strip().lower().replace("-", "_")
+    return fixed if fixed in targets.DEFAULTS else name.strip()
+
+
+def _size(text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (parts := re.fullmatch(r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([kmg]i?|)b?\s*", text.lower())):
+        raise ValueError(f"mxcomm: --min-bytes takes a size such as 65536, 64KiB or 1MB, not {text!r}")
+    return int(decimal.Decimal(parts[1]) * _UNITS[parts[2]])

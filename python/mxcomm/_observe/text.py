@@ -1,0 +1,92 @@
+"""A job's report in words and tables, for a terminal and for the page."""
+
+from typing import Any
+
+Table = list[list[str]]
+"""The first row is the head."""
+
+
+def aligned(table: Table) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def size(count: int) -> str:
+    unit, name = next(
+        (u for u in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= u[0]), (1, "B")
+    )
+    return f"{count / unit:.{1 if unit > 1 else 0}f} {name}"
+
+
+def label(row: dict[str, Any]) -> str:
+    return f"{row['target'] or 'no target'}: {row['call']} on {row['group']}"
+
+
+def headline(report: dict[str, Any]) -> str:
+    total, parts = report["total"], []
+    for place, words in ("between", "between hosts"), ("inside", "inside hosts"):
+        stock, sent = total[f"stock_{place}"], total[f"sent_{place}"]
+        saving = (
+            f" in place of {size(stock)} (stock / sent = {stock / sent:.2f})"
+            if sent and sent != stock
+            else ""
+        )
+        parts.append(f"{size(sent)} {words}{saving}")
+    verb = "were observed, and nothing was changed. They sent" if report["mode"] == "observe" else "sent"
+    return f"{report['ranks']} ranks {verb} {parts[0]}, and {parts[1]}."
+
+
+def tables(report: dict[str, Any]) -> dict[str, Table]:
+    """Returns the tables that have rows, by their titles."""
+    rows, saves = report["traffic"], report["mode"] == "compress"
+
+    def amounts(row: dict[str, Any]) -> list[str]:
+        seconds = "-" if row["seconds"] is None else f"{row['seconds']:.2f} s"
+        sizes = size(row["sent_inside"]), size(row["sent_between"])
+        return [row["group"], row["call"], f"{row['calls']:,}", *sizes, seconds]
+
+    def saving(row: dict[str, Any]) -> list[str]:
+        place = "between" if row["sent_between"] else "inside"
+        stock, sent = row[f"stock_{place}"], row[f"sent_{place}"]
+        return [f"{stock / sent:.2f}" if sent else "-"] * saves
+
+    head = ["group (ranks)", "call", "calls", "inside hosts", "between hosts", "time"]
+    sampled = [row for row in rows if row["errors"]]
+    codecs = list(dict.fromkeys(codec for row in sampled for codec in row["errors"]))
+    all_tables = {
+        "Targets": [["target", *head, *["stock / sent"] * saves, "codec"]]
+        + [
+            [
+                row["target"],
+                *amounts(row),
+                *saving(row),
+                f"exact: {row['reason']}" if row["reason"] else row["codec"],
+            ]
+            for row in rows
+            if row["target"]
+        ],
+        "Traffic that no target covers": [[*head, "why"]]
+        + [[*amounts(row), row["reason"]] for row in rows if not row["target"]],
+        "Relative error of one rounding, on sampled values": [["traffic", *codecs]]
+        + [
+            [label(row), *(f"{row['errors'][c]:.4f}" if c in row["errors"] else "-" for c in codecs)]
+            for row in sampled
+        ],
+    }
+    return {title: table for title, table in all_tables.items() if len(table) > 1}
+
+
+def remarks(report: dict[str, Any]) -> list[str]:
+    lines = [f"Advice: {' '.join(report['advice']) or 'no target would gain from a codec.'}"]
+    if report["unmatched_targets"]:
+        lines.append(f"These targets matched no traffic: {', '.join(report['unmatched_targets'])}.")
+    if report["unmatched_patterns"]:
+        lines.append(
+            f"These --exact patterns matched no parameter: {', '.join(report['unmatched_patterns'])}"
+        )
+    return lines + [f"Note: {note}." for note in report["notes"]]
+
+
+def render(report: dict[str, Any]) -> str:
+    sections = [f"{title}\n{aligned(table)}" for title, table in tables(report).items()]
+    return "\n\n".join([f"mxcomm: {headline(report)}", *sections, "\n".join(remarks(report))])

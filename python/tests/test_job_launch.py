@@ -1,0 +1,185 @@
+"""Starting an unchanged job: its options, its script's view, and its report."""
+
+import html.parser
+import json
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+
+import jobs
+from jobs import PARALLEL
+from mxcomm import __main__ as launcher
+from mxcomm._job import options
+from mxcomm._job import report as reports
+from support import ROOT
+
+TINY = [PARALLEL, "ddp", "--depth", 1, "--width", 64, "--steps", 2]
+PROBE = """
+import json, os, sys, torch, torch.distributed as dist, neighbour
+dist.init_process_group("gloo")
+torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))(torch.randn(4, 256)).sum().backward()
+if dist.get_rank() == 0:
+    print(json.dumps([__name__, __file__, sys.argv[1:], dist.get_backend()]))
+os.chdir("/")
+dist.destroy_process_group()
+"""
+
+
+def python(folder, *words, **env):
+    env = os.environ | {"PYTHONPATH": str(ROOT / "python"), "GLOO_SOCKET_IFNAME": "lo"} | env
+    return subprocess.run(
+        [sys.executable, *words], cwd=folder, env=env, capture_output=True, text=True, timeout=600
+    )
+
+
+def resolved(*words):
+    return options.resolve(**launcher._parse([*words, __file__])[0])
+
+
+def test_a_script_under_torchrun_sees_what_it_would_alone(tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/neighbour.py").touch()
+    (tmp_path / "job/train.py").write_text(PROBE, encoding="utf-8-sig")
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    own = ["--observe", "--help", "", "a b", "--compress=x"]
+    variable = "--compress gradients=rot4 --report 'my reports/r.JSON'"
+    done = python(tmp_path, *torchrun, "-m", "mxcomm", "job/train.py", *own, MXCOMM_OPTIONS=variable)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == ["__main__", str(tmp_path / "job/train.py"), own, "gloo"]
+    assert done.stderr.count("mxcomm: 2 ranks sent") == 1
+    report = json.loads((tmp_path / "my reports/r.JSON").read_text())
+    assert report["traffic"][0].items() >= {"target": "gradients", "codec": "rot4", "calls": 1}.items()
+
+
+def test_a_module_keeps_its_arguments_and_exit_status(tmp_path):
+    (tmp_path / "train.py").write_text("import sys\nprint(__name__, sys.argv[1:])\nsys.exit(7)")
+    done = python(tmp_path, "-m", "mxcomm", "--local-rank=0", "--observe", "-m", "train", "-m", "--")
+    assert (done.returncode, done.stdout) == (7, "__main__ ['--local-rank=0', '-m', '--']\n")
+    assert "made no process group" in done.stderr
+
+
+def test_install_does_the_same_from_code_even_after_the_group_is_made(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        PARALLEL.read_text().replace(
+            "    train(args, device)",
+            "    import mxcomm\n"
+            f"    mxcomm.install({{'weights': 'rot8'}}, report={str(tmp_path / 'r.json')!r}, min_bytes=0)\n"
+            "    train(args, device)",
+        )
+    )
+    ended = jobs.run(script, "fsdp2", *TINY[2:], options=None)
+    ended = ended._replace(report=json.loads((tmp_path / "r.json").read_text()))
+    assert ended.compressed() == {
+        ("gradients", "reduce_scatter", "mx4:16"),
+        ("weights", "all_gather", "rot8"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--compress", "tp=mx5"], "unknown codec.*mx5.*int8"),
+        (["--compress", "int8:128"], "TARGET=CODEC"),
+        (["--compress", "=int8"], "gradients, weights, embeddings, all_to_all"),
+        (["--compress", "tp="], "codec"),
+        (["--obsrve"], r"(?s)--obsrve.*--observe"),
+        (["--min-bytes", "-1"], "such as 65536"),
+        (["--exact", " "], "patterns of names"),
+        (["--report", "r.txt"], ".json or .html"),
+        (["--report", f"{__file__}/r.json"], "cannot write the report"),
+        (["nothing.py"], "no script 'nothing.py'"),
+        (["-m", "nothing.train"], "no module 'nothing.train'"),
+    ],
+)
+def test_a_bad_option_fails_before_the_script_starts(words, message, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["mxcomm", *words, __file__])
+    monkeypatch.setattr(
+        launcher, "install", lambda **given: options.resolve(**given) and pytest.fail("accepted")
+    )
+    with pytest.raises(SystemExit, match="2"):
+        launcher.main()
+    with pytest.raises(ValueError, match=message):
+        raise ValueError(capsys.readouterr().err)
+
+
+def test_options_as_people_type_them(monkeypatch):
+    clean = resolved("--compress", "tp=int8:128", "--compress", "all_to_all=mx4:8", "--min-bytes", "1024")
+    assert resolved("--compress= tp = INT8:128 , All-To-All=mx4:8,", "--min-bytes", " 1 kib") == clean
+    monkeypatch.setenv(
+        options.VARIABLE, " --compress tp=rot2\t--compress=all_to_all=mx4:8 --min-bytes 1KiB\r\n"
+    )
+    assert resolved("--compress", "tp=int8:128") == clean
+    with pytest.warns(match="Did you mean weights"):
+        resolved("--compress", "weight=none")
+    monkeypatch.setenv(options.VARIABLE, "--compress 'tp")
+    with pytest.raises(ValueError, match="in MXCOMM_OPTIONS"):
+        resolved()
+
+
+@pytest.mark.filterwarnings("ignore:mxcomm takes")
+def test_fuzzed_options_are_taken_or_refused_in_words(monkeypatch):
+    pieces = [
+        "--compress ",
+        "--exact ",
+        "--min-bytes ",
+        "--observe ",
+        "tp",
+        "weights",
+        "=",
+        "int8:128",
+        "auto",
+    ]
+    pieces += [",", " ", "'", "\\", "1", "e9", ".", "KiB", "-", "[", "*", "é", "\udc80", "٣", "9" * 5000]
+    draws, taken = random.Random(0), 0
+    for _ in range(3000):
+        monkeypatch.setenv(options.VARIABLE, "".join(draws.choices(pieces, k=draws.randint(1, 6))))
+        try:
+            taken += bool(options.resolve(None, False, None, (), None).shared())
+        except ValueError as error:
+            assert str(error).startswith("mxcomm: ")
+    assert 50 < taken < 2900
+
+
+def test_ranks_with_other_options_fail_at_once():
+    ended = jobs.run(*TINY, options=lambda rank: ["--compress", f"pp={['none', 'rot4'][rank]}"], fails=True)
+    assert any("all ranks need the same options" in text and "pp=rot4" in text for text in ended.outputs)
+
+
+def test_a_rank_without_mxcomm_is_an_error_and_no_hang(tmp_path):
+    impatient = "import sys\nif roll := sys.modules.get('mxcomm._job.roll'):\n    roll._PATIENCE = 0.5\n"
+    (script := tmp_path / "train.py").write_text(impatient + PARALLEL.read_text())
+    ended = jobs.run(script, *TINY[1:], options=lambda rank: None if rank else [], fails=True)
+    assert "runs in only 1 of the job's 2 ranks" in ended.outputs[0]
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_stands_alone_and_keeps_names_as_text(tmp_path):
+    name = '<script src="x">&'
+    (script := tmp_path / "train.py").write_text(PARALLEL.read_text().replace('"tp"', repr(name)))
+    ended = jobs.run(
+        script, "tensor", *TINY[2:], options=["--compress", f"{name.replace('=', '')}=rot8", "--observe"]
+    )
+    reports.save(ended.report, tmp_path / "r.html")
+    page = Page(tmp_path / "r.html")
+    assert {"svg", "rect", "table"} <= page.tags
+    assert "script" not in page.tags and not {"src", "href"} & page.attributes
+    assert f"--compress '{name}=int8:128'" in page.text
+    assert f"matched no traffic: gradients, weights, embeddings, {name.replace('=', '')}." in page.text
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["r.html", "train.py"]
