@@ -20,7 +20,8 @@ TINY = [PARALLEL, "ddp", "--depth", 1, "--width", 64, "--steps", 2]
 PROBE = """
 import json, os, sys, torch, torch.distributed as dist, neighbour
 dist.init_process_group("gloo")
-torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))(torch.randn(4, 256)).sum().backward()
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+model(torch.randn(4, 256)).sum().backward()
 if dist.get_rank() == 0:
     print(json.dumps([__name__, __file__, sys.argv[1:], dist.get_backend()]))
 os.chdir("/")
@@ -52,7 +53,7 @@ def test_a_script_under_torchrun_sees_what_it_would_alone(tmp_path):
     assert json.loads(done.stdout) == ["__main__", str(tmp_path / "job/train.py"), own, "gloo"]
     assert done.stderr.count("mxcomm: 2 ranks sent") == 1
     report = json.loads((tmp_path / "my reports/r.JSON").read_text())
-    assert report["traffic"][0].items() >= {"target": "gradients", "codec": "rot4", "calls": 1}.items()
+    assert [report["traffic"][0][field] for field in ("target", "codec", "calls")] == ["gradients", "rot4", 1]
 
 
 def test_a_module_keeps_its_arguments_and_exit_status(tmp_path):
@@ -82,7 +83,7 @@ def test_install_does_the_same_from_code_even_after_the_group_is_made(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--compress", "tp=mx5"], "unknown codec.*mx5.*int8"),
+        (["--compress", "tp=mx5"], "mx5.*valid codecs.*int8"),
         (["--compress", "int8:128"], "TARGET=CODEC"),
         (["--compress", "=int8"], "gradients, weights, embeddings, all_to_all"),
         (["--compress", "tp="], "codec"),

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from . import patch, pytorch
@@ -32,10 +33,12 @@ class _Slot:
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         if self.given is not None:
             return self.given(bucket)
-        if self.counts_ranks and self.count is not None:
+        if not self.counts_ranks:
+            return self._hook(bucket, "AVG")
+        if self.count is not None:  # A rank that never had input sends only zeros.
             self.count.wait()
             bucket.buffer().div_(self.count.result()[0][0])
-        return self._hook(bucket, "SUM" if self.counts_ranks else "AVG")
+        return self._hook(bucket, "SUM")
 
 
 _slots: weakref.WeakKeyDictionary[dist.Reducer, _Slot] = weakref.WeakKeyDictionary()
@@ -63,9 +66,10 @@ def watch(
         slot.given = functools.partial(hook, state)
         return note(f"the script has its own DDP hook, {hook.__qualname__}, which is used in place of ours")
 
-    def joins(_: object, model: Any, **kwargs: Any) -> None:
-        if slot := _slots.get(model.reducer):
-            slot.counts_ranks = not kwargs.get("divide_by_initial_world_size", True)
+    def joins(_: None, join: Any, *args: Any, **kwargs: Any) -> None:
+        for model in join._joinables:
+            if isinstance(model, DistributedDataParallel) and (slot := _slots.get(model.reducer)):
+                slot.counts_ranks = model._join_config.enable and not model._divide_by_initial_world_size
 
     def counts(_: None, reducer: dist.Reducer, work: dist.Work, *args: Any) -> None:
         if slot := _slots.get(reducer):
@@ -80,7 +84,7 @@ def watch(
         patch.after(_ReplicateState, "init", started)
 
     patch.after(DistributedDataParallel, "_ddp_init_helper", made)
-    patch.after(DistributedDataParallel, "join_hook", joins)
+    patch.after(Join, "__init__", joins)
     patch.after(dist.Reducer, "_set_forward_pass_work_handle", counts)
     patch.wrap(dist, "_register_comm_hook", own_hook)
     patch.wrap(dist, "_register_builtin_comm_hook", own_hook)

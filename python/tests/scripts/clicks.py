@@ -18,7 +18,7 @@ torch.manual_seed(dist.get_rank())
 keys = [f"feature{i}" for i in range(4)]
 configs = [torchrec.EmbeddingBagConfig(50, 32, f"table_{key}", feature_names=[key]) for key in keys]
 tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
-_apply_optimizer_in_backward(torch.optim.SGD, tables.parameters(), {"lr": 5})
+_apply_optimizer_in_backward(torch.optim.SGD, tables.parameters(), {"lr": 100})
 casts = fbgemm_qcomm_codec.QCommsConfig(*[fbgemm_qcomm_codec.CommType.FP16] * 2)
 registry = (
     fbgemm_qcomm_codec.get_qcomm_codecs_registry(casts, device=device) if kind == "own_codecs" else None
@@ -46,7 +46,7 @@ for _ in range(30):
     features = torchrec.KeyedJaggedTensor(
         keys, ids.flatten(), lengths=torch.ones(ids.numel(), dtype=torch.int32)
     )
-    logits = model(torch.randn(256, 2).to(device), features.to(device)).squeeze(1)
+    logits = model(torch.ones(256, 2, device=device), features.to(device)).squeeze(1)
     loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, (ids[0] % 2).to(logits))
     optimizer.zero_grad()
     loss.backward()
