@@ -94,6 +94,7 @@ def _rank(under_mxcomm, words, env, log):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     torch.set_num_threads(1)
+    torch.use_deterministic_algorithms("NCCL_HOSTID" in env, warn_only=True)
     sys.argv = ["mxcomm"] * under_mxcomm + words
     if under_mxcomm:
         runpy.run_module("mxcomm", run_name="__main__")
