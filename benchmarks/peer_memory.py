@@ -32,6 +32,7 @@ def milliseconds(call: Callable[[], object], repeats: int = 10) -> float:
     for _ in range(5):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         call()
+        torch.cuda._sleep(repeats * 4_000_000)  # The host gets ahead, as it does in a training step.
         start.record()
         for _ in range(repeats):
             call()
@@ -77,7 +78,7 @@ def launches(call: Callable[[], object]) -> str:
 
 def host_microseconds(call: Callable[[], object]) -> float:
     times = []
-    for _ in range(300):
+    for _ in range(100):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
@@ -96,7 +97,7 @@ def alone(ranks: int, step: Step) -> bool:
         f"{ranks} ranks, {values} values of {x.dtype}, {'right' if right else 'WRONG'}: {took:.3f} ms, "
         f"{took / floor:.2f} of the floor of {floor:.3f} at {2 * x.nbytes / copy / 1e9:.2f} TB/s"
     )
-    print(" ", launches(step))
+    print(f"  host {host_microseconds(step):.0f} us; {launches(step)}")
     reduce = partial(mxcomm.all_reduce, x.view(-1)[: 25 << 19].bfloat16(), dist.ReduceOp.AVG)
     print(f"  all_reduce of 25 MiB: host {host_microseconds(reduce):.0f} us; {launches(reduce)}")
     return right

@@ -95,12 +95,13 @@ func TestOutputIsTheRoundTripOfEachPiece(t *testing.T) {
 	nccltest.Use(t)
 	for kernel, flags := range map[string][]string{
 		"": nil, "cuda sm_90": {"--device", "cuda"}, "hip gfx942": {"--device", "HIP", "--transport", "nccl"},
+		"cuda": {"--device", "cuda", "--route", "peer"},
 	} {
 		output := filepath.Join(t.TempDir(), "out.f32")
 		r := clitest.JSON[report](t, append(flags, "run", "--local", "3", "--input", input, "--dims", "12,20,7", "--batch", "3,0,5", "--output", output, "--json")...)
 		grouptest.Equal(t, kernel, load(output), want)
 		// The infinity spoils columns 8 to 11 forward, and 0 to 11 backward.
-		if r.NonFinite != 4+12 || !strings.HasPrefix(r.Kernel, kernel) || r.Wire < r.Encoded {
+		if r.NonFinite != 4+12 || !strings.HasPrefix(r.Kernel, kernel) || r.Wire < r.Encoded || (kernel == "cuda") != (r.Route == "peer memory") {
 			t.Errorf("%s: got %+v", kernel, r)
 		}
 	}

@@ -34,7 +34,7 @@ type Control struct {
 	Boxes                 [MaxMembers]Box
 	Theirs                [MaxMembers]uint64
 	Sent, Received        [MaxMembers][Slots]uint32
-	Failed, InCall, Gates uint32
+	Failed, InCall, Waits uint32
 }
 
 // Cause is why a gate failed. Later ones say more.

@@ -25,8 +25,8 @@ type Terms struct {
 	Patience time.Duration
 }
 
-// Call is the peer.Medium of one call. It gathers the signals and waits that
-// lie between two kernels into one gate.
+// Call is the peer.Medium of one call. It gathers signals and waits into few
+// gates: a wait precedes the next kernel, and a signal only the next wait.
 type Call struct {
 	*Link
 	Terms
@@ -144,7 +144,7 @@ func (c *Call) Release(mail []peer.Mail) error {
 
 // Copy implements peer.Medium.
 func (c *Call) Copy(copies []peer.Copy) error {
-	if err := c.flush(); err != nil {
+	if err := c.flushIf(c.waits); err != nil {
 		return err
 	}
 	const blockBytes = 4 * 16 * gpukernel.Threads
@@ -159,7 +159,7 @@ func (c *Call) Copy(copies []peer.Copy) error {
 
 // Run implements peer.Medium.
 func (c *Call) Run(op *plan.Op) error {
-	if err := c.flush(); err != nil {
+	if err := c.flushIf(c.waits); err != nil {
 		return err
 	}
 	if !op.Decode && op.Sum.Terms == 0 && op.Offsets != nil {
@@ -186,7 +186,7 @@ func (c *Call) flushIf(needed bool) error {
 	return nil
 }
 
-// flush enqueues the gate, if it has anything to do. It precedes all other work on the stream.
+// flush enqueues the gate, if it has anything to do.
 func (c *Call) flush() (err error) {
 	if !c.signals && !c.waits {
 		return nil

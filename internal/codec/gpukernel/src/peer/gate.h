@@ -28,7 +28,7 @@ struct Control {
   Box boxes[max_members];
   u64 theirs[max_members];  // the address of this rank's Box at each peer
   u32 sent[max_members][slots], received[max_members][slots];
-  u32 failed, in_call, gates;
+  u32 failed, in_call, waits;
 };
 
 // A notice names the last that applies.
@@ -40,7 +40,7 @@ struct Finding {
 
 // In host memory.
 struct Status {
-  u64 waiting;  // the gate's patience << 32 | its number, or 0
+  u64 waiting;  // a gate's patience << 32 | the number of its wait, or 0
   u32 stop;     // set by the host
   u32 failed;
   Finding findings[max_members];
@@ -117,6 +117,7 @@ struct Keeper {
   Errand left;
   Finding finding = {};
   u64 balance = 0;
+  bool announced = false;
 
   DEVICE Keeper(const Gate &a)
       : a(a), c(*(Control *)a.control), status(*(Status *)a.status), member(thread_index()), self(member == a.me),
@@ -130,9 +131,15 @@ struct Keeper {
     if (cause > finding.cause) finding = {cause, expected, found};
   }
 
+  // Host memory is slow, so only a gate that has to wait tells the watchdog.
+  DEVICE void announce() {
+    poke(status.waiting, u64(a.patience) << 32 | ++c.waits);
+    announced = true;
+  }
+
   DEVICE void enter() {
     if (!self) return;
-    poke(status.waiting, u64(a.patience) << 32 | ++c.gates);
+    if (a.flags & dozes) announce();
     if (a.flags & begins && c.in_call) find(overlapped);
     c.in_call = !(a.flags & ends);
   }
@@ -205,7 +212,8 @@ struct Keeper {
         return !vote({false, finding.cause != none}).faulty;
       }
       rest();
-      listen(tries % 32 == 0);  // A read of host memory takes microseconds.
+      if (self && tries % 32 == 0 && !announced) announce();
+      listen(tries % 32 == 0);
     }
     if (left.acquire) find(unread);
     if (left.await) find(unsent);
@@ -238,7 +246,7 @@ DEVICE void run_gate(const Gate &a) {
   Keeper keeper(a);
   bool failed = vote({false, keeper.self && peek(keeper.c.failed)}).faulty;
   if (!failed && (failed = !keeper.pass())) keeper.give_up();
-  if (keeper.self && (failed || !(a.flags & dozes))) poke(keeper.status.waiting, u64(0));
+  if (keeper.self && (keeper.announced || a.bells) && (failed || !(a.flags & dozes))) poke(keeper.status.waiting, u64(0));
   if (failed) spoil(a.result, a.result_bytes);
 }
 
