@@ -97,7 +97,10 @@ def alone(ranks: int, step: Step) -> bool:
         f"{ranks} ranks, {values} values of {x.dtype}, {'right' if right else 'WRONG'}: {took:.3f} ms, "
         f"{took / floor:.2f} of the floor of {floor:.3f} at {2 * x.nbytes / copy / 1e9:.2f} TB/s"
     )
-    print(f"  host {host_microseconds(step):.0f} us; {launches(step)}")
+    forward = partial(mxcomm.pooled_all_to_all, x, step.batch, step.dims)
+    print(
+        f"  host {host_microseconds(step):.0f} us, forward alone {host_microseconds(forward):.0f}; {launches(step)}"
+    )
     reduce = partial(mxcomm.all_reduce, x.view(-1)[: 25 << 19].bfloat16(), dist.ReduceOp.AVG)
     print(f"  all_reduce of 25 MiB: host {host_microseconds(reduce):.0f} us; {launches(reduce)}")
     return right
