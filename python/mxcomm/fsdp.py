@@ -99,10 +99,6 @@ class _ReduceScatter:
     ) -> dist.Work | None:
         ranks, dst, src, feedback = member(group), output_tensor, input_tensor, self._feedback
         shares = buffers.shares_of([self.shards], self.is_exact, gathers=False)
-        if not buffers.fit(shares, dst.numel()):
-            raise RuntimeError(
-                f"mxcomm does not know how the FSDP of PyTorch {torch.__version__} fills its buffers"
-            )
         shards = buffers.layout_of(REDUCE_SCATTER, shares, ranks)
         scale = reduce.factor(op, ranks.size)
         what = reduce.collective("fsdp", REDUCE_SCATTER, self._codec, src, scale, feedback is not None)

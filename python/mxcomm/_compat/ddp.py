@@ -23,7 +23,7 @@ class _Slot:
     """A reducer takes only one hook, for good."""
 
     def __init__(self, hook: Hook, group: dist.ProcessGroup) -> None:
-        self._hook, self.group = hook, weakref.ref(group)
+        self.hook, self.group = hook, weakref.ref(group)
         self.given: Callable[[dist.GradBucket], torch.futures.Future[Tensor]] | None = None
         self.counts_ranks = False
         """Under `join`, the mean is of the ranks that still have input."""
@@ -34,29 +34,36 @@ class _Slot:
         if self.given is not None:
             return self.given(bucket)
         if not self.counts_ranks:
-            return self._hook(bucket, "AVG")
+            return self.hook(bucket, "AVG")
         if self.count is not None:  # A rank that never had input sends only zeros.
             self.count.wait()
             bucket.buffer().div_(self.count.result()[0][0])
-        return self._hook(bucket, "SUM")
+        return self.hook(bucket, "SUM")
 
 
 _slots: weakref.WeakKeyDictionary[dist.Reducer, _Slot] = weakref.WeakKeyDictionary()
 
 
-def watch(
-    hook_for: Callable[[dist.ProcessGroup], Hook | None],
-    named: Callable[[Iterable[tuple[str, Tensor]]], None],
+def watch_groups(used: Callable[[dist.ProcessGroup], None]) -> None:
+    """Gives `used` the group of each model, which is left as it is."""
+    patch.after(
+        DistributedDataParallel, "_ddp_init_helper", lambda _, model, *a, **k: used(model.process_group)
+    )
+
+
+def hook_all(
+    hook_for: Callable[[dist.ProcessGroup], Hook],
+    named: Callable[[Iterable[tuple[str, Tensor]]], None] | None,
     note: Callable[[str], None],
 ) -> None:
     """`named` learns the parameters of each model. The hooks leave no trace in a pickle."""
     register = dist._register_comm_hook
 
     def made(_: None, model: Any, *args: Any, **kwargs: Any) -> None:
-        named(model.module.named_parameters(remove_duplicate=False))
-        if (hook := hook_for(model.process_group)) is not None:
-            _slots[model.reducer] = slot = _Slot(hook, model.process_group)
-            register(model.reducer, slot, _Slot.reduce)
+        if named is not None:
+            named(model.module.named_parameters(remove_duplicate=False))
+        _slots[model.reducer] = slot = _Slot(hook_for(model.process_group), model.process_group)
+        register(model.reducer, slot, _Slot.reduce)
 
     def own_hook(stock: Callable[..., None], reducer: dist.Reducer, *args: Any) -> None:
         if (slot := _slots.get(reducer)) is None or slot.given:
@@ -65,6 +72,10 @@ def watch(
         state, hook = args if len(args) == 2 else (slot.group(), _BUILT_IN[args[0].name])
         slot.given = functools.partial(hook, state)
         return note(f"the script has its own DDP hook, {hook.__qualname__}, which is used in place of ours")
+
+    def regrouped(_: None, model: Any, *args: Any, **kwargs: Any) -> None:
+        if slot := _slots.get(model.reducer):
+            slot.hook, slot.group = hook_for(model.process_group), weakref.ref(model.process_group)
 
     def joins(_: None, join: Any, *args: Any, **kwargs: Any) -> None:
         for model in join._joinables:
@@ -79,11 +90,13 @@ def watch(
         from torch.distributed._composable.replicate import _ReplicateState
 
         def started(_: None, state: Any, *args: Any, **kwargs: Any) -> None:
-            named(zip(state._param_names, state._param_list, strict=True))  # Its DDP has only numbers.
+            if named is not None:  # Its DDP has only numbers.
+                named(zip(state._param_names, state._param_list, strict=True))
 
         patch.after(_ReplicateState, "init", started)
 
     patch.after(DistributedDataParallel, "_ddp_init_helper", made)
+    patch.after(DistributedDataParallel, "_update_process_group", regrouped)
     patch.after(Join, "__init__", joins)
     patch.after(dist.Reducer, "_set_forward_pass_work_handle", counts)
     patch.wrap(dist, "_register_comm_hook", own_hook)

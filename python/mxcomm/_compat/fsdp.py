@@ -75,12 +75,12 @@ def serve(server: Server, group: Any = None) -> None:
     if group is None:
         _others = server
     else:
-        _servers.update(dict.fromkeys(group.fsdp_params, server))
+        for record in group.fsdp_params:
+            record._mxcomm_server = server
 
 
 _others: Server | None = None
-_servers: weakref.WeakKeyDictionary[object, Server] = weakref.WeakKeyDictionary()  # by record
-_rounded: weakref.WeakSet[object] = weakref.WeakSet()  # groups whose latest gathered copy is
+_rounded: weakref.WeakSet[object] = weakref.WeakSet()  # the groups whose gathered copy is rounded
 
 
 def _shard(record: Any) -> Shard:
@@ -90,7 +90,7 @@ def _shard(record: Any) -> Shard:
 
 def _unshard(stock: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
     records, state = group.fsdp_params, group._training_state.name
-    if not records or (server := _servers.get(records[0], _others)) is None:
+    if not records or (server := getattr(records[0], "_mxcomm_server", _others)) is None:
         return stock(group, *args, **kwargs)
     for_pass = state != "IDLE" or bool(frames.origin() & (Origin.PASS | Origin.PIPELINE))
     if not for_pass and group in _rounded:  # The script wants to read the parameters.
@@ -121,7 +121,7 @@ def _reduce(stock: Callable[..., Any], records: list[Any], *args: Any, **kwargs:
     for comm in (*args, *kwargs.values()):
         if type(comm).__module__.startswith("mxcomm."):
             comm.shards = shards
-    if (server := _servers.get(records[0], _others)) is None:
+    if (server := getattr(records[0], "_mxcomm_server", _others)) is None:
         return stock(records, *args, **kwargs)
     divisor = _signature(stock).bind(records, *args, **kwargs).arguments["gradient_divide_factor"]
     buffer = Buffer([shards], premultiplier=divisor and 1 / divisor)

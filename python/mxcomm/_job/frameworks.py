@@ -23,19 +23,17 @@ def watch_ddp(router: Router) -> None:
             if router.patterns.match(name):
                 exact[parameter] = True
 
-    def hook_for(group: dist.ProcessGroup) -> ddp.Hook | None:
-        if router.switched_off(GRADIENTS) or group.size() == 1:  # Without a hook DDP divides in another way.
-            router.replicated.add(group)
-            return None
-        return _Buckets(router, group, exact)
-
-    ddp.watch(hook_for, named, router.note)
+    if router.switched_off(GRADIENTS):  # Even a hook that rounds nothing may change DDP's bits.
+        ddp.watch_groups(router.replicated.add)
+    else:
+        hook_for = functools.partial(_Buckets, router, exact)
+        ddp.hook_all(hook_for, named if router.options.exact else None, router.note)
 
 
 class _Buckets:
     """The hook of one model."""
 
-    def __init__(self, router: Router, group: dist.ProcessGroup, exact: WeakIdKeyDictionary) -> None:
+    def __init__(self, router: Router, exact: WeakIdKeyDictionary, group: dist.ProcessGroup) -> None:
         self._router, self._group, self._exact = router, group, exact
         self._steps = 0
 
@@ -52,7 +50,10 @@ class _Buckets:
         options = {"step": self._steps, "vouched": self._steps > 0 and bucket.index() > 0}
         self._steps += bucket.is_last()
         call = Call("all_reduce", group, [gradients], [gradients], stock, reduction=reduction)
-        work = self._router.carry(call, GRADIENTS, (parts,), forward=False, overlaps=True, **options)
+        if group.size() == 1:
+            work = stock()
+        else:
+            work = self._router.carry(call, GRADIENTS, (parts,), forward=False, overlaps=True, **options)
         assert work is not None
         # An error reaches DDP's C++ only if a callback raises it.
         return work.get_future().then(lambda done: (done.value() or [gradients])[0])

@@ -76,6 +76,7 @@ class Roll:
 def label(device: torch.device) -> str:
     """Returns a text that is equal among the ranks of one domain."""
     stated = settings.current().domain.strip() or os.environ.get("MXCOMM_DOMAIN", "")
+    device = device if device.type == "cuda" else torch.device("cpu")
     one_host = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
     answers = auto.Answers(device, lambda own: [own], lambda _: None, hardware.describe, logging.WARNING)
     return choices.label(stated, device, not one_host, answers.give)

@@ -72,7 +72,7 @@ class Router:
 
     def serve_fsdp(self, call: Call, buffer: fsdp.Buffer) -> dist.Work | None:
         if not fsdp.is_own(call):
-            if not self.options.observe:
+            if not self.options.observe and not self._is_small(call):
                 self.note(f"FSDP's {call.name} is made by {call.caller}, which is used in place of ours")
             return self.meter.stock(call, "", Reason.HOOK)
         gathers = call.name == "all_gather"

@@ -47,11 +47,6 @@ def all_exact(shares: Shares) -> bool:
     return all(part.exact for share in shares for part in share)
 
 
-def fit(shares: Shares, values: int) -> bool:
-    """Says whether these are the parts of shards of so many values."""
-    return all(sum(part.values for part in share) == values for share in shares)
-
-
 def layout_of(pattern: int, shares: Shares, group: Group) -> Layout:
     return _cut(pattern, shares, group.rank, group.size).rounded
 
@@ -61,6 +56,10 @@ def prepare(
 ) -> call.Prepared:
     """Takes the options of `call.prepare`. `dst` is contiguous."""
     cut = _cut(what.pattern, shares, group.rank, group.size)
+    if cut.shard != {min(dst.numel(), src.numel())}:
+        raise RuntimeError(
+            f"mxcomm does not know how PyTorch {torch.__version__} fills the buffers of {what.name}"
+        )
     first = call.prepare(group, what, cut.rounded, cut.rounded, dst, src, **options)
     if cut.exact is None:
         return first
@@ -91,6 +90,7 @@ class _Columns(NamedTuple):
 
 
 class _Cut(NamedTuple):
+    shard: set[int]  # the shares' lengths
     rounded: Layout
     exact: Layout | None
     dst: _Columns
@@ -114,9 +114,8 @@ def _cut(pattern: int, shares: Shares, rank: int, ranks: int) -> _Cut:
     else:
         rounded, exact = layout.matrices([1] * sum(map(len, widths)), widths), Layout((), RUNS, counts)
         whole = _Columns(1, _spans(itertools.chain.from_iterable(shares)))
-    return _Cut(
-        rounded, exact if any(counts) else None, *((whole, own) if pattern == ALL_GATHER else (own, whole))
-    )
+    sides = (whole, own) if pattern == ALL_GATHER else (own, whole)
+    return _Cut(set(map(sum, widths)), rounded, exact if any(counts) else None, *sides)
 
 
 def _spans(parts: Iterable[Part]) -> list[tuple[int, int]]:
