@@ -98,9 +98,8 @@ def alone(ranks: int, step: Step) -> bool:
         f"{took / floor:.2f} of the floor of {floor:.3f} at {2 * x.nbytes / copy / 1e9:.2f} TB/s"
     )
     forward = partial(mxcomm.pooled_all_to_all, x, step.batch, step.dims)
-    print(
-        f"  host {host_microseconds(step):.0f} us, forward alone {host_microseconds(forward):.0f}; {launches(step)}"
-    )
+    print(f"  host {host_microseconds(step):.0f} us, forward alone {host_microseconds(forward):.0f}")
+    print(" ", launches(step))
     reduce = partial(mxcomm.all_reduce, x.view(-1)[: 25 << 19].bfloat16(), dist.ReduceOp.AVG)
     print(f"  all_reduce of 25 MiB: host {host_microseconds(reduce):.0f} us; {launches(reduce)}")
     return right
