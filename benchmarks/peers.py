@@ -1,14 +1,16 @@
 """Time a pooled forward and backward step against gloo and TorchRec, on shaped links.
 
-Two ranks run on hosts that `mxcomm lab` makes, each with a tensor of Gaussian values. Times are medians
-over the steps, on the slower rank. A path whose result is wrong fails the run. It needs Go, the Python
+Ranks run on hosts that `mxcomm lab` makes, each with a tensor of Gaussian values. Times are medians
+over the steps, on the slowest rank. A path whose result is wrong fails the run. It needs Go, the Python
 package installed from this clone, TorchRec, and what the lab needs.
 
   gloo        all_to_all_single and the layout passes around it
   gloo-tuned  the same from sends and receives, ordered so that both directions of a link are busy
+  loopback    one host, with shared memory turned off; shared is the same with it on
+  kernels     no exchange: each rank encodes and decodes its two tensors, all ranks at once
   go-clear    without TLS, as gloo is; the other Go paths encrypt
   vs          the time of those paths, in float32 and bf16, over this one's
-  interfaces  what both hosts sent in a step
+  interfaces  what all hosts sent in a step
   reported    our own count of bytes over that
   predicted   the time from `mxcomm savings --link` over this one's
 """
@@ -26,12 +28,13 @@ from typing import Any
 import numpy as np
 
 HERE = Path(__file__).resolve().parent
-RANKS, COLS = 2, 1024
+COLS = 1024
 # The steps to time on each link.
-LINKS = {"100mbit": 2, "1gbit": 7, "4gbit": 15, "unshaped": 21, "loopback": 21}
-UNSHAPED = ("unshaped", "loopback")
+LINKS = {"100mbit": 2, "1gbit": 7, "4gbit": 15, "unshaped": 21, "loopback": 21, "shared": 21}
+ONE_HOST = ("loopback", "shared")
+UNSHAPED = ("unshaped", *ONE_HOST)
 GLOO_PATHS = ["gloo-float32", "gloo-bf16", "gloo-tuned-float32", "gloo-tuned-bf16"]
-TORCH_PATHS = [*GLOO_PATHS, "mxcomm-pytorch", "torchrec-mx4"]
+TORCH_PATHS = [*GLOO_PATHS, "kernels", "mxcomm-pytorch", "torchrec-mx4"]
 MX4 = ("mx4:8", "mx4:16")
 GO_PATHS = {
     "mxcomm-go": MX4,
@@ -61,11 +64,13 @@ class Timing:
 class Bench:
     mxcomm: Path
     sample: Path  # one rank's tensor
+    ranks: int
     rows: int
     link: str
 
     def call(self, *args: object) -> Any:
-        env = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // RANKS)), **os.environ}
+        env = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // self.ranks)), **os.environ}
+        env["MXCOMM_ROUTE"] = "peer" if self.link == "shared" else "network"
         done = subprocess.run([self.mxcomm, *map(str, args)], env=env, capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stderr)
@@ -73,9 +78,9 @@ class Bench:
 
     def in_lab(self, *command: object) -> tuple[list[Any], int]:
         """Returns what the ranks printed, and the bytes that the interfaces sent."""
-        place = ["--hosts", RANKS, "--rate", self.link]
-        if self.link == "loopback":
-            place = ["--hosts", 1, "--ranks-per-host", RANKS]
+        place = ["--hosts", self.ranks, "--rate", self.link]
+        if self.link in ONE_HOST:
+            place = ["--hosts", 1, "--ranks-per-host", self.ranks]
         report = self.call("lab", "--json", *place, "--", *command)
         sent = sum(host["sent_bytes"] for host in report["hosts"])
         return [json.loads(text) for text in report["stdout"] if text], sent
@@ -103,7 +108,7 @@ class Bench:
         ranks, sent = self.in_lab(
             *("env", *clear),
             *(self.mxcomm, "run", "--json", "--steps", steps, "--forward", forward, "--backward", backward),
-            *("--batch", [self.rows] * RANKS, "--dims", [COLS] * RANKS),
+            *("--batch", [self.rows] * self.ranks, "--dims", [COLS] * self.ranks),
         )
         wire = sum(rank["wire_bytes"] for rank in ranks)
         seconds = max(rank["step_seconds"] for rank in ranks)
@@ -117,7 +122,7 @@ class Bench:
     def predict(self) -> dict[str, float]:
         """Returns the seconds of one exchange with each codec."""
         codecs = [codec for pair in GO_PATHS.values() for codec in pair]
-        link = ["--link", self.link, "--ranks", RANKS]
+        link = ["--link", self.link, "--ranks", self.ranks]
         rows = self.call("savings", "--json", "--codec", ",".join(codecs), *link, self.sample)
         return {row["codec"]: row["seconds"] for row in rows}
 
@@ -131,7 +136,7 @@ class Bench:
             for timing in steps:
                 codecs = MX4 if timing.path == "mxcomm-pytorch" else GO_PATHS.get(timing.path, ())
                 timing.predicted_seconds = sum(predicted[codec] for codec in codecs)
-        show(f"{self.link}: a step with {RANKS * self.rows * COLS * 4 >> 20} MiB a rank", steps)
+        show(f"{self.link}: a step with {self.ranks * self.rows * COLS * 4 >> 20} MiB a rank", steps)
         show(f"{self.link}: one exchange of 4 KiB a rank", small)
         return steps + small
 
@@ -174,16 +179,18 @@ def main() -> None:
     parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
     parser.add_argument("--paths", nargs="+", choices=everything, default=everything)
     parser.add_argument("--mib", type=int, default=64, help="size of each rank's tensor (default: 64)")
+    parser.add_argument("--ranks", type=int, choices=[2, 4, 8], default=2)
     args = parser.parse_args()
     if args.mib < 1:
         parser.error("--mib must be at least 1")
 
-    rows = (args.mib << 20) // (4 * RANKS * COLS)
+    rows = (args.mib << 20) // (4 * args.ranks * COLS)
     with tempfile.TemporaryDirectory() as folder:
         mxcomm, sample = Path(folder, "mxcomm"), Path(folder, "sample.npy")
         subprocess.run(["go", "build", "-o", mxcomm, "./cmd/mxcomm"], cwd=HERE.parent, check=True)
-        np.save(sample, np.random.default_rng(0).standard_normal((RANKS * rows, COLS), dtype=np.float32))
-        timings = [t for link in args.links for t in Bench(mxcomm, sample, rows, link).run(args.paths)]
+        np.save(sample, np.random.default_rng(0).standard_normal((args.ranks * rows, COLS), dtype=np.float32))
+        benches = [Bench(mxcomm, sample, args.ranks, rows, link) for link in args.links]
+        timings = [timing for bench in benches for timing in bench.run(args.paths)]
     if wrong := sorted({t.path for t in timings if not t.correct()}):
         sys.exit(f"wrong results from {', '.join(wrong)}")
 

@@ -72,6 +72,13 @@ def ours(rows: int, cols: int) -> Step:
     return through_autograd(lambda x: mxcomm.pooled_all_to_all(x, [rows] * world, [cols] * world))
 
 
+def kernels(rows: int, cols: int) -> Step:
+    def round_trip(values: Tensor, codec: str) -> Tensor:
+        return mxcomm.decode(mxcomm.encode(values, codec), codec, values.shape, values.dtype)
+
+    return lambda embeddings, gradient: (round_trip(gradient, "mx4:8"), round_trip(embeddings, "mx4:16"))
+
+
 def torchrec(rows: int, cols: int) -> Step:
     from torchrec.distributed import comm_ops
     from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs
@@ -92,6 +99,7 @@ PATHS: dict[str, Callable[[int, int], Step]] = {
     "gloo-tuned-float32": partial(gloo, receives_first, torch.float32),
     "gloo-tuned-bf16": partial(gloo, receives_first, torch.bfloat16),
     "torchrec-mx4": torchrec,
+    "kernels": kernels,
     "mxcomm-pytorch": ours,
 }
 

@@ -119,11 +119,15 @@ func mxcomm_label(stated *C.const_char, platform, probe C.int32_t, ask C.mxcomm_
 //export mxcomm_release
 func mxcomm_release(handles *C.const_word, count C.int64_t) {
 	for _, handle := range words(handles, count) {
-		if p, ok := cgo.Handle(handle).Value().(*planned); ok && p.collective <= C.MXCOMM_POOLED {
-			p.Recycle()
-		}
-		if p, ok := cgo.Handle(handle).Value().(*gpuPeers); ok {
+		switch p := cgo.Handle(handle).Value().(type) {
+		case *planned:
+			if p.collective <= C.MXCOMM_POOLED {
+				p.Recycle()
+			}
+		case *gpuPeers:
 			p.close()
+		case *hostPeers:
+			_ = p.Link.Close() // Python has nobody to tell.
 		}
 		cgo.Handle(handle).Delete()
 	}

@@ -88,6 +88,35 @@ char *mxcomm_gpu_peers_greet(uint64_t peers, uint64_t stream);
 /* Gives the failure of any call that has run; or, with `hang_up`, makes all ranks' calls fail. */
 char *mxcomm_gpu_peers_check(uint64_t peers, int32_t hang_up);
 
+/* `shared` is a handle, or 0 if no other rank shares memory with this one. */
+typedef struct {
+  uint64_t shared;
+  int64_t cell, lag;
+} mxcomm_shared_answer;
+
+/* Maps the shared memory of this rank's host, and flags each rank that is among
+ * its `members`. `lag` is that of the link between hosts. All ranks call it together. */
+char *mxcomm_shared(const char *route, int32_t rank, int32_t ranks, int32_t lag, mxcomm_ask ask,
+                    mxcomm_shared_answer *answer, int64_t *members);
+
+/* A group on one host may AGREE on a call, and then RUN it. Otherwise a call is
+ * a BIND, and then the three parts of each peer.Step. */
+enum { MXCOMM_AGREE, MXCOMM_RUN, MXCOMM_BIND, MXCOMM_ARRIVE, MXCOMM_COMPUTE, MXCOMM_DEPART };
+enum { MXCOMM_FAILED, MXCOMM_DONE, MXCOMM_MISMATCH, MXCOMM_LOST, MXCOMM_CORRUPT };
+
+typedef struct {
+  int64_t outgoing, incoming, in_place; /* as in peer.Workspace */
+  int64_t outcome, peer;                /* written here, since a signal can lose Python the result */
+  double seconds;                       /* that a wait may take */
+} mxcomm_shared_state;
+
+/* Only RUN and COMPUTE need the memory. */
+char *mxcomm_shared_do(uint64_t shared, uint64_t plan, int32_t action, int64_t step,
+                       const mxcomm_memory *memory, mxcomm_shared_state *state);
+
+/* Ends the peers' waits for this rank. */
+void mxcomm_shared_hang_up(uint64_t shared);
+
 void mxcomm_release(const int64_t *handles, int64_t count);
 
 /* Limits the threads of each call on the CPU. */

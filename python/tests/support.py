@@ -78,12 +78,12 @@ def forget():
 
 @contextlib.contextmanager
 def route(collectives, chunk=4096):
-    """Makes chunks short, and with `collectives` sends CPU tensors the way that GPU tensors go."""
+    """Makes chunks short, and sends CPU tensors over gloo, or with `collectives` as GPU tensors go."""
     link, backends = group.Group.link, {}
 
     def chosen(self, device):
         if not collectives or device.type != "cpu" or groups.abilities(self.process_group, device).hollow:
-            return link(self, device)
+            return getattr(found := link(self, device), "gloo", found)
         able = groups.Abilities(tagged=False, batches=False, hollow=False)
         return backends.setdefault(self, BackendLink(self.process_group, device, able))
 
@@ -95,6 +95,7 @@ def route(collectives, chunk=4096):
     forget()
     with (
         mock.patch.object(group.Group, "link", chosen),
+        mock.patch.object(group.Group, "share_memory"),
         mock.patch.object(GlooLink, "rounds", short(GlooLink)),
         mock.patch.object(BackendLink, "rounds", short(BackendLink)),
     ):
@@ -103,14 +104,19 @@ def route(collectives, chunk=4096):
 
 
 class Ranks:
-    """Processes that form the default group. With "nccl" they all share GPU 0."""
+    """Processes that form the default group. With "nccl" they all share GPU 0.
 
-    def __init__(self, size, backend="gloo", timeout=180):
+    The ranks that are `apart` stay out of shared memory. Of three that is the last, so that tests on
+    three ranks take both gloo and shared memory, as between hosts.
+    """
+
+    def __init__(self, size, backend="gloo", timeout=180, apart=None):
+        apart = ([2] if size == 3 and backend == "gloo" else []) if apart is None else apart
         self._scratch = tempfile.TemporaryDirectory()
         self._pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = _context.Pipe()
-            arguments = (theirs, rank, size, backend, timeout, f"{self._scratch.name}/store")
+            arguments = (theirs, rank, size, backend, timeout, f"{self._scratch.name}/store", rank in apart)
             process = _context.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
@@ -147,7 +153,9 @@ class Ranks:
         self._scratch.cleanup()
 
 
-def _serve(pipe, rank, size, backend, timeout, store):
+def _serve(pipe, rank, size, backend, timeout, store, apart):
+    if apart:
+        os.environ["MXCOMM_ROUTE"] = "network"
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ["LOCAL_RANK"] = "0" if backend == "nccl" else str(rank)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")

@@ -108,8 +108,9 @@ def check_lost_peer(dies):
 
 
 @pytest.mark.parametrize("dies", [True, False], ids=["dead", "silent"])
-def test_a_lost_peer_is_an_error(dies):
-    job = Ranks(2)
+@pytest.mark.parametrize("apart", [[], [0, 1]], ids=["shared", "gloo"])
+def test_a_lost_peer_is_an_error(dies, apart):
+    job = Ranks(2, apart=apart)
     try:
         job.run(check_lost_peer, dies)
     finally:

@@ -19,7 +19,7 @@ import mxcomm
 from mxcomm._compat import timeouts
 from mxcomm._core.group import member
 from mxcomm._links import gloo
-from support import ROOT, Ranks
+from support import ROOT, Ranks, route
 
 
 def check_calls_inside_callbacks():
@@ -58,9 +58,15 @@ def check_interruption(values):
     assert (x == 4).all()
 
 
+def check_interruption_over_gloo(values):
+    with route(False, chunk=1 << 19):
+        check_interruption(values)
+
+
 @pytest.mark.parametrize("values", [64, 1 << 22])
-def test_an_interrupted_rank_ends_its_call_and_the_group_goes_on(ranks, values):
-    ranks(2).run(check_interruption, values)
+@pytest.mark.parametrize("over_gloo", [False, True], ids=["shared", "gloo"])
+def test_an_interrupted_rank_ends_its_call_and_the_group_goes_on(ranks, values, over_gloo):
+    ranks(2).run(check_interruption_over_gloo if over_gloo else check_interruption, values)
 
 
 def check_status():
@@ -124,8 +130,9 @@ def check_culprit(culprit, how, midway, **options):
 
 
 @pytest.mark.parametrize(("how", "midway"), [("stopped", 0), ("stopped", 1), ("killed", 1)])
-def test_the_rank_at_fault_is_named(how, midway):
-    with contextlib.closing(Ranks(3)) as job:
+@pytest.mark.parametrize("apart", [[2], [0, 1, 2]], ids=["mixed", "gloo"])
+def test_the_rank_at_fault_is_named(how, midway, apart):
+    with contextlib.closing(Ranks(3, apart=apart)) as job:
         job.run(check_culprit, 1, how, midway)
 
 

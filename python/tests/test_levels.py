@@ -230,7 +230,7 @@ def test_torchrecs_row_wise_exchange(ranks):
 
 @pytest.mark.parametrize(("how", "midway"), [("stopped", 1), ("killed", 4)])
 def test_the_rank_at_fault_is_named_in_both_domains(how, midway):
-    with contextlib.closing(Ranks(4)) as job:
+    with contextlib.closing(Ranks(4, apart=[2, 3])) as job:
         job.run(within, "aabb", test_hangs.check_culprit, 1, how, midway)
 
 

@@ -238,6 +238,7 @@ def test_a_graph_replays_and_an_exchange_copies_nothing():
 def check_gloo_is_refused():
     mxcomm.configure(route="peer")
     with (
+        route(False),
         mock.patch.object(tensors, "locate", return_value=(1, 0)),
         pytest.raises(RuntimeError, match="only in an NCCL or RCCL group"),
     ):

@@ -141,7 +141,8 @@ def written_by_each_reduction(values):
         reduce(tensor)
         return so_far() - before
 
-    return written(mxcomm.all_reduce), written(dist.all_reduce), mxcomm.stats()["all_reduce"]
+    with route(False, chunk=768 << 10):
+        return written(mxcomm.all_reduce), written(dist.all_reduce), mxcomm.stats()["all_reduce"]
 
 
 @pytest.mark.parametrize("size", [2, 4])

@@ -52,14 +52,18 @@ class Abilities(NamedTuple):
     """No rank is at the other end, as in a dry run."""
 
 
-def abilities(group: Any, device: torch.device) -> Abilities:
+def backend_of(group: Any, device: torch.device) -> Any:
     backend = group
     if type(group) is dist.ProcessGroup:
         try:
             backend = group._get_backend(device)
         except RuntimeError:
             raise ValueError(f"mxcomm: the process group has no backend for tensors on {device}") from None
-    backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+    return getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+
+
+def abilities(group: Any, device: torch.device) -> Abilities:
+    backend = backend_of(group, device)
     hollow = isinstance(backend, torch._C._distributed_c10d.FakeProcessGroup)
     batches = backend is not group and getattr(backend, "supports_coalescing", False)
     return Abilities(isinstance(backend, getattr(dist, "ProcessGroupGloo", ())), batches, hollow)

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .groups import backend_of
+
 
 def seconds(group: Any, device: torch.device) -> float:
     """Returns what the group's backend gives a call, or PyTorch's default if it does not say."""
     with contextlib.suppress(AttributeError, RuntimeError):
-        return group._get_backend(device).options._timeout.total_seconds()  # type: ignore[no-any-return]
+        return backend_of(group, device).options._timeout.total_seconds()  # type: ignore[no-any-return]
     return dist.constants.default_pg_timeout.total_seconds()

@@ -107,6 +107,7 @@ def find_domains(kind: Kind, statement: int) -> None:
     # The host cannot wait during a capture.
     capturing = link.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     if (key := (link.device, statement)) not in group.domains and not link.alone and not capturing:
+        group.share_memory(group.link(link.device), settings.route(kind.options), answers.give)
         stated = kind.options.domain.strip() or os.environ.get("MXCOMM_DOMAIN", "")
         group.domains[key] = choices.domains(stated, group.rank, group.size, link.device, answers.give)
     if maps and key not in group.gpu_peers:
@@ -118,4 +119,4 @@ def find_domains(kind: Kind, statement: int) -> None:
     if maps and not kind.verbatim and group.gpu_peers[key].suits(kind.exchanges):
         kind.divide(group.domains.get(key), group.gpu_peers[key])
     elif link.alone or key in group.domains:
-        kind.divide(group.domains.get(key))
+        kind.divide(group.domains.get(key), group.link(link.device) if link.threaded else None)

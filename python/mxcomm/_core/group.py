@@ -13,12 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._compat import groups, pytorch
+from .._links import shared
 from .._links.agreement import MismatchError
 from .._links.backend import BackendLink
 from .._links.gloo import GlooLink
 from .._links.link import Link
 from .._links.peer_gpu import PeerGpuLink
-from .._native.choices import Choice, Resolver
+from .._native.choices import Answer, Choice, Resolver
 from .queue import Job, Queue
 from .work import StreamWork, ThreadWork
 
@@ -60,9 +61,16 @@ class Group:
                 if not abilities.tagged:
                     self._links[device] = BackendLink(group, device, abilities)
                 else:  # One set of tags serves all devices.
-                    shared = (link for link in self._links.values() if isinstance(link, GlooLink))
-                    self._links[device] = next(shared, None) or GlooLink(group, torch.device("cpu"))
+                    tagged = (link for link in self._links.values() if link.threaded)
+                    self._links[device] = next(tagged, None) or GlooLink(group, torch.device("cpu"))
             return self._links[device]
+
+    def share_memory(self, link: Link, route: str, answer: Answer) -> None:
+        """Lets shared memory take the place of gloo on each host. The first time, that is collective."""
+        if isinstance(link, GlooLink) and link.beside is None and not link.alone:
+            new = shared.connect(link, route, answer)
+            with self._lock:
+                self._links = {device: new if old is link else old for device, old in self._links.items()}
 
     def count(self, name: str, repeatable: bool) -> tuple[int, int]:
         """Counts a call of a collective. Returns how many came before it, and a seed for it or 0.

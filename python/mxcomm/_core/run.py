@@ -50,9 +50,11 @@ class Run(NamedTuple):
                 stats.Unencoded(plan, src.itemsize) if stock else plan,
                 src,
                 kind.options.sample_every,
+                kind.link.route,
             )
 
         kind.group.check_alive()
+        agreed = agreed if kind.link.overlaps else None
         try:
             transfer = kind.link.open(plan, kind.facts, check, outgoing, incoming)
             if agreed or residual or stock:  # The first encode would change the residual of a refused call.

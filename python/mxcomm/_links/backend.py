@@ -17,6 +17,7 @@ class BackendLink(Link):
     # A round of 48 MiB lasts well beyond its launches, on NVLink too. A collective's cost on the host grows
     # with the ranks, and that of sends and receives from Python many times faster: hence the least chunks.
     rounds = Rounds(48 << 20, min_chunk=512 << 10, max_chunk=32 << 20, pair_chunk=8 << 20, collectives=True)
+    route = "backend"
     threaded = False
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, abilities: groups.Abilities) -> None:

@@ -4,11 +4,11 @@ gloo aborts the process on a message that is too long, and is silent about one t
 starts with a header to each peer, of a known greatest size: the rank's balance, and any data that fits.
 """
 
-import collections
 import contextlib
 import ctypes
 import datetime
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Container
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,7 @@ from .._native.plan import Plan, Round, Rounds, messages
 from . import blame
 from .agreement import Facts
 from .link import Check, Link, Transfer
+from .staged import StagedTransfer
 
 # Messages of one tag match in order. Two calls may be in flight, and take turns with the next two tags.
 _HEADER_TAG = 0x6D780001
@@ -35,6 +36,7 @@ class GlooLink(Link):
     # A peer sends a chunk only once it hears of the receive, and that notice queues behind our own data. So
     # receives are posted well ahead, and few chunks are queued at a time.
     rounds = Rounds(8 << 20, min_chunk=128 << 10, max_chunk=768 << 10, lag=2, ahead=8)
+    route = "network"
     threaded = True
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
@@ -48,13 +50,24 @@ class GlooLink(Link):
         self.listening: Posted = []
         """The next call's headers are asked for early, which saves them a round trip."""
         self.calls = 0  # that the ranks have agreed on
+        self.beside: list[Callable[[], None]] | None = None
+        """Hangs up the group's shared memory too. Is None until the ranks have looked for that."""
 
     def open(self, plan: Plan, facts: Facts, check: Check, outgoing: Tensor, incoming: Tensor) -> Transfer:
-        if plan.prepared is None:
-            plan.prepared = _Script(self, plan)
-        return (_StagedTransfer if outgoing.is_cuda else _Transfer)(self, plan, facts, outgoing, incoming)
+        open = functools.partial(self.open_among, (), plan, facts)
+        return StagedTransfer(open, outgoing, incoming) if outgoing.is_cuda else open(outgoing, incoming)
+
+    def open_among(
+        self, members: Container[int], plan: Plan, facts: Facts, outgoing: Tensor, incoming: Tensor
+    ) -> Transfer:
+        """Begins a call in host memory, and leaves the messages of the `members` to another link."""
+        if plan.prepared is None or plan.prepared.members != members:
+            plan.prepared = _Script(self, plan, members)
+        return _Transfer(self, plan, facts, outgoing, incoming)
 
     def hang_up(self) -> None:
+        for hang_up in self.beside or ():
+            hang_up()
         # gloo cannot be aborted, but a wait that times out closes all its connections.
         for peer in self.peers:
             with contextlib.suppress(RuntimeError):
@@ -76,14 +89,17 @@ class GlooLink(Link):
 class _Script:
     """A plan's messages as this link sends them, worked out once for all its calls."""
 
-    def __init__(self, link: GlooLink, plan: Plan) -> None:
-        rounds = [round for _, _, round in plan.steps if round is not None]
+    def __init__(self, link: GlooLink, plan: Plan, members: Container[int]) -> None:
+        self.members, rounds = members, [round for _, _, round in plan.steps if round is not None]
+
+        def ours(words: list[int]) -> list[Message]:
+            return [m for m in messages(words) if m[0] not in members]
 
         def remote(words: list[int]) -> list[Message]:
-            return sorted((m for m in messages(words) if m[0] != link.rank), key=lambda m: m[0] < link.rank)
+            return sorted((m for m in ours(words) if m[0] != link.rank), key=lambda m: m[0] < link.rank)
 
         def own(words: list[int]) -> list[tuple[int, int]]:
-            return [(a, b) for peer, a, b in messages(words) if peer == link.rank]
+            return [(a, b) for peer, a, b in ours(words) if peer == link.rank]
 
         self.sends = [remote(round.sends) for round in rounds]
         self.receives = [remote(round.receives) for round in rounds]
@@ -182,24 +198,3 @@ class _Transfer(Transfer):
                 if not work.is_completed():
                     raise
                 self.interruption = signal
-
-
-class _StagedTransfer(_Transfer):
-    """Moves a GPU's bytes through copies in host memory."""
-
-    def __init__(self, link: GlooLink, plan: Plan, facts: Facts, outgoing: Tensor, incoming: Tensor) -> None:
-        copies = (torch.empty_like(side, device="cpu", pin_memory=True) for side in (outgoing, incoming))
-        super().__init__(link, plan, facts, *copies)
-        self._source, self._destination = outgoing, incoming
-        self._started: collections.deque[Round] = collections.deque()
-
-    def start(self, round: Round) -> None:
-        for a, b in {(a, b) for _, a, b in messages(round.sends)}:
-            self._outgoing[a:b].copy_(self._source[a:b])
-        self._started.append(round)
-        super().start(round)
-
-    def wait(self) -> None:
-        super().wait()
-        for _, a, b in messages(self._started.popleft().receives):
-            self._destination[a:b].copy_(self._incoming[a:b])

@@ -47,15 +47,22 @@ class Transfer(abc.ABC):
             if awaits:
                 self.wait()
             if computes:
-                plan.compute(index, memory)
+                self.compute(plan, index, memory)
             if round is not None:
                 self.start(round)
+
+    def compute(self, plan: Plan, step: int, memory: bytes) -> None:
+        plan.compute(step, memory)
 
 
 class Link(abc.ABC):
     """Moves bytes on one kind of device among the ranks of one process group."""
 
     rounds: Rounds
+    route: str
+    """Its name in the statistics."""
+    overlaps = True
+    """A call may start while the last is still running."""
     threaded: ClassVar[bool]
     """Calls hold the host, and run on the group's threads. If not, they are made where PyTorch's would be."""
 

@@ -15,6 +15,7 @@ from .link import Check, Link, Transfer
 
 
 class PeerGpuLink(Link):
+    route = "peer memory"
     threaded = False
 
     def __init__(self, backend: Link, domains: Choice | None, answer: Answer) -> None:

@@ -35,6 +35,8 @@ class CollectiveStats:
     """The part of `encoded_bytes` that went to other domains. The rest stayed inside this rank's."""
     stock_between_bytes: int = 0
     """This rank's share of what PyTorch would send between the same domains; for reductions, in a ring."""
+    route: str = dataclasses.field(default="", compare=False)
+    """The latest call's: "shared memory", "network" for gloo, both, "peer memory", or another "backend"."""
 
 
 class Stats(dict[str, CollectiveStats]):
@@ -45,12 +47,21 @@ class Stats(dict[str, CollectiveStats]):
             return [f"{raw:,}", f"{encoded:,}", f"{raw / encoded:.2f}" if encoded else "-"]
 
         rows = [["collective", "calls", "raw bytes", "encoded bytes", "ratio", "error", "codec", "kernel"]]
+        rows[0].append("route")
         if divided := any(0 < s.between_bytes < s.encoded_bytes for s in self.values()):
             rows[0] += ["inside", "between domains: stock", "ours", "ratio"]
         for name, s in sorted(self.items()):
             error = "-" if s.rel_error is None else f"{s.rel_error:.3f}"
             rows.append(
-                [name, f"{s.calls:,}", *sizes(s.raw_bytes, s.encoded_bytes), error, s.codec, s.kernel]
+                [
+                    name,
+                    f"{s.calls:,}",
+                    *sizes(s.raw_bytes, s.encoded_bytes),
+                    error,
+                    s.codec,
+                    s.kernel,
+                    s.route,
+                ]
             )
             if divided:
                 inside = s.encoded_bytes - s.between_bytes
@@ -109,6 +120,7 @@ class _Tally:
     latest: Sent
     device: torch.device
     dtype: torch.dtype
+    route: str = ""
     calls: int = 0
     raw_bytes: int = 0
     encoded_bytes: int = 0
@@ -138,11 +150,11 @@ _lock = threading.Lock()
 _tallies: dict[str, _Tally] = {}
 
 
-def record(name: str, sent: Sent, src: Tensor, sample_every: int) -> None:
+def record(name: str, sent: Sent, src: Tensor, sample_every: int, route: str = "backend") -> None:
     """Counts one call. `src` is packed, and has not been overwritten yet."""
     with _lock:
         tally = _tallies.get(name) or _tallies.setdefault(name, _Tally(sent, src.device, src.dtype))
-        tally.latest, tally.device, tally.dtype = sent, src.device, src.dtype
+        tally.latest, tally.device, tally.dtype, tally.route = sent, src.device, src.dtype, route
         tally.calls += 1
         tally.raw_bytes += sent.sent_values * src.itemsize
         tally.encoded_bytes += sent.sent_bytes
@@ -200,6 +212,7 @@ def stats(reset: bool = False) -> Stats:
                 kernel,
                 t.between_bytes,
                 t.stock_between_bytes,
+                t.route,
             )
         if reset:
             _tallies.clear()

@@ -84,8 +84,9 @@ def configure(
             later can then hang, as in stock NCCL.
         domain: labels the ranks that a fast link joins; all ranks give one, and the same on all keeps
             reductions flat. With "" it is $MXCOMM_DOMAIN, or else the host or NVLink clique.
-        route: "peer" has GPUs of one domain write into each other's memory. With "" it is $MXCOMM_ROUTE, or
-            else "auto".
+        route: with "auto" the ranks of a gloo group share memory on each host, and with "network" they do
+            not; a group's first call settles that. "peer" insists on it, and has GPUs of one domain write
+            into each other's memory. With "" it is $MXCOMM_ROUTE, or else "auto".
     """
     global _current, statements
     given = {"enabled": enabled, "warmup": warmup, "min_bytes": min_bytes, "sample_every": sample_every}

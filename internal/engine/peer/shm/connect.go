@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"cmp"
 	"crypto/rand"
 	"encoding/json"
 	"errors"
@@ -30,7 +31,9 @@ type card struct {
 	Host string `json:",omitempty"`
 	// Realm is equal among ranks that can open each other's files, and empty if the rank will not.
 	Realm string `json:",omitempty"`
-	PID   int    `json:",omitempty"`
+	// Insists is set if it must share memory with all ranks of its host.
+	Insists bool `json:",omitempty"`
+	PID     int  `json:",omitempty"`
 	// The first rank of a realm has the file, under a name that tells it from any other.
 	FD   int    `json:",omitempty"`
 	Name string `json:",omitempty"`
@@ -41,7 +44,7 @@ type card struct {
 // Connect maps the memory that this rank shares with others. It returns nil if there
 // are none. All ranks call it together.
 func Connect(c Config) (_ *Link, err error) {
-	own := card{Host: c.Host, PID: os.Getpid()}
+	own := card{Host: c.Host, PID: os.Getpid(), Insists: c.Choice == peer.Always}
 	if c.Choice != peer.Network {
 		own.Realm = c.Host + " " + realm()
 	}
@@ -74,7 +77,7 @@ func Connect(c Config) (_ *Link, err error) {
 			members, locks = append(members, rank), append(locks, lock)
 		}
 	}
-	if err := c.explain(members, cards, outcomes); err != nil || len(members) < 2 {
+	if err := c.explain(cards, outcomes); err != nil || len(members) < 2 {
 		return nil, err
 	}
 	whole := len(members) == len(cards)
@@ -118,27 +121,36 @@ func (c Config) mapTogether(m *mapping, mates []int, cards []card) ([]card, erro
 	return c.swap(outcome)
 }
 
-// explain reports a rank of this host that is no member, as an error if the user insists on peer memory.
-func (c Config) explain(members []int, cards, outcomes []card) error {
-	for rank, other := range cards {
-		if c.Choice == peer.Network || other.Host != c.Host || rank == c.Rank || slices.Contains(members, rank) {
-			continue
+// explain warns of a rank of this host that is no member. If any rank insists
+// in vain, all ranks get that as an error.
+func (c Config) explain(cards, outcomes []card) error {
+	hosts := map[string][]int{}
+	for rank, card := range cards {
+		hosts[card.Host] = append(hosts[card.Host], rank)
+	}
+	obstacle := func(rank int) error {
+		for _, other := range hosts[cards[rank].Host] {
+			why := cmp.Or(outcomes[rank].Failure, outcomes[other].Failure)
+			if cards[other].Realm == "" {
+				why = "its route is " + string(peer.Network)
+			} else if cards[other].Realm != cards[rank].Realm {
+				why = "it runs as another user, or in another container"
+			}
+			if other != rank && why != "" {
+				return fmt.Errorf("rank %d cannot share memory with rank %d of its host: %s", rank, other, why)
+			}
 		}
-		why := outcomes[c.Rank].Failure
-		switch {
-		case other.Realm == "":
-			why = "its route is " + string(peer.Network)
-		case other.Realm != cards[c.Rank].Realm:
-			why = "it runs as another user, or in another container"
-		case why == "":
-			why = outcomes[rank].Failure
+		return nil
+	}
+	for rank, card := range cards {
+		if card.Insists {
+			if err := obstacle(rank); err != nil {
+				return err
+			}
 		}
-		err := fmt.Errorf("rank %d cannot share memory with rank %d of its host: %s", c.Rank, rank, why)
-		if c.Choice == peer.Always {
-			return err
-		}
+	}
+	if err := obstacle(c.Rank); err != nil && c.Choice != peer.Network {
 		c.Warn(err)
-		break
 	}
 	return nil
 }

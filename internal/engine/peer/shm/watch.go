@@ -35,11 +35,11 @@ func (w Watch) Sleep(rank int, what Wait) error {
 		var fault string
 		switch lock := l.pairs[member].lock; {
 		case l.desks[member].gone.Load() != 0:
-			fault = "it gave up, and did not " + what.String()
+			fault = fmt.Sprintf("the shared memory was given up by peer %d, which did not %v", rank, what)
 		case lock >= 0 && !locked(l.file, lock):
-			fault = "it left the group, and did not " + what.String()
+			fault = fmt.Sprintf("the shared memory was closed by peer %d, which did not %v", rank, what)
 		case time.Since(start) > w.Timeout:
-			fault = fmt.Sprintf("it did not %v within %v", what, w.Timeout)
+			fault = fmt.Sprintf("Timed out waiting %v for peer %d to %v", w.Timeout, rank, what)
 		}
 		state := waiting.Load()
 		if state == 0 {

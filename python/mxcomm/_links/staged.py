@@ -1,0 +1,38 @@
+"""Lets a link that moves host memory take a GPU's bytes."""
+
+import collections
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._native.plan import Round, messages
+from .link import Transfer
+
+
+class StagedTransfer(Transfer):
+    """Keeps copies of the workspace in host memory, on which it opens the link's own transfer."""
+
+    def __init__(
+        self, open: Callable[[Tensor, Tensor], Transfer], outgoing: Tensor, incoming: Tensor
+    ) -> None:
+        self._source, self._destination = outgoing, incoming
+        self._outgoing = torch.empty_like(outgoing, device="cpu", pin_memory=outgoing.is_cuda)
+        self._incoming = torch.empty_like(incoming, device="cpu", pin_memory=outgoing.is_cuda)
+        self._inner = open(self._outgoing, self._incoming)
+        self._started: collections.deque[Round] = collections.deque()
+
+    def agree(self) -> None:
+        self._inner.agree()
+
+    def start(self, round: Round) -> None:
+        for a, b in {(a, b) for _, a, b in messages(round.sends)}:
+            self._outgoing[a:b].copy_(self._source[a:b])
+        self._started.append(round)
+        self._inner.start(round)
+
+    def wait(self) -> None:
+        self._inner.wait()
+        self.interruption = self._inner.interruption
+        for _, a, b in messages(self._started.popleft().receives):
+            self._destination[a:b].copy_(self._incoming[a:b])
