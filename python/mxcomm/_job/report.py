@@ -135,7 +135,9 @@ def _advice(rows: list[dict[str, Any]]) -> list[str]:
         }
         pays = sum(map(slow, own)) > _WORTHWHILE * sum(map(slow, rows))
         codec = targets.advise(target, worst) if pays else "none"
-        if codec != "none" or targets.DEFAULTS.get(target, "none") != "none":
+        # Naming a default would also compress the target's groups inside a domain.
+        partly = any(row["device"] == "cuda" and not row["stock_between"] for row in own)
+        if codec != targets.DEFAULTS.get(target, "none") or (codec != "none" and not partly):
             advice.append(f"--compress {shlex.quote(f'{target}={codec}')}")
     return advice
 

@@ -77,7 +77,7 @@ def tables(report: dict[str, Any]) -> dict[str, Table]:
 
 
 def remarks(report: dict[str, Any]) -> list[str]:
-    lines = [f"Advice: {' '.join(report['advice']) or 'no target would gain from a codec.'}"]
+    lines = [f"Advice: {' '.join(report['advice']) or 'no --compress option is needed.'}"]
     if report["unmatched_targets"]:
         lines.append(f"These targets matched no traffic: {', '.join(report['unmatched_targets'])}.")
     if report["unmatched_patterns"]:
