@@ -63,8 +63,13 @@ func newAVX2() *simd {
 	s.dequantize[format.Int8][cached] = dequantizeInt8AVX2
 	s.dequantize[format.Int8][streamed] = dequantizeInt8StreamedAVX2
 	s.dequantize[format.Int8][added] = dequantizeInt8AddedAVX2
+	s.groupPeaks = groupPeaksAVX2
 	s.binades = binadesAVX2
 	s.rotate = rotateAVX2
+	s.gains = gainsAVX2
+	s.rotatedScales = rotatedScalesAVX2
+	s.packRotated = packRotatedAVX2
+	s.packRot4 = packRot4AVX2
 	s.quantizeRotated[0] = quantizeRotatedAVX2
 	s.decodeRotated[0][cached] = decodeRotatedAVX2
 	s.decodeRotated[0][streamed] = decodeRotatedStreamedAVX2
@@ -133,8 +138,13 @@ func quantizeInt8AVX2(a *args)
 func dequantizeInt8AVX2(a *args)
 func dequantizeInt8StreamedAVX2(a *args)
 func dequantizeInt8AddedAVX2(a *args)
+func groupPeaksAVX2(a *args)
 func binadesAVX2(a *args)
 func rotateAVX2(a *args)
+func gainsAVX2(a *args)
+func rotatedScalesAVX2(a *args)
+func packRotatedAVX2(a *args)
+func packRot4AVX2(a *args)
 func quantizeRotatedAVX2(a *args)
 func decodeRotatedAVX2(a *args)
 func decodeRotatedStreamedAVX2(a *args)

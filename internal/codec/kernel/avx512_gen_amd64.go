@@ -63,8 +63,13 @@ func newAVX512() *simd {
 	s.dequantize[format.Int8][cached] = dequantizeInt8AVX512
 	s.dequantize[format.Int8][streamed] = dequantizeInt8StreamedAVX512
 	s.dequantize[format.Int8][added] = dequantizeInt8AddedAVX512
+	s.groupPeaks = groupPeaksAVX512
 	s.binades = binadesAVX512
 	s.rotate = rotateAVX512
+	s.gains = gainsAVX512
+	s.rotatedScales = rotatedScalesAVX512
+	s.packRotated = packRotatedAVX512
+	s.packRot4 = packRot4AVX512
 	s.quantizeRotated[0] = quantizeRotatedAVX512
 	s.decodeRotated[0][cached] = decodeRotatedAVX512
 	s.decodeRotated[0][streamed] = decodeRotatedStreamedAVX512
@@ -133,8 +138,13 @@ func quantizeInt8AVX512(a *args)
 func dequantizeInt8AVX512(a *args)
 func dequantizeInt8StreamedAVX512(a *args)
 func dequantizeInt8AddedAVX512(a *args)
+func groupPeaksAVX512(a *args)
 func binadesAVX512(a *args)
 func rotateAVX512(a *args)
+func gainsAVX512(a *args)
+func rotatedScalesAVX512(a *args)
+func packRotatedAVX512(a *args)
+func packRot4AVX512(a *args)
 func quantizeRotatedAVX512(a *args)
 func decodeRotatedAVX512(a *args)
 func decodeRotatedStreamedAVX512(a *args)

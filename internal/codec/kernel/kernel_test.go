@@ -55,7 +55,9 @@ func counting(s *simd, calls *int) *simd {
 	for i := range s.decodeRotated {
 		replace(s.decodeRotated[i][:])
 	}
-	s.peaks, s.scales, s.binades, s.rotate = func(*args) {}, func(*args) {}, func(*args) {}, func(*args) {}
+	for _, r := range []*routine{&s.peaks, &s.scales, &s.groupPeaks, &s.binades, &s.rotate, &s.gains, &s.rotatedScales, &s.packRotated, &s.packRot4} {
+		*r = func(*args) {}
+	}
 	if s.narrow != nil {
 		counting(s.narrow, calls)
 	}

@@ -49,8 +49,13 @@ func newNEON() *simd {
 	s.quantize[format.Int8] = quantizeInt8NEON
 	s.dequantize[format.Int8][cached] = dequantizeInt8NEON
 	s.dequantize[format.Int8][added] = dequantizeInt8AddedNEON
+	s.groupPeaks = groupPeaksNEON
 	s.binades = binadesNEON
 	s.rotate = rotateNEON
+	s.gains = gainsNEON
+	s.rotatedScales = rotatedScalesNEON
+	s.packRotated = packRotatedNEON
+	s.packRot4 = packRot4NEON
 	s.quantizeRotated[0] = quantizeRotatedNEON
 	s.decodeRotated[0][cached] = decodeRotatedNEON
 	s.decodeRotated[0][added] = decodeRotatedAddedNEON
@@ -100,8 +105,13 @@ func dequantizeE5M2FNUZAddedNEON(a *args)
 func quantizeInt8NEON(a *args)
 func dequantizeInt8NEON(a *args)
 func dequantizeInt8AddedNEON(a *args)
+func groupPeaksNEON(a *args)
 func binadesNEON(a *args)
 func rotateNEON(a *args)
+func gainsNEON(a *args)
+func rotatedScalesNEON(a *args)
+func packRotatedNEON(a *args)
+func packRot4NEON(a *args)
 func quantizeRotatedNEON(a *args)
 func decodeRotatedNEON(a *args)
 func decodeRotatedAddedNEON(a *args)

@@ -6654,612 +6654,1348 @@ loop3:
 	BGT loop1
 	RET
 
-TEXT ·binadesNEON(SB), NOSPLIT, $0-8
+TEXT ·groupPeaksNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
 	FMOVQ 48(R1), F0
-	FMOVQ 528(R1), F1
-	FMOVQ 544(R1), F2
-	FMOVQ 560(R1), F3
-	FMOVQ 880(R1), F4
-	FMOVQ 896(R1), F5
 	MOVD args_src(R0), R3
 	MOVD args_aux(R0), R4
-	MOVD args_rows(R0), R5
+	MOVD args_aux(R0), R5
+	MOVD args_rows(R0), R6
 loop1:
-	MOVD args_count(R0), R6
+	MOVD args_count(R0), R7
 loop2:
-	FMOVQ 0(R3), F6
-	FMOVQ 16(R3), F7
+	FMOVQ 0(R3), F1
+	FMOVQ 16(R3), F2
+	WORD $0x4E201C21 // and v1.16b, v1.16b, v0.16b
+	WORD $0x4E201C42 // and v2.16b, v2.16b, v0.16b
+	FMOVQ 32(R3), F3
+	FMOVQ 48(R3), F4
+	WORD $0x4E201C63 // and v3.16b, v3.16b, v0.16b
+	WORD $0x4E201C84 // and v4.16b, v4.16b, v0.16b
+	WORD $0x4EA36421 // smax v1.4s, v1.4s, v3.4s
+	WORD $0x4EA46442 // smax v2.4s, v2.4s, v4.4s
+	FMOVQ 64(R3), F3
+	FMOVQ 80(R3), F4
+	WORD $0x4E201C63 // and v3.16b, v3.16b, v0.16b
+	WORD $0x4E201C84 // and v4.16b, v4.16b, v0.16b
+	FMOVQ 96(R3), F5
+	FMOVQ 112(R3), F6
+	WORD $0x4E201CA5 // and v5.16b, v5.16b, v0.16b
 	WORD $0x4E201CC6 // and v6.16b, v6.16b, v0.16b
+	WORD $0x4EA56463 // smax v3.4s, v3.4s, v5.4s
+	WORD $0x4EA66484 // smax v4.4s, v4.4s, v6.4s
+	WORD $0x4EA36421 // smax v1.4s, v1.4s, v3.4s
+	WORD $0x4EA46442 // smax v2.4s, v2.4s, v4.4s
+	FMOVQ 128(R3), F3
+	FMOVQ 144(R3), F4
+	WORD $0x4E201C63 // and v3.16b, v3.16b, v0.16b
+	WORD $0x4E201C84 // and v4.16b, v4.16b, v0.16b
+	FMOVQ 160(R3), F5
+	FMOVQ 176(R3), F6
+	WORD $0x4E201CA5 // and v5.16b, v5.16b, v0.16b
+	WORD $0x4E201CC6 // and v6.16b, v6.16b, v0.16b
+	WORD $0x4EA56463 // smax v3.4s, v3.4s, v5.4s
+	WORD $0x4EA66484 // smax v4.4s, v4.4s, v6.4s
+	FMOVQ 192(R3), F5
+	FMOVQ 208(R3), F6
+	WORD $0x4E201CA5 // and v5.16b, v5.16b, v0.16b
+	WORD $0x4E201CC6 // and v6.16b, v6.16b, v0.16b
+	FMOVQ 224(R3), F7
+	FMOVQ 240(R3), F8
 	WORD $0x4E201CE7 // and v7.16b, v7.16b, v0.16b
-	FMOVQ 32(R3), F8
-	FMOVQ 48(R3), F9
 	WORD $0x4E201D08 // and v8.16b, v8.16b, v0.16b
-	WORD $0x4E201D29 // and v9.16b, v9.16b, v0.16b
+	WORD $0x4EA764A5 // smax v5.4s, v5.4s, v7.4s
 	WORD $0x4EA864C6 // smax v6.4s, v6.4s, v8.4s
-	WORD $0x4EA964E7 // smax v7.4s, v7.4s, v9.4s
-	FMOVQ 64(R3), F8
-	FMOVQ 80(R3), F9
+	WORD $0x4EA56463 // smax v3.4s, v3.4s, v5.4s
+	WORD $0x4EA66484 // smax v4.4s, v4.4s, v6.4s
+	WORD $0x4EA36421 // smax v1.4s, v1.4s, v3.4s
+	WORD $0x4EA46442 // smax v2.4s, v2.4s, v4.4s
+	FMOVQ 256(R3), F3
+	FMOVQ 272(R3), F4
+	WORD $0x4E201C63 // and v3.16b, v3.16b, v0.16b
+	WORD $0x4E201C84 // and v4.16b, v4.16b, v0.16b
+	FMOVQ 288(R3), F5
+	FMOVQ 304(R3), F6
+	WORD $0x4E201CA5 // and v5.16b, v5.16b, v0.16b
+	WORD $0x4E201CC6 // and v6.16b, v6.16b, v0.16b
+	WORD $0x4EA56463 // smax v3.4s, v3.4s, v5.4s
+	WORD $0x4EA66484 // smax v4.4s, v4.4s, v6.4s
+	FMOVQ 320(R3), F5
+	FMOVQ 336(R3), F6
+	WORD $0x4E201CA5 // and v5.16b, v5.16b, v0.16b
+	WORD $0x4E201CC6 // and v6.16b, v6.16b, v0.16b
+	FMOVQ 352(R3), F7
+	FMOVQ 368(R3), F8
+	WORD $0x4E201CE7 // and v7.16b, v7.16b, v0.16b
 	WORD $0x4E201D08 // and v8.16b, v8.16b, v0.16b
-	WORD $0x4E201D29 // and v9.16b, v9.16b, v0.16b
-	FMOVQ 96(R3), F10
-	FMOVQ 112(R3), F11
-	WORD $0x4E201D4A // and v10.16b, v10.16b, v0.16b
-	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
-	WORD $0x4EAA6508 // smax v8.4s, v8.4s, v10.4s
-	WORD $0x4EAB6529 // smax v9.4s, v9.4s, v11.4s
+	WORD $0x4EA764A5 // smax v5.4s, v5.4s, v7.4s
 	WORD $0x4EA864C6 // smax v6.4s, v6.4s, v8.4s
-	WORD $0x4EA964E7 // smax v7.4s, v7.4s, v9.4s
-	FMOVQ 128(R3), F8
-	FMOVQ 144(R3), F9
+	WORD $0x4EA56463 // smax v3.4s, v3.4s, v5.4s
+	WORD $0x4EA66484 // smax v4.4s, v4.4s, v6.4s
+	FMOVQ 384(R3), F5
+	FMOVQ 400(R3), F6
+	WORD $0x4E201CA5 // and v5.16b, v5.16b, v0.16b
+	WORD $0x4E201CC6 // and v6.16b, v6.16b, v0.16b
+	FMOVQ 416(R3), F7
+	FMOVQ 432(R3), F8
+	WORD $0x4E201CE7 // and v7.16b, v7.16b, v0.16b
 	WORD $0x4E201D08 // and v8.16b, v8.16b, v0.16b
-	WORD $0x4E201D29 // and v9.16b, v9.16b, v0.16b
-	FMOVQ 160(R3), F10
-	FMOVQ 176(R3), F11
-	WORD $0x4E201D4A // and v10.16b, v10.16b, v0.16b
-	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
-	WORD $0x4EAA6508 // smax v8.4s, v8.4s, v10.4s
-	WORD $0x4EAB6529 // smax v9.4s, v9.4s, v11.4s
-	FMOVQ 192(R3), F10
-	FMOVQ 208(R3), F11
-	WORD $0x4E201D4A // and v10.16b, v10.16b, v0.16b
-	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
-	FMOVQ 224(R3), F12
-	FMOVQ 240(R3), F13
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4EAC654A // smax v10.4s, v10.4s, v12.4s
-	WORD $0x4EAD656B // smax v11.4s, v11.4s, v13.4s
-	WORD $0x4EAA6508 // smax v8.4s, v8.4s, v10.4s
-	WORD $0x4EAB6529 // smax v9.4s, v9.4s, v11.4s
+	WORD $0x4EA764A5 // smax v5.4s, v5.4s, v7.4s
 	WORD $0x4EA864C6 // smax v6.4s, v6.4s, v8.4s
-	WORD $0x4EA964E7 // smax v7.4s, v7.4s, v9.4s
-	FMOVQ 256(R3), F8
-	FMOVQ 272(R3), F9
+	FMOVQ 448(R3), F7
+	FMOVQ 464(R3), F8
+	WORD $0x4E201CE7 // and v7.16b, v7.16b, v0.16b
 	WORD $0x4E201D08 // and v8.16b, v8.16b, v0.16b
+	FMOVQ 480(R3), F9
+	FMOVQ 496(R3), F10
 	WORD $0x4E201D29 // and v9.16b, v9.16b, v0.16b
-	FMOVQ 288(R3), F10
-	FMOVQ 304(R3), F11
 	WORD $0x4E201D4A // and v10.16b, v10.16b, v0.16b
-	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
-	WORD $0x4EAA6508 // smax v8.4s, v8.4s, v10.4s
-	WORD $0x4EAB6529 // smax v9.4s, v9.4s, v11.4s
-	FMOVQ 320(R3), F10
-	FMOVQ 336(R3), F11
-	WORD $0x4E201D4A // and v10.16b, v10.16b, v0.16b
-	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
-	FMOVQ 352(R3), F12
-	FMOVQ 368(R3), F13
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4EAC654A // smax v10.4s, v10.4s, v12.4s
-	WORD $0x4EAD656B // smax v11.4s, v11.4s, v13.4s
-	WORD $0x4EAA6508 // smax v8.4s, v8.4s, v10.4s
-	WORD $0x4EAB6529 // smax v9.4s, v9.4s, v11.4s
-	FMOVQ 384(R3), F10
-	FMOVQ 400(R3), F11
-	WORD $0x4E201D4A // and v10.16b, v10.16b, v0.16b
-	WORD $0x4E201D6B // and v11.16b, v11.16b, v0.16b
-	FMOVQ 416(R3), F12
-	FMOVQ 432(R3), F13
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	WORD $0x4EAC654A // smax v10.4s, v10.4s, v12.4s
-	WORD $0x4EAD656B // smax v11.4s, v11.4s, v13.4s
-	FMOVQ 448(R3), F12
-	FMOVQ 464(R3), F13
-	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
-	WORD $0x4E201DAD // and v13.16b, v13.16b, v0.16b
-	FMOVQ 480(R3), F14
-	FMOVQ 496(R3), F15
-	WORD $0x4E201DCE // and v14.16b, v14.16b, v0.16b
-	WORD $0x4E201DEF // and v15.16b, v15.16b, v0.16b
-	WORD $0x4EAE658C // smax v12.4s, v12.4s, v14.4s
-	WORD $0x4EAF65AD // smax v13.4s, v13.4s, v15.4s
-	WORD $0x4EAC654A // smax v10.4s, v10.4s, v12.4s
-	WORD $0x4EAD656B // smax v11.4s, v11.4s, v13.4s
-	WORD $0x4EAA6508 // smax v8.4s, v8.4s, v10.4s
-	WORD $0x4EAB6529 // smax v9.4s, v9.4s, v11.4s
-	WORD $0x4EA864C6 // smax v6.4s, v6.4s, v8.4s
 	WORD $0x4EA964E7 // smax v7.4s, v7.4s, v9.4s
-	WORD $0x4E0100C8 // tbl v8.16b, {v6.16b}, v1.16b
-	WORD $0x4E0100E9 // tbl v9.16b, {v7.16b}, v1.16b
+	WORD $0x4EAA6508 // smax v8.4s, v8.4s, v10.4s
+	WORD $0x4EA764A5 // smax v5.4s, v5.4s, v7.4s
 	WORD $0x4EA864C6 // smax v6.4s, v6.4s, v8.4s
-	WORD $0x4EA964E7 // smax v7.4s, v7.4s, v9.4s
-	WORD $0x4E0400C8 // tbl v8.16b, {v6.16b}, v4.16b
-	WORD $0x4E0400E9 // tbl v9.16b, {v7.16b}, v4.16b
-	WORD $0x4EA864C6 // smax v6.4s, v6.4s, v8.4s
-	WORD $0x4EA964E7 // smax v7.4s, v7.4s, v9.4s
-	WORD $0x4EA764C8 // smax v8.4s, v6.4s, v7.4s
-	WORD $0x4EA664E6 // smax v6.4s, v7.4s, v6.4s
-	FMOVQ F8, 32(R4)
-	FMOVQ F6, 48(R4)
-	WORD $0x4E231D08 // and v8.16b, v8.16b, v3.16b
-	WORD $0x4E231CC6 // and v6.16b, v6.16b, v3.16b
-	WORD $0x4EA26508 // smax v8.4s, v8.4s, v2.4s
-	WORD $0x4EA264C6 // smax v6.4s, v6.4s, v2.4s
-	WORD $0x4EA56D08 // smin v8.4s, v8.4s, v5.4s
-	WORD $0x4EA56CC6 // smin v6.4s, v6.4s, v5.4s
-	FMOVQ F8, 64(R4)
-	FMOVQ F6, 80(R4)
+	WORD $0x4EA56463 // smax v3.4s, v3.4s, v5.4s
+	WORD $0x4EA66484 // smax v4.4s, v4.4s, v6.4s
+	WORD $0x4EA36421 // smax v1.4s, v1.4s, v3.4s
+	WORD $0x4EA46442 // smax v2.4s, v2.4s, v4.4s
+	FMOVQ F1, 320(R5)
+	FMOVQ F2, 336(R5)
 	ADD $512, R3
-	ADD $160, R4
-	SUBS $1, R6
+	ADD $4, R4
+	ADD $32, R5
+	SUBS $1, R7
 	BGT loop2
 	MOVD args_gap(R0), R2
 	ADD R2, R3
-	SUBS $1, R5
+	SUBS $1, R6
 	BGT loop1
+	RET
+
+TEXT ·binadesNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 544(R1), F0
+	FMOVQ 560(R1), F1
+	FMOVQ 880(R1), F2
+	MOVD args_aux(R0), R3
+	FMOVQ 320(R3), F3
+	FMOVQ 336(R3), F4
+	FMOVQ 352(R3), F5
+	FMOVQ 368(R3), F6
+	WORD $0x4E851867 // uzp1 v7.4s, v3.4s, v5.4s
+	WORD $0x4E861888 // uzp1 v8.4s, v4.4s, v6.4s
+	WORD $0x4E855863 // uzp2 v3.4s, v3.4s, v5.4s
+	WORD $0x4E865884 // uzp2 v4.4s, v4.4s, v6.4s
+	WORD $0x4EA364E3 // smax v3.4s, v7.4s, v3.4s
+	WORD $0x4EA46504 // smax v4.4s, v8.4s, v4.4s
+	FMOVQ 384(R3), F5
+	FMOVQ 400(R3), F6
+	FMOVQ 416(R3), F7
+	FMOVQ 432(R3), F8
+	WORD $0x4E8718A9 // uzp1 v9.4s, v5.4s, v7.4s
+	WORD $0x4E8818CA // uzp1 v10.4s, v6.4s, v8.4s
+	WORD $0x4E8758A5 // uzp2 v5.4s, v5.4s, v7.4s
+	WORD $0x4E8858C6 // uzp2 v6.4s, v6.4s, v8.4s
+	WORD $0x4EA56525 // smax v5.4s, v9.4s, v5.4s
+	WORD $0x4EA66546 // smax v6.4s, v10.4s, v6.4s
+	WORD $0x4E851867 // uzp1 v7.4s, v3.4s, v5.4s
+	WORD $0x4E861888 // uzp1 v8.4s, v4.4s, v6.4s
+	WORD $0x4E855863 // uzp2 v3.4s, v3.4s, v5.4s
+	WORD $0x4E865884 // uzp2 v4.4s, v4.4s, v6.4s
+	WORD $0x4EA364E3 // smax v3.4s, v7.4s, v3.4s
+	WORD $0x4EA46504 // smax v4.4s, v8.4s, v4.4s
+	FMOVQ 448(R3), F5
+	FMOVQ 464(R3), F6
+	FMOVQ 480(R3), F7
+	FMOVQ 496(R3), F8
+	WORD $0x4E8718A9 // uzp1 v9.4s, v5.4s, v7.4s
+	WORD $0x4E8818CA // uzp1 v10.4s, v6.4s, v8.4s
+	WORD $0x4E8758A5 // uzp2 v5.4s, v5.4s, v7.4s
+	WORD $0x4E8858C6 // uzp2 v6.4s, v6.4s, v8.4s
+	WORD $0x4EA56525 // smax v5.4s, v9.4s, v5.4s
+	WORD $0x4EA66546 // smax v6.4s, v10.4s, v6.4s
+	FMOVQ 512(R3), F7
+	FMOVQ 528(R3), F8
+	FMOVQ 544(R3), F9
+	FMOVQ 560(R3), F10
+	WORD $0x4E8918EB // uzp1 v11.4s, v7.4s, v9.4s
+	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
+	WORD $0x4E8958E7 // uzp2 v7.4s, v7.4s, v9.4s
+	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
+	WORD $0x4EA76567 // smax v7.4s, v11.4s, v7.4s
+	WORD $0x4EA86588 // smax v8.4s, v12.4s, v8.4s
+	WORD $0x4E8718A9 // uzp1 v9.4s, v5.4s, v7.4s
+	WORD $0x4E8818CA // uzp1 v10.4s, v6.4s, v8.4s
+	WORD $0x4E8758A5 // uzp2 v5.4s, v5.4s, v7.4s
+	WORD $0x4E8858C6 // uzp2 v6.4s, v6.4s, v8.4s
+	WORD $0x4EA56525 // smax v5.4s, v9.4s, v5.4s
+	WORD $0x4EA66546 // smax v6.4s, v10.4s, v6.4s
+	WORD $0x4EA46463 // smax v3.4s, v3.4s, v4.4s
+	WORD $0x4EA664A5 // smax v5.4s, v5.4s, v6.4s
+	FMOVQ F3, 64(R3)
+	FMOVQ F5, 80(R3)
+	WORD $0x4E211C63 // and v3.16b, v3.16b, v1.16b
+	WORD $0x4E211CA5 // and v5.16b, v5.16b, v1.16b
+	WORD $0x4EA06463 // smax v3.4s, v3.4s, v0.4s
+	WORD $0x4EA064A5 // smax v5.4s, v5.4s, v0.4s
+	WORD $0x4EA26C63 // smin v3.4s, v3.4s, v2.4s
+	WORD $0x4EA26CA5 // smin v5.4s, v5.4s, v2.4s
+	FMOVQ F3, 128(R3)
+	FMOVQ F5, 144(R3)
+	FMOVQ 576(R3), F3
+	FMOVQ 592(R3), F4
+	FMOVQ 608(R3), F5
+	FMOVQ 624(R3), F6
+	WORD $0x4E851867 // uzp1 v7.4s, v3.4s, v5.4s
+	WORD $0x4E861888 // uzp1 v8.4s, v4.4s, v6.4s
+	WORD $0x4E855863 // uzp2 v3.4s, v3.4s, v5.4s
+	WORD $0x4E865884 // uzp2 v4.4s, v4.4s, v6.4s
+	WORD $0x4EA364E3 // smax v3.4s, v7.4s, v3.4s
+	WORD $0x4EA46504 // smax v4.4s, v8.4s, v4.4s
+	FMOVQ 640(R3), F5
+	FMOVQ 656(R3), F6
+	FMOVQ 672(R3), F7
+	FMOVQ 688(R3), F8
+	WORD $0x4E8718A9 // uzp1 v9.4s, v5.4s, v7.4s
+	WORD $0x4E8818CA // uzp1 v10.4s, v6.4s, v8.4s
+	WORD $0x4E8758A5 // uzp2 v5.4s, v5.4s, v7.4s
+	WORD $0x4E8858C6 // uzp2 v6.4s, v6.4s, v8.4s
+	WORD $0x4EA56525 // smax v5.4s, v9.4s, v5.4s
+	WORD $0x4EA66546 // smax v6.4s, v10.4s, v6.4s
+	WORD $0x4E851867 // uzp1 v7.4s, v3.4s, v5.4s
+	WORD $0x4E861888 // uzp1 v8.4s, v4.4s, v6.4s
+	WORD $0x4E855863 // uzp2 v3.4s, v3.4s, v5.4s
+	WORD $0x4E865884 // uzp2 v4.4s, v4.4s, v6.4s
+	WORD $0x4EA364E3 // smax v3.4s, v7.4s, v3.4s
+	WORD $0x4EA46504 // smax v4.4s, v8.4s, v4.4s
+	FMOVQ 704(R3), F5
+	FMOVQ 720(R3), F6
+	FMOVQ 736(R3), F7
+	FMOVQ 752(R3), F8
+	WORD $0x4E8718A9 // uzp1 v9.4s, v5.4s, v7.4s
+	WORD $0x4E8818CA // uzp1 v10.4s, v6.4s, v8.4s
+	WORD $0x4E8758A5 // uzp2 v5.4s, v5.4s, v7.4s
+	WORD $0x4E8858C6 // uzp2 v6.4s, v6.4s, v8.4s
+	WORD $0x4EA56525 // smax v5.4s, v9.4s, v5.4s
+	WORD $0x4EA66546 // smax v6.4s, v10.4s, v6.4s
+	FMOVQ 768(R3), F7
+	FMOVQ 784(R3), F8
+	FMOVQ 800(R3), F9
+	FMOVQ 816(R3), F10
+	WORD $0x4E8918EB // uzp1 v11.4s, v7.4s, v9.4s
+	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
+	WORD $0x4E8958E7 // uzp2 v7.4s, v7.4s, v9.4s
+	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
+	WORD $0x4EA76567 // smax v7.4s, v11.4s, v7.4s
+	WORD $0x4EA86588 // smax v8.4s, v12.4s, v8.4s
+	WORD $0x4E8718A9 // uzp1 v9.4s, v5.4s, v7.4s
+	WORD $0x4E8818CA // uzp1 v10.4s, v6.4s, v8.4s
+	WORD $0x4E8758A5 // uzp2 v5.4s, v5.4s, v7.4s
+	WORD $0x4E8858C6 // uzp2 v6.4s, v6.4s, v8.4s
+	WORD $0x4EA56525 // smax v5.4s, v9.4s, v5.4s
+	WORD $0x4EA66546 // smax v6.4s, v10.4s, v6.4s
+	WORD $0x4EA46463 // smax v3.4s, v3.4s, v4.4s
+	WORD $0x4EA664A5 // smax v5.4s, v5.4s, v6.4s
+	FMOVQ F3, 96(R3)
+	FMOVQ F5, 112(R3)
+	WORD $0x4E211C63 // and v3.16b, v3.16b, v1.16b
+	WORD $0x4E211CA1 // and v1.16b, v5.16b, v1.16b
+	WORD $0x4EA06463 // smax v3.4s, v3.4s, v0.4s
+	WORD $0x4EA06420 // smax v0.4s, v1.4s, v0.4s
+	WORD $0x4EA26C63 // smin v3.4s, v3.4s, v2.4s
+	WORD $0x4EA26C00 // smin v0.4s, v0.4s, v2.4s
+	FMOVQ F3, 160(R3)
+	FMOVQ F0, 176(R3)
 	RET
 
 TEXT ·rotateNEON(SB), NOSPLIT, $0-8
 	MOVD a+0(FP), R0
 	MOVD $pool<>(SB), R1
 	FMOVQ 960(R1), F0
-	FMOVQ 976(R1), F1
-	FMOVQ 528(R1), F2
-	FMOVQ 880(R1), F3
-	FMOVQ 384(R1), F4
-	FMOVQ 992(R1), F5
-	FMOVQ 944(R1), F6
-	FMOVQ 928(R1), F7
-	FMOVQ 912(R1), F8
-	FMOVQ 1008(R1), F9
-	FMOVQ 1024(R1), F10
-	FMOVQ 1040(R1), F11
-	FMOVQ 1056(R1), F12
+	FMOVQ 992(R1), F1
+	FMOVQ 384(R1), F2
+	FMOVQ 528(R1), F3
+	FMOVQ 976(R1), F4
+	FMOVQ 1008(R1), F5
+	FMOVQ 928(R1), F6
+	FMOVQ 912(R1), F7
+	FMOVQ 896(R1), F8
 	MOVD args_src(R0), R3
 	MOVD args_srcAhead(R0), R4
 	MOVD args_rotated(R0), R5
-	MOVD args_aux(R0), R6
-	MOVD args_tables(R0), R7
-	MOVD args_rows(R0), R8
+	MOVD args_dst(R0), R6
+	MOVD args_aux(R0), R7
+	MOVD args_aux(R0), R8
+	MOVD args_rows(R0), R9
 loop1:
-	MOVD args_count(R0), R9
+	MOVD args_count(R0), R10
 loop2:
+	PRFM 0(R6), PLDL1KEEP
+	PRFM 64(R6), PLDL1KEEP
+	MOVD args_groupBytes(R0), R2
+	ADD R2, R6
 	ADD R4, R3, R2
 	PRFM 0(R2), PLDL1KEEP
 	ADD R4, R3, R2
 	PRFM 64(R2), PLDL1KEEP
 	ADD R4, R3, R2
 	PRFM 128(R2), PLDL1KEEP
-	FMOVQ 64(R6), F13
-	FMOVQ 80(R6), F14
-	WORD $0x6EAD850D // sub v13.4s, v8.4s, v13.4s
-	WORD $0x6EAE850E // sub v14.4s, v8.4s, v14.4s
-	WORD $0x6E271DAF // eor v15.16b, v13.16b, v7.16b
-	WORD $0x6E271DD0 // eor v16.16b, v14.16b, v7.16b
-	FMOVQ 0(R3), F17
-	FMOVQ 16(R3), F18
-	WORD $0x6E2FDE31 // fmul v17.4s, v17.4s, v15.4s
-	WORD $0x6E30DE52 // fmul v18.4s, v18.4s, v16.4s
-	VMOV V6.B16, V19.B16
-	WORD $0x4E31CE33 // fmla v19.4s, v17.4s, v17.4s
-	VMOV V6.B16, V20.B16
-	WORD $0x4E32CE54 // fmla v20.4s, v18.4s, v18.4s
-	FMOVQ 128(R3), F21
-	FMOVQ 144(R3), F22
-	WORD $0x6E2FDEB5 // fmul v21.4s, v21.4s, v15.4s
-	WORD $0x6E30DED6 // fmul v22.4s, v22.4s, v16.4s
-	WORD $0x4E35CEB3 // fmla v19.4s, v21.4s, v21.4s
-	WORD $0x4E36CED4 // fmla v20.4s, v22.4s, v22.4s
-	FMOVQ 256(R3), F23
-	FMOVQ 272(R3), F24
-	WORD $0x6E2FDEF7 // fmul v23.4s, v23.4s, v15.4s
-	WORD $0x6E30DF18 // fmul v24.4s, v24.4s, v16.4s
-	WORD $0x4E37CEF3 // fmla v19.4s, v23.4s, v23.4s
-	WORD $0x4E38CF14 // fmla v20.4s, v24.4s, v24.4s
-	FMOVQ 384(R3), F25
-	FMOVQ 400(R3), F26
-	WORD $0x6E2FDF2F // fmul v15.4s, v25.4s, v15.4s
-	WORD $0x6E30DF50 // fmul v16.4s, v26.4s, v16.4s
-	WORD $0x4E2FCDF3 // fmla v19.4s, v15.4s, v15.4s
-	WORD $0x4E30CE14 // fmla v20.4s, v16.4s, v16.4s
-	WORD $0x4E35D639 // fadd v25.4s, v17.4s, v21.4s
-	WORD $0x4E36D65A // fadd v26.4s, v18.4s, v22.4s
-	WORD $0x4EB5D631 // fsub v17.4s, v17.4s, v21.4s
-	WORD $0x4EB6D652 // fsub v18.4s, v18.4s, v22.4s
-	WORD $0x4E2FD6F5 // fadd v21.4s, v23.4s, v15.4s
-	WORD $0x4E30D716 // fadd v22.4s, v24.4s, v16.4s
-	WORD $0x4EAFD6EF // fsub v15.4s, v23.4s, v15.4s
-	WORD $0x4EB0D710 // fsub v16.4s, v24.4s, v16.4s
-	WORD $0x4E2FD737 // fadd v23.4s, v25.4s, v15.4s
-	WORD $0x4E30D758 // fadd v24.4s, v26.4s, v16.4s
-	WORD $0x4EAFD72F // fsub v15.4s, v25.4s, v15.4s
-	WORD $0x4EB0D750 // fsub v16.4s, v26.4s, v16.4s
-	WORD $0x4E35D639 // fadd v25.4s, v17.4s, v21.4s
-	WORD $0x4E36D65A // fadd v26.4s, v18.4s, v22.4s
-	WORD $0x4EB5D631 // fsub v17.4s, v17.4s, v21.4s
-	WORD $0x4EB6D652 // fsub v18.4s, v18.4s, v22.4s
-	WORD $0x4E0202F5 // tbl v21.16b, {v23.16b}, v2.16b
-	WORD $0x4E020316 // tbl v22.16b, {v24.16b}, v2.16b
-	WORD $0x4E20CEF5 // fmla v21.4s, v23.4s, v0.4s
-	WORD $0x4E20CF16 // fmla v22.4s, v24.4s, v0.4s
-	WORD $0x4E020337 // tbl v23.16b, {v25.16b}, v2.16b
-	WORD $0x4E020358 // tbl v24.16b, {v26.16b}, v2.16b
-	WORD $0x4E20CF37 // fmla v23.4s, v25.4s, v0.4s
-	WORD $0x4E20CF58 // fmla v24.4s, v26.4s, v0.4s
-	WORD $0x4E0201F9 // tbl v25.16b, {v15.16b}, v2.16b
-	WORD $0x4E02021A // tbl v26.16b, {v16.16b}, v2.16b
-	WORD $0x4E20CDF9 // fmla v25.4s, v15.4s, v0.4s
-	WORD $0x4E20CE1A // fmla v26.4s, v16.4s, v0.4s
-	WORD $0x4E02022F // tbl v15.16b, {v17.16b}, v2.16b
-	WORD $0x4E020250 // tbl v16.16b, {v18.16b}, v2.16b
-	WORD $0x4E20CE2F // fmla v15.4s, v17.4s, v0.4s
-	WORD $0x4E20CE50 // fmla v16.4s, v18.4s, v0.4s
-	WORD $0x4E0302B1 // tbl v17.16b, {v21.16b}, v3.16b
-	WORD $0x4E0302D2 // tbl v18.16b, {v22.16b}, v3.16b
-	WORD $0x4E21CEB1 // fmla v17.4s, v21.4s, v1.4s
-	WORD $0x4E21CED2 // fmla v18.4s, v22.4s, v1.4s
-	WORD $0x4E0302F5 // tbl v21.16b, {v23.16b}, v3.16b
-	WORD $0x4E030316 // tbl v22.16b, {v24.16b}, v3.16b
-	WORD $0x4E21CEF5 // fmla v21.4s, v23.4s, v1.4s
-	WORD $0x4E21CF16 // fmla v22.4s, v24.4s, v1.4s
-	WORD $0x4E030337 // tbl v23.16b, {v25.16b}, v3.16b
-	WORD $0x4E030358 // tbl v24.16b, {v26.16b}, v3.16b
-	WORD $0x4E21CF37 // fmla v23.4s, v25.4s, v1.4s
-	WORD $0x4E21CF58 // fmla v24.4s, v26.4s, v1.4s
-	WORD $0x4E0301F9 // tbl v25.16b, {v15.16b}, v3.16b
-	WORD $0x4E03021A // tbl v26.16b, {v16.16b}, v3.16b
-	WORD $0x4E21CDF9 // fmla v25.4s, v15.4s, v1.4s
-	WORD $0x4E21CE1A // fmla v26.4s, v16.4s, v1.4s
-	VMOV V18.B16, V15.B16
-	WORD $0x4E24CE2F // fmla v15.4s, v17.4s, v4.4s
-	WORD $0x4E25CE51 // fmla v17.4s, v18.4s, v5.4s
-	VMOV V22.B16, V16.B16
-	WORD $0x4E24CEB0 // fmla v16.4s, v21.4s, v4.4s
-	WORD $0x4E25CED5 // fmla v21.4s, v22.4s, v5.4s
-	VMOV V24.B16, V18.B16
-	WORD $0x4E24CEF2 // fmla v18.4s, v23.4s, v4.4s
-	WORD $0x4E25CF17 // fmla v23.4s, v24.4s, v5.4s
-	VMOV V26.B16, V22.B16
-	WORD $0x4E24CF36 // fmla v22.4s, v25.4s, v4.4s
-	WORD $0x4E25CF59 // fmla v25.4s, v26.4s, v5.4s
+	ADD $128, R7, R2
+	VLD1R (R2), [V9.S4]
+	WORD $0x6EA98509 // sub v9.4s, v8.4s, v9.4s
+	WORD $0x6E271D2A // eor v10.16b, v9.16b, v7.16b
+	FMOVQ 0(R3), F11
+	FMOVQ 16(R3), F12
+	WORD $0x6E2ADD6B // fmul v11.4s, v11.4s, v10.4s
+	WORD $0x6E2ADD8C // fmul v12.4s, v12.4s, v10.4s
+	VMOV V6.B16, V13.B16
+	WORD $0x4E2BCD6D // fmla v13.4s, v11.4s, v11.4s
+	VMOV V6.B16, V14.B16
+	WORD $0x4E2CCD8E // fmla v14.4s, v12.4s, v12.4s
+	FMOVQ 128(R3), F15
+	FMOVQ 144(R3), F16
+	WORD $0x6E2ADDEF // fmul v15.4s, v15.4s, v10.4s
+	WORD $0x6E2ADE10 // fmul v16.4s, v16.4s, v10.4s
+	WORD $0x4E2FCDED // fmla v13.4s, v15.4s, v15.4s
+	WORD $0x4E30CE0E // fmla v14.4s, v16.4s, v16.4s
+	FMOVQ 256(R3), F17
+	FMOVQ 272(R3), F18
+	WORD $0x6E2ADE31 // fmul v17.4s, v17.4s, v10.4s
+	WORD $0x6E2ADE52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x4E31CE2D // fmla v13.4s, v17.4s, v17.4s
+	WORD $0x4E32CE4E // fmla v14.4s, v18.4s, v18.4s
+	FMOVQ 384(R3), F19
+	FMOVQ 400(R3), F20
+	WORD $0x6E2ADE73 // fmul v19.4s, v19.4s, v10.4s
+	WORD $0x6E2ADE8A // fmul v10.4s, v20.4s, v10.4s
+	WORD $0x4E33CE6D // fmla v13.4s, v19.4s, v19.4s
+	WORD $0x4E2ACD4E // fmla v14.4s, v10.4s, v10.4s
+	WORD $0x4E2FD574 // fadd v20.4s, v11.4s, v15.4s
+	WORD $0x4E30D595 // fadd v21.4s, v12.4s, v16.4s
+	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
+	WORD $0x4EB0D58C // fsub v12.4s, v12.4s, v16.4s
+	WORD $0x4E33D62F // fadd v15.4s, v17.4s, v19.4s
+	WORD $0x4E2AD650 // fadd v16.4s, v18.4s, v10.4s
+	WORD $0x4EB3D631 // fsub v17.4s, v17.4s, v19.4s
+	WORD $0x4EAAD64A // fsub v10.4s, v18.4s, v10.4s
+	WORD $0x4E31D692 // fadd v18.4s, v20.4s, v17.4s
+	WORD $0x4E2AD6B3 // fadd v19.4s, v21.4s, v10.4s
+	WORD $0x4EB1D691 // fsub v17.4s, v20.4s, v17.4s
+	WORD $0x4EAAD6AA // fsub v10.4s, v21.4s, v10.4s
+	WORD $0x4E2FD574 // fadd v20.4s, v11.4s, v15.4s
+	WORD $0x4E30D595 // fadd v21.4s, v12.4s, v16.4s
+	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
+	WORD $0x4EB0D58C // fsub v12.4s, v12.4s, v16.4s
+	WORD $0x6E271D2F // eor v15.16b, v9.16b, v7.16b
+	FMOVQ 944(R1), F16
+	WORD $0x6E301D30 // eor v16.16b, v9.16b, v16.16b
+	FMOVQ 32(R3), F22
+	FMOVQ 48(R3), F23
+	WORD $0x6E2FDED6 // fmul v22.4s, v22.4s, v15.4s
+	WORD $0x6E30DEF7 // fmul v23.4s, v23.4s, v16.4s
+	VMOV V6.B16, V24.B16
+	WORD $0x4E36CED8 // fmla v24.4s, v22.4s, v22.4s
+	VMOV V6.B16, V25.B16
+	WORD $0x4E37CEF9 // fmla v25.4s, v23.4s, v23.4s
+	FMOVQ 160(R3), F26
+	FMOVQ 176(R3), F27
+	WORD $0x6E2FDF5A // fmul v26.4s, v26.4s, v15.4s
+	WORD $0x6E30DF7B // fmul v27.4s, v27.4s, v16.4s
+	WORD $0x4E3ACF58 // fmla v24.4s, v26.4s, v26.4s
+	WORD $0x4E3BCF79 // fmla v25.4s, v27.4s, v27.4s
+	FMOVQ 288(R3), F28
+	FMOVQ 304(R3), F29
+	WORD $0x6E2FDF9C // fmul v28.4s, v28.4s, v15.4s
+	WORD $0x6E30DFBD // fmul v29.4s, v29.4s, v16.4s
+	WORD $0x4E3CCF98 // fmla v24.4s, v28.4s, v28.4s
+	WORD $0x4E3DCFB9 // fmla v25.4s, v29.4s, v29.4s
+	FMOVQ 416(R3), F30
+	FMOVQ 432(R3), F31
+	WORD $0x6E2FDFCF // fmul v15.4s, v30.4s, v15.4s
+	WORD $0x6E30DFF0 // fmul v16.4s, v31.4s, v16.4s
+	WORD $0x4E2FCDF8 // fmla v24.4s, v15.4s, v15.4s
+	WORD $0x4E30CE19 // fmla v25.4s, v16.4s, v16.4s
+	WORD $0x4EAD870D // add v13.4s, v24.4s, v13.4s
+	WORD $0x4EAE872E // add v14.4s, v25.4s, v14.4s
+	WORD $0x4E3AD6D8 // fadd v24.4s, v22.4s, v26.4s
+	WORD $0x4E3BD6F9 // fadd v25.4s, v23.4s, v27.4s
+	WORD $0x4EBAD6D6 // fsub v22.4s, v22.4s, v26.4s
+	WORD $0x4EBBD6F7 // fsub v23.4s, v23.4s, v27.4s
+	WORD $0x4E2FD79A // fadd v26.4s, v28.4s, v15.4s
+	WORD $0x4E30D7BB // fadd v27.4s, v29.4s, v16.4s
+	WORD $0x4EAFD78F // fsub v15.4s, v28.4s, v15.4s
+	WORD $0x4EB0D7B0 // fsub v16.4s, v29.4s, v16.4s
+	WORD $0x4E2FD71C // fadd v28.4s, v24.4s, v15.4s
+	WORD $0x4E30D73D // fadd v29.4s, v25.4s, v16.4s
+	WORD $0x4EAFD70F // fsub v15.4s, v24.4s, v15.4s
+	WORD $0x4EB0D730 // fsub v16.4s, v25.4s, v16.4s
+	WORD $0x4E3AD6D8 // fadd v24.4s, v22.4s, v26.4s
+	WORD $0x4E3BD6F9 // fadd v25.4s, v23.4s, v27.4s
+	WORD $0x4EBAD6D6 // fsub v22.4s, v22.4s, v26.4s
+	WORD $0x4EBBD6F7 // fsub v23.4s, v23.4s, v27.4s
+	WORD $0x4E03025A // tbl v26.16b, {v18.16b}, v3.16b
+	WORD $0x4E03027B // tbl v27.16b, {v19.16b}, v3.16b
+	WORD $0x4E20CE5A // fmla v26.4s, v18.4s, v0.4s
+	WORD $0x4E20CE7B // fmla v27.4s, v19.4s, v0.4s
+	WORD $0x4E030292 // tbl v18.16b, {v20.16b}, v3.16b
+	WORD $0x4E0302B3 // tbl v19.16b, {v21.16b}, v3.16b
+	WORD $0x4E20CE92 // fmla v18.4s, v20.4s, v0.4s
+	WORD $0x4E20CEB3 // fmla v19.4s, v21.4s, v0.4s
+	WORD $0x4E030234 // tbl v20.16b, {v17.16b}, v3.16b
+	WORD $0x4E030155 // tbl v21.16b, {v10.16b}, v3.16b
+	WORD $0x4E20CE34 // fmla v20.4s, v17.4s, v0.4s
+	WORD $0x4E20CD55 // fmla v21.4s, v10.4s, v0.4s
+	WORD $0x4E03016A // tbl v10.16b, {v11.16b}, v3.16b
+	WORD $0x4E030191 // tbl v17.16b, {v12.16b}, v3.16b
+	WORD $0x4E20CD6A // fmla v10.4s, v11.4s, v0.4s
+	WORD $0x4E20CD91 // fmla v17.4s, v12.4s, v0.4s
+	WORD $0x4E03038B // tbl v11.16b, {v28.16b}, v3.16b
+	WORD $0x4E0303AC // tbl v12.16b, {v29.16b}, v3.16b
+	WORD $0x4E20CF8B // fmla v11.4s, v28.4s, v0.4s
+	WORD $0x4E20CFAC // fmla v12.4s, v29.4s, v0.4s
+	WORD $0x4E03031C // tbl v28.16b, {v24.16b}, v3.16b
+	WORD $0x4E03033D // tbl v29.16b, {v25.16b}, v3.16b
+	WORD $0x4E20CF1C // fmla v28.4s, v24.4s, v0.4s
+	WORD $0x4E20CF3D // fmla v29.4s, v25.4s, v0.4s
+	WORD $0x4E0301F8 // tbl v24.16b, {v15.16b}, v3.16b
+	WORD $0x4E030219 // tbl v25.16b, {v16.16b}, v3.16b
+	WORD $0x4E20CDF8 // fmla v24.4s, v15.4s, v0.4s
+	WORD $0x4E20CE19 // fmla v25.4s, v16.4s, v0.4s
+	WORD $0x4E0302CF // tbl v15.16b, {v22.16b}, v3.16b
+	WORD $0x4E0302F0 // tbl v16.16b, {v23.16b}, v3.16b
+	WORD $0x4E20CECF // fmla v15.4s, v22.4s, v0.4s
+	WORD $0x4E20CEF0 // fmla v16.4s, v23.4s, v0.4s
+	WORD $0x4E040356 // tbl v22.16b, {v26.16b}, v4.16b
+	WORD $0x4E040377 // tbl v23.16b, {v27.16b}, v4.16b
+	WORD $0x4E21CF56 // fmla v22.4s, v26.4s, v1.4s
+	WORD $0x4E21CF77 // fmla v23.4s, v27.4s, v1.4s
+	WORD $0x4E04025A // tbl v26.16b, {v18.16b}, v4.16b
+	WORD $0x4E04027B // tbl v27.16b, {v19.16b}, v4.16b
+	WORD $0x4E21CE5A // fmla v26.4s, v18.4s, v1.4s
+	WORD $0x4E21CE7B // fmla v27.4s, v19.4s, v1.4s
+	WORD $0x4E040292 // tbl v18.16b, {v20.16b}, v4.16b
+	WORD $0x4E0402B3 // tbl v19.16b, {v21.16b}, v4.16b
+	WORD $0x4E21CE92 // fmla v18.4s, v20.4s, v1.4s
+	WORD $0x4E21CEB3 // fmla v19.4s, v21.4s, v1.4s
+	WORD $0x4E040154 // tbl v20.16b, {v10.16b}, v4.16b
+	WORD $0x4E040235 // tbl v21.16b, {v17.16b}, v4.16b
+	WORD $0x4E21CD54 // fmla v20.4s, v10.4s, v1.4s
+	WORD $0x4E21CE35 // fmla v21.4s, v17.4s, v1.4s
+	WORD $0x4E04016A // tbl v10.16b, {v11.16b}, v4.16b
+	WORD $0x4E040191 // tbl v17.16b, {v12.16b}, v4.16b
+	WORD $0x4E21CD6A // fmla v10.4s, v11.4s, v1.4s
+	WORD $0x4E21CD91 // fmla v17.4s, v12.4s, v1.4s
+	WORD $0x4E04038B // tbl v11.16b, {v28.16b}, v4.16b
+	WORD $0x4E0403AC // tbl v12.16b, {v29.16b}, v4.16b
+	WORD $0x4E21CF8B // fmla v11.4s, v28.4s, v1.4s
+	WORD $0x4E21CFAC // fmla v12.4s, v29.4s, v1.4s
+	WORD $0x4E04031C // tbl v28.16b, {v24.16b}, v4.16b
+	WORD $0x4E04033D // tbl v29.16b, {v25.16b}, v4.16b
+	WORD $0x4E21CF1C // fmla v28.4s, v24.4s, v1.4s
+	WORD $0x4E21CF3D // fmla v29.4s, v25.4s, v1.4s
+	WORD $0x4E0401F8 // tbl v24.16b, {v15.16b}, v4.16b
+	WORD $0x4E040219 // tbl v25.16b, {v16.16b}, v4.16b
+	WORD $0x4E21CDF8 // fmla v24.4s, v15.4s, v1.4s
+	WORD $0x4E21CE19 // fmla v25.4s, v16.4s, v1.4s
+	VMOV V23.B16, V15.B16
+	WORD $0x4E22CECF // fmla v15.4s, v22.4s, v2.4s
+	WORD $0x4E25CEF6 // fmla v22.4s, v23.4s, v5.4s
+	VMOV V27.B16, V16.B16
+	WORD $0x4E22CF50 // fmla v16.4s, v26.4s, v2.4s
+	WORD $0x4E25CF7A // fmla v26.4s, v27.4s, v5.4s
+	VMOV V19.B16, V23.B16
+	WORD $0x4E22CE57 // fmla v23.4s, v18.4s, v2.4s
+	WORD $0x4E25CE72 // fmla v18.4s, v19.4s, v5.4s
+	VMOV V21.B16, V19.B16
+	WORD $0x4E22CE93 // fmla v19.4s, v20.4s, v2.4s
+	WORD $0x4E25CEB4 // fmla v20.4s, v21.4s, v5.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4E22CD55 // fmla v21.4s, v10.4s, v2.4s
+	WORD $0x4E25CE2A // fmla v10.4s, v17.4s, v5.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4E22CD71 // fmla v17.4s, v11.4s, v2.4s
+	WORD $0x4E25CD8B // fmla v11.4s, v12.4s, v5.4s
+	VMOV V29.B16, V12.B16
+	WORD $0x4E22CF8C // fmla v12.4s, v28.4s, v2.4s
+	WORD $0x4E25CFBC // fmla v28.4s, v29.4s, v5.4s
+	VMOV V25.B16, V27.B16
+	WORD $0x4E22CF1B // fmla v27.4s, v24.4s, v2.4s
+	WORD $0x4E25CF38 // fmla v24.4s, v25.4s, v5.4s
 	FMOVQ F15, 0(R5)
-	FMOVQ F17, 16(R5)
+	FMOVQ F22, 16(R5)
 	FMOVQ F16, 128(R5)
-	FMOVQ F21, 144(R5)
-	FMOVQ F18, 256(R5)
-	FMOVQ F23, 272(R5)
-	FMOVQ F22, 384(R5)
-	FMOVQ F25, 400(R5)
-	WORD $0x6E271DAF // eor v15.16b, v13.16b, v7.16b
-	WORD $0x6E291DD0 // eor v16.16b, v14.16b, v9.16b
-	FMOVQ 32(R3), F17
-	FMOVQ 48(R3), F18
-	WORD $0x6E2FDE31 // fmul v17.4s, v17.4s, v15.4s
-	WORD $0x6E30DE52 // fmul v18.4s, v18.4s, v16.4s
-	VMOV V6.B16, V21.B16
-	WORD $0x4E31CE35 // fmla v21.4s, v17.4s, v17.4s
+	FMOVQ F26, 144(R5)
+	FMOVQ F23, 256(R5)
+	FMOVQ F18, 272(R5)
+	FMOVQ F19, 384(R5)
+	FMOVQ F20, 400(R5)
+	FMOVQ F21, 32(R5)
+	FMOVQ F10, 48(R5)
+	FMOVQ F17, 160(R5)
+	FMOVQ F11, 176(R5)
+	FMOVQ F12, 288(R5)
+	FMOVQ F28, 304(R5)
+	FMOVQ F27, 416(R5)
+	FMOVQ F24, 432(R5)
+	WORD $0x6E271D2A // eor v10.16b, v9.16b, v7.16b
+	FMOVQ 64(R3), F11
+	FMOVQ 80(R3), F12
+	WORD $0x6E2ADD6B // fmul v11.4s, v11.4s, v10.4s
+	WORD $0x6E2ADD8C // fmul v12.4s, v12.4s, v10.4s
+	VMOV V6.B16, V15.B16
+	WORD $0x4E2BCD6F // fmla v15.4s, v11.4s, v11.4s
+	VMOV V6.B16, V16.B16
+	WORD $0x4E2CCD90 // fmla v16.4s, v12.4s, v12.4s
+	FMOVQ 192(R3), F17
+	FMOVQ 208(R3), F18
+	WORD $0x6E2ADE31 // fmul v17.4s, v17.4s, v10.4s
+	WORD $0x6E2ADE52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x4E31CE2F // fmla v15.4s, v17.4s, v17.4s
+	WORD $0x4E32CE50 // fmla v16.4s, v18.4s, v18.4s
+	FMOVQ 320(R3), F19
+	FMOVQ 336(R3), F20
+	WORD $0x6E2ADE73 // fmul v19.4s, v19.4s, v10.4s
+	WORD $0x6E2ADE94 // fmul v20.4s, v20.4s, v10.4s
+	WORD $0x4E33CE6F // fmla v15.4s, v19.4s, v19.4s
+	WORD $0x4E34CE90 // fmla v16.4s, v20.4s, v20.4s
+	FMOVQ 448(R3), F21
+	FMOVQ 464(R3), F22
+	WORD $0x6E2ADEB5 // fmul v21.4s, v21.4s, v10.4s
+	WORD $0x6E2ADECA // fmul v10.4s, v22.4s, v10.4s
+	WORD $0x4E35CEAF // fmla v15.4s, v21.4s, v21.4s
+	WORD $0x4E2ACD50 // fmla v16.4s, v10.4s, v10.4s
+	WORD $0x4EAD85ED // add v13.4s, v15.4s, v13.4s
+	WORD $0x4EAE860E // add v14.4s, v16.4s, v14.4s
+	WORD $0x4E31D56F // fadd v15.4s, v11.4s, v17.4s
+	WORD $0x4E32D590 // fadd v16.4s, v12.4s, v18.4s
+	WORD $0x4EB1D56B // fsub v11.4s, v11.4s, v17.4s
+	WORD $0x4EB2D58C // fsub v12.4s, v12.4s, v18.4s
+	WORD $0x4E35D671 // fadd v17.4s, v19.4s, v21.4s
+	WORD $0x4E2AD692 // fadd v18.4s, v20.4s, v10.4s
+	WORD $0x4EB5D673 // fsub v19.4s, v19.4s, v21.4s
+	WORD $0x4EAAD68A // fsub v10.4s, v20.4s, v10.4s
+	WORD $0x4E33D5F4 // fadd v20.4s, v15.4s, v19.4s
+	WORD $0x4E2AD615 // fadd v21.4s, v16.4s, v10.4s
+	WORD $0x4EB3D5EF // fsub v15.4s, v15.4s, v19.4s
+	WORD $0x4EAAD60A // fsub v10.4s, v16.4s, v10.4s
+	WORD $0x4E31D570 // fadd v16.4s, v11.4s, v17.4s
+	WORD $0x4E32D593 // fadd v19.4s, v12.4s, v18.4s
+	WORD $0x4EB1D56B // fsub v11.4s, v11.4s, v17.4s
+	WORD $0x4EB2D58C // fsub v12.4s, v12.4s, v18.4s
+	WORD $0x6E271D29 // eor v9.16b, v9.16b, v7.16b
+	FMOVQ 96(R3), F17
+	FMOVQ 112(R3), F18
+	WORD $0x6E29DE31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x6E29DE52 // fmul v18.4s, v18.4s, v9.4s
 	VMOV V6.B16, V22.B16
-	WORD $0x4E32CE56 // fmla v22.4s, v18.4s, v18.4s
-	FMOVQ 160(R3), F23
-	FMOVQ 176(R3), F24
-	WORD $0x6E2FDEF7 // fmul v23.4s, v23.4s, v15.4s
-	WORD $0x6E30DF18 // fmul v24.4s, v24.4s, v16.4s
-	WORD $0x4E37CEF5 // fmla v21.4s, v23.4s, v23.4s
+	WORD $0x4E31CE36 // fmla v22.4s, v17.4s, v17.4s
+	VMOV V6.B16, V23.B16
+	WORD $0x4E32CE57 // fmla v23.4s, v18.4s, v18.4s
+	FMOVQ 224(R3), F24
+	FMOVQ 240(R3), F25
+	WORD $0x6E29DF18 // fmul v24.4s, v24.4s, v9.4s
+	WORD $0x6E29DF39 // fmul v25.4s, v25.4s, v9.4s
 	WORD $0x4E38CF16 // fmla v22.4s, v24.4s, v24.4s
-	FMOVQ 288(R3), F25
-	FMOVQ 304(R3), F26
-	WORD $0x6E2FDF39 // fmul v25.4s, v25.4s, v15.4s
-	WORD $0x6E30DF5A // fmul v26.4s, v26.4s, v16.4s
-	WORD $0x4E39CF35 // fmla v21.4s, v25.4s, v25.4s
+	WORD $0x4E39CF37 // fmla v23.4s, v25.4s, v25.4s
+	FMOVQ 352(R3), F26
+	FMOVQ 368(R3), F27
+	WORD $0x6E29DF5A // fmul v26.4s, v26.4s, v9.4s
+	WORD $0x6E29DF7B // fmul v27.4s, v27.4s, v9.4s
 	WORD $0x4E3ACF56 // fmla v22.4s, v26.4s, v26.4s
-	FMOVQ 416(R3), F27
-	FMOVQ 432(R3), F28
-	WORD $0x6E2FDF6F // fmul v15.4s, v27.4s, v15.4s
-	WORD $0x6E30DF90 // fmul v16.4s, v28.4s, v16.4s
-	WORD $0x4E2FCDF5 // fmla v21.4s, v15.4s, v15.4s
-	WORD $0x4E30CE16 // fmla v22.4s, v16.4s, v16.4s
-	WORD $0x4EB386B3 // add v19.4s, v21.4s, v19.4s
-	WORD $0x4EB486D4 // add v20.4s, v22.4s, v20.4s
-	WORD $0x4E37D635 // fadd v21.4s, v17.4s, v23.4s
-	WORD $0x4E38D656 // fadd v22.4s, v18.4s, v24.4s
-	WORD $0x4EB7D631 // fsub v17.4s, v17.4s, v23.4s
-	WORD $0x4EB8D652 // fsub v18.4s, v18.4s, v24.4s
-	WORD $0x4E2FD737 // fadd v23.4s, v25.4s, v15.4s
-	WORD $0x4E30D758 // fadd v24.4s, v26.4s, v16.4s
-	WORD $0x4EAFD72F // fsub v15.4s, v25.4s, v15.4s
-	WORD $0x4EB0D750 // fsub v16.4s, v26.4s, v16.4s
-	WORD $0x4E2FD6B9 // fadd v25.4s, v21.4s, v15.4s
-	WORD $0x4E30D6DA // fadd v26.4s, v22.4s, v16.4s
-	WORD $0x4EAFD6AF // fsub v15.4s, v21.4s, v15.4s
-	WORD $0x4EB0D6D0 // fsub v16.4s, v22.4s, v16.4s
-	WORD $0x4E37D635 // fadd v21.4s, v17.4s, v23.4s
-	WORD $0x4E38D656 // fadd v22.4s, v18.4s, v24.4s
-	WORD $0x4EB7D631 // fsub v17.4s, v17.4s, v23.4s
-	WORD $0x4EB8D652 // fsub v18.4s, v18.4s, v24.4s
-	WORD $0x4E020337 // tbl v23.16b, {v25.16b}, v2.16b
-	WORD $0x4E020358 // tbl v24.16b, {v26.16b}, v2.16b
-	WORD $0x4E20CF37 // fmla v23.4s, v25.4s, v0.4s
-	WORD $0x4E20CF58 // fmla v24.4s, v26.4s, v0.4s
-	WORD $0x4E0202B9 // tbl v25.16b, {v21.16b}, v2.16b
-	WORD $0x4E0202DA // tbl v26.16b, {v22.16b}, v2.16b
-	WORD $0x4E20CEB9 // fmla v25.4s, v21.4s, v0.4s
-	WORD $0x4E20CEDA // fmla v26.4s, v22.4s, v0.4s
-	WORD $0x4E0201F5 // tbl v21.16b, {v15.16b}, v2.16b
-	WORD $0x4E020216 // tbl v22.16b, {v16.16b}, v2.16b
-	WORD $0x4E20CDF5 // fmla v21.4s, v15.4s, v0.4s
-	WORD $0x4E20CE16 // fmla v22.4s, v16.4s, v0.4s
-	WORD $0x4E02022F // tbl v15.16b, {v17.16b}, v2.16b
-	WORD $0x4E020250 // tbl v16.16b, {v18.16b}, v2.16b
-	WORD $0x4E20CE2F // fmla v15.4s, v17.4s, v0.4s
-	WORD $0x4E20CE50 // fmla v16.4s, v18.4s, v0.4s
-	WORD $0x4E0302F1 // tbl v17.16b, {v23.16b}, v3.16b
-	WORD $0x4E030312 // tbl v18.16b, {v24.16b}, v3.16b
-	WORD $0x4E21CEF1 // fmla v17.4s, v23.4s, v1.4s
-	WORD $0x4E21CF12 // fmla v18.4s, v24.4s, v1.4s
-	WORD $0x4E030337 // tbl v23.16b, {v25.16b}, v3.16b
-	WORD $0x4E030358 // tbl v24.16b, {v26.16b}, v3.16b
-	WORD $0x4E21CF37 // fmla v23.4s, v25.4s, v1.4s
-	WORD $0x4E21CF58 // fmla v24.4s, v26.4s, v1.4s
-	WORD $0x4E0302B9 // tbl v25.16b, {v21.16b}, v3.16b
-	WORD $0x4E0302DA // tbl v26.16b, {v22.16b}, v3.16b
-	WORD $0x4E21CEB9 // fmla v25.4s, v21.4s, v1.4s
-	WORD $0x4E21CEDA // fmla v26.4s, v22.4s, v1.4s
-	WORD $0x4E0301F5 // tbl v21.16b, {v15.16b}, v3.16b
-	WORD $0x4E030216 // tbl v22.16b, {v16.16b}, v3.16b
-	WORD $0x4E21CDF5 // fmla v21.4s, v15.4s, v1.4s
-	WORD $0x4E21CE16 // fmla v22.4s, v16.4s, v1.4s
-	VMOV V18.B16, V15.B16
-	WORD $0x4E24CE2F // fmla v15.4s, v17.4s, v4.4s
-	WORD $0x4E25CE51 // fmla v17.4s, v18.4s, v5.4s
-	VMOV V24.B16, V16.B16
-	WORD $0x4E24CEF0 // fmla v16.4s, v23.4s, v4.4s
-	WORD $0x4E25CF17 // fmla v23.4s, v24.4s, v5.4s
-	VMOV V26.B16, V18.B16
-	WORD $0x4E24CF32 // fmla v18.4s, v25.4s, v4.4s
-	WORD $0x4E25CF59 // fmla v25.4s, v26.4s, v5.4s
-	VMOV V22.B16, V24.B16
-	WORD $0x4E24CEB8 // fmla v24.4s, v21.4s, v4.4s
-	WORD $0x4E25CED5 // fmla v21.4s, v22.4s, v5.4s
-	FMOVQ F15, 32(R5)
-	FMOVQ F17, 48(R5)
-	FMOVQ F16, 160(R5)
-	FMOVQ F23, 176(R5)
-	FMOVQ F18, 288(R5)
-	FMOVQ F25, 304(R5)
-	FMOVQ F24, 416(R5)
-	FMOVQ F21, 432(R5)
-	WORD $0x6E271DAF // eor v15.16b, v13.16b, v7.16b
-	WORD $0x6E271DD0 // eor v16.16b, v14.16b, v7.16b
-	FMOVQ 64(R3), F17
-	FMOVQ 80(R3), F18
-	WORD $0x6E2FDE31 // fmul v17.4s, v17.4s, v15.4s
-	WORD $0x6E30DE52 // fmul v18.4s, v18.4s, v16.4s
-	VMOV V6.B16, V21.B16
-	WORD $0x4E31CE35 // fmla v21.4s, v17.4s, v17.4s
-	VMOV V6.B16, V22.B16
-	WORD $0x4E32CE56 // fmla v22.4s, v18.4s, v18.4s
-	FMOVQ 192(R3), F23
-	FMOVQ 208(R3), F24
-	WORD $0x6E2FDEF7 // fmul v23.4s, v23.4s, v15.4s
-	WORD $0x6E30DF18 // fmul v24.4s, v24.4s, v16.4s
-	WORD $0x4E37CEF5 // fmla v21.4s, v23.4s, v23.4s
-	WORD $0x4E38CF16 // fmla v22.4s, v24.4s, v24.4s
-	FMOVQ 320(R3), F25
-	FMOVQ 336(R3), F26
-	WORD $0x6E2FDF39 // fmul v25.4s, v25.4s, v15.4s
-	WORD $0x6E30DF5A // fmul v26.4s, v26.4s, v16.4s
-	WORD $0x4E39CF35 // fmla v21.4s, v25.4s, v25.4s
-	WORD $0x4E3ACF56 // fmla v22.4s, v26.4s, v26.4s
-	FMOVQ 448(R3), F27
-	FMOVQ 464(R3), F28
-	WORD $0x6E2FDF6F // fmul v15.4s, v27.4s, v15.4s
-	WORD $0x6E30DF90 // fmul v16.4s, v28.4s, v16.4s
-	WORD $0x4E2FCDF5 // fmla v21.4s, v15.4s, v15.4s
-	WORD $0x4E30CE16 // fmla v22.4s, v16.4s, v16.4s
-	WORD $0x4EB386B3 // add v19.4s, v21.4s, v19.4s
-	WORD $0x4EB486D4 // add v20.4s, v22.4s, v20.4s
-	WORD $0x4E37D635 // fadd v21.4s, v17.4s, v23.4s
-	WORD $0x4E38D656 // fadd v22.4s, v18.4s, v24.4s
-	WORD $0x4EB7D631 // fsub v17.4s, v17.4s, v23.4s
-	WORD $0x4EB8D652 // fsub v18.4s, v18.4s, v24.4s
-	WORD $0x4E2FD737 // fadd v23.4s, v25.4s, v15.4s
-	WORD $0x4E30D758 // fadd v24.4s, v26.4s, v16.4s
-	WORD $0x4EAFD72F // fsub v15.4s, v25.4s, v15.4s
-	WORD $0x4EB0D750 // fsub v16.4s, v26.4s, v16.4s
-	WORD $0x4E2FD6B9 // fadd v25.4s, v21.4s, v15.4s
-	WORD $0x4E30D6DA // fadd v26.4s, v22.4s, v16.4s
-	WORD $0x4EAFD6AF // fsub v15.4s, v21.4s, v15.4s
-	WORD $0x4EB0D6D0 // fsub v16.4s, v22.4s, v16.4s
-	WORD $0x4E37D635 // fadd v21.4s, v17.4s, v23.4s
-	WORD $0x4E38D656 // fadd v22.4s, v18.4s, v24.4s
-	WORD $0x4EB7D631 // fsub v17.4s, v17.4s, v23.4s
-	WORD $0x4EB8D652 // fsub v18.4s, v18.4s, v24.4s
-	WORD $0x4E020337 // tbl v23.16b, {v25.16b}, v2.16b
-	WORD $0x4E020358 // tbl v24.16b, {v26.16b}, v2.16b
-	WORD $0x4E20CF37 // fmla v23.4s, v25.4s, v0.4s
-	WORD $0x4E20CF58 // fmla v24.4s, v26.4s, v0.4s
-	WORD $0x4E0202B9 // tbl v25.16b, {v21.16b}, v2.16b
-	WORD $0x4E0202DA // tbl v26.16b, {v22.16b}, v2.16b
-	WORD $0x4E20CEB9 // fmla v25.4s, v21.4s, v0.4s
-	WORD $0x4E20CEDA // fmla v26.4s, v22.4s, v0.4s
-	WORD $0x4E0201F5 // tbl v21.16b, {v15.16b}, v2.16b
-	WORD $0x4E020216 // tbl v22.16b, {v16.16b}, v2.16b
-	WORD $0x4E20CDF5 // fmla v21.4s, v15.4s, v0.4s
-	WORD $0x4E20CE16 // fmla v22.4s, v16.4s, v0.4s
-	WORD $0x4E02022F // tbl v15.16b, {v17.16b}, v2.16b
-	WORD $0x4E020250 // tbl v16.16b, {v18.16b}, v2.16b
-	WORD $0x4E20CE2F // fmla v15.4s, v17.4s, v0.4s
-	WORD $0x4E20CE50 // fmla v16.4s, v18.4s, v0.4s
-	WORD $0x4E0302F1 // tbl v17.16b, {v23.16b}, v3.16b
-	WORD $0x4E030312 // tbl v18.16b, {v24.16b}, v3.16b
-	WORD $0x4E21CEF1 // fmla v17.4s, v23.4s, v1.4s
-	WORD $0x4E21CF12 // fmla v18.4s, v24.4s, v1.4s
-	WORD $0x4E030337 // tbl v23.16b, {v25.16b}, v3.16b
-	WORD $0x4E030358 // tbl v24.16b, {v26.16b}, v3.16b
-	WORD $0x4E21CF37 // fmla v23.4s, v25.4s, v1.4s
-	WORD $0x4E21CF58 // fmla v24.4s, v26.4s, v1.4s
-	WORD $0x4E0302B9 // tbl v25.16b, {v21.16b}, v3.16b
-	WORD $0x4E0302DA // tbl v26.16b, {v22.16b}, v3.16b
-	WORD $0x4E21CEB9 // fmla v25.4s, v21.4s, v1.4s
-	WORD $0x4E21CEDA // fmla v26.4s, v22.4s, v1.4s
-	WORD $0x4E0301F5 // tbl v21.16b, {v15.16b}, v3.16b
-	WORD $0x4E030216 // tbl v22.16b, {v16.16b}, v3.16b
-	WORD $0x4E21CDF5 // fmla v21.4s, v15.4s, v1.4s
-	WORD $0x4E21CE16 // fmla v22.4s, v16.4s, v1.4s
-	VMOV V18.B16, V15.B16
-	WORD $0x4E24CE2F // fmla v15.4s, v17.4s, v4.4s
-	WORD $0x4E25CE51 // fmla v17.4s, v18.4s, v5.4s
-	VMOV V24.B16, V16.B16
-	WORD $0x4E24CEF0 // fmla v16.4s, v23.4s, v4.4s
-	WORD $0x4E25CF17 // fmla v23.4s, v24.4s, v5.4s
-	VMOV V26.B16, V18.B16
-	WORD $0x4E24CF32 // fmla v18.4s, v25.4s, v4.4s
-	WORD $0x4E25CF59 // fmla v25.4s, v26.4s, v5.4s
-	VMOV V22.B16, V24.B16
-	WORD $0x4E24CEB8 // fmla v24.4s, v21.4s, v4.4s
-	WORD $0x4E25CED5 // fmla v21.4s, v22.4s, v5.4s
-	FMOVQ F15, 64(R5)
-	FMOVQ F17, 80(R5)
-	FMOVQ F16, 192(R5)
-	FMOVQ F23, 208(R5)
-	FMOVQ F18, 320(R5)
-	FMOVQ F25, 336(R5)
-	FMOVQ F24, 448(R5)
-	FMOVQ F21, 464(R5)
-	WORD $0x6E271DAD // eor v13.16b, v13.16b, v7.16b
-	WORD $0x6E271DCE // eor v14.16b, v14.16b, v7.16b
-	FMOVQ 96(R3), F15
-	FMOVQ 112(R3), F16
-	WORD $0x6E2DDDEF // fmul v15.4s, v15.4s, v13.4s
-	WORD $0x6E2EDE10 // fmul v16.4s, v16.4s, v14.4s
-	VMOV V6.B16, V17.B16
-	WORD $0x4E2FCDF1 // fmla v17.4s, v15.4s, v15.4s
-	VMOV V6.B16, V18.B16
-	WORD $0x4E30CE12 // fmla v18.4s, v16.4s, v16.4s
-	FMOVQ 224(R3), F21
-	FMOVQ 240(R3), F22
-	WORD $0x6E2DDEB5 // fmul v21.4s, v21.4s, v13.4s
-	WORD $0x6E2EDED6 // fmul v22.4s, v22.4s, v14.4s
-	WORD $0x4E35CEB1 // fmla v17.4s, v21.4s, v21.4s
-	WORD $0x4E36CED2 // fmla v18.4s, v22.4s, v22.4s
-	FMOVQ 352(R3), F23
-	FMOVQ 368(R3), F24
-	WORD $0x6E2DDEF7 // fmul v23.4s, v23.4s, v13.4s
-	WORD $0x6E2EDF18 // fmul v24.4s, v24.4s, v14.4s
-	WORD $0x4E37CEF1 // fmla v17.4s, v23.4s, v23.4s
-	WORD $0x4E38CF12 // fmla v18.4s, v24.4s, v24.4s
-	FMOVQ 480(R3), F25
-	FMOVQ 496(R3), F26
-	WORD $0x6E2DDF2D // fmul v13.4s, v25.4s, v13.4s
-	WORD $0x6E2EDF4E // fmul v14.4s, v26.4s, v14.4s
-	WORD $0x4E2DCDB1 // fmla v17.4s, v13.4s, v13.4s
-	WORD $0x4E2ECDD2 // fmla v18.4s, v14.4s, v14.4s
-	WORD $0x4EB38631 // add v17.4s, v17.4s, v19.4s
-	WORD $0x4EB48652 // add v18.4s, v18.4s, v20.4s
-	WORD $0x4E35D5F3 // fadd v19.4s, v15.4s, v21.4s
-	WORD $0x4E36D614 // fadd v20.4s, v16.4s, v22.4s
-	WORD $0x4EB5D5EF // fsub v15.4s, v15.4s, v21.4s
-	WORD $0x4EB6D610 // fsub v16.4s, v16.4s, v22.4s
-	WORD $0x4E2DD6F5 // fadd v21.4s, v23.4s, v13.4s
-	WORD $0x4E2ED716 // fadd v22.4s, v24.4s, v14.4s
-	WORD $0x4EADD6ED // fsub v13.4s, v23.4s, v13.4s
-	WORD $0x4EAED70E // fsub v14.4s, v24.4s, v14.4s
-	WORD $0x4E2DD677 // fadd v23.4s, v19.4s, v13.4s
-	WORD $0x4E2ED698 // fadd v24.4s, v20.4s, v14.4s
-	WORD $0x4EADD66D // fsub v13.4s, v19.4s, v13.4s
-	WORD $0x4EAED68E // fsub v14.4s, v20.4s, v14.4s
-	WORD $0x4E35D5F3 // fadd v19.4s, v15.4s, v21.4s
-	WORD $0x4E36D614 // fadd v20.4s, v16.4s, v22.4s
-	WORD $0x4EB5D5EF // fsub v15.4s, v15.4s, v21.4s
-	WORD $0x4EB6D610 // fsub v16.4s, v16.4s, v22.4s
-	WORD $0x4E0202F5 // tbl v21.16b, {v23.16b}, v2.16b
-	WORD $0x4E020316 // tbl v22.16b, {v24.16b}, v2.16b
-	WORD $0x4E20CEF5 // fmla v21.4s, v23.4s, v0.4s
-	WORD $0x4E20CF16 // fmla v22.4s, v24.4s, v0.4s
-	WORD $0x4E020277 // tbl v23.16b, {v19.16b}, v2.16b
-	WORD $0x4E020298 // tbl v24.16b, {v20.16b}, v2.16b
-	WORD $0x4E20CE77 // fmla v23.4s, v19.4s, v0.4s
-	WORD $0x4E20CE98 // fmla v24.4s, v20.4s, v0.4s
-	WORD $0x4E0201B3 // tbl v19.16b, {v13.16b}, v2.16b
-	WORD $0x4E0201D4 // tbl v20.16b, {v14.16b}, v2.16b
-	WORD $0x4E20CDB3 // fmla v19.4s, v13.4s, v0.4s
-	WORD $0x4E20CDD4 // fmla v20.4s, v14.4s, v0.4s
-	WORD $0x4E0201ED // tbl v13.16b, {v15.16b}, v2.16b
-	WORD $0x4E02020E // tbl v14.16b, {v16.16b}, v2.16b
-	WORD $0x4E20CDED // fmla v13.4s, v15.4s, v0.4s
-	WORD $0x4E20CE0E // fmla v14.4s, v16.4s, v0.4s
-	WORD $0x4E0302AF // tbl v15.16b, {v21.16b}, v3.16b
-	WORD $0x4E0302D0 // tbl v16.16b, {v22.16b}, v3.16b
-	WORD $0x4E21CEAF // fmla v15.4s, v21.4s, v1.4s
-	WORD $0x4E21CED0 // fmla v16.4s, v22.4s, v1.4s
-	WORD $0x4E0302F5 // tbl v21.16b, {v23.16b}, v3.16b
-	WORD $0x4E030316 // tbl v22.16b, {v24.16b}, v3.16b
-	WORD $0x4E21CEF5 // fmla v21.4s, v23.4s, v1.4s
-	WORD $0x4E21CF16 // fmla v22.4s, v24.4s, v1.4s
-	WORD $0x4E030277 // tbl v23.16b, {v19.16b}, v3.16b
+	WORD $0x4E3BCF77 // fmla v23.4s, v27.4s, v27.4s
+	FMOVQ 480(R3), F28
+	FMOVQ 496(R3), F29
+	WORD $0x6E29DF9C // fmul v28.4s, v28.4s, v9.4s
+	WORD $0x6E29DFA9 // fmul v9.4s, v29.4s, v9.4s
+	WORD $0x4E3CCF96 // fmla v22.4s, v28.4s, v28.4s
+	WORD $0x4E29CD37 // fmla v23.4s, v9.4s, v9.4s
+	WORD $0x4EAD86CD // add v13.4s, v22.4s, v13.4s
+	WORD $0x4EAE86EE // add v14.4s, v23.4s, v14.4s
+	WORD $0x4E38D636 // fadd v22.4s, v17.4s, v24.4s
+	WORD $0x4E39D657 // fadd v23.4s, v18.4s, v25.4s
+	WORD $0x4EB8D631 // fsub v17.4s, v17.4s, v24.4s
+	WORD $0x4EB9D652 // fsub v18.4s, v18.4s, v25.4s
+	WORD $0x4E3CD758 // fadd v24.4s, v26.4s, v28.4s
+	WORD $0x4E29D779 // fadd v25.4s, v27.4s, v9.4s
+	WORD $0x4EBCD75A // fsub v26.4s, v26.4s, v28.4s
+	WORD $0x4EA9D769 // fsub v9.4s, v27.4s, v9.4s
+	WORD $0x4E3AD6DB // fadd v27.4s, v22.4s, v26.4s
+	WORD $0x4E29D6FC // fadd v28.4s, v23.4s, v9.4s
+	WORD $0x4EBAD6D6 // fsub v22.4s, v22.4s, v26.4s
+	WORD $0x4EA9D6E9 // fsub v9.4s, v23.4s, v9.4s
+	WORD $0x4E38D637 // fadd v23.4s, v17.4s, v24.4s
+	WORD $0x4E39D65A // fadd v26.4s, v18.4s, v25.4s
+	WORD $0x4EB8D631 // fsub v17.4s, v17.4s, v24.4s
+	WORD $0x4EB9D652 // fsub v18.4s, v18.4s, v25.4s
 	WORD $0x4E030298 // tbl v24.16b, {v20.16b}, v3.16b
-	WORD $0x4E21CE77 // fmla v23.4s, v19.4s, v1.4s
+	WORD $0x4E0302B9 // tbl v25.16b, {v21.16b}, v3.16b
+	WORD $0x4E20CE98 // fmla v24.4s, v20.4s, v0.4s
+	WORD $0x4E20CEB9 // fmla v25.4s, v21.4s, v0.4s
+	WORD $0x4E030214 // tbl v20.16b, {v16.16b}, v3.16b
+	WORD $0x4E030275 // tbl v21.16b, {v19.16b}, v3.16b
+	WORD $0x4E20CE14 // fmla v20.4s, v16.4s, v0.4s
+	WORD $0x4E20CE75 // fmla v21.4s, v19.4s, v0.4s
+	WORD $0x4E0301F0 // tbl v16.16b, {v15.16b}, v3.16b
+	WORD $0x4E030153 // tbl v19.16b, {v10.16b}, v3.16b
+	WORD $0x4E20CDF0 // fmla v16.4s, v15.4s, v0.4s
+	WORD $0x4E20CD53 // fmla v19.4s, v10.4s, v0.4s
+	WORD $0x4E03016A // tbl v10.16b, {v11.16b}, v3.16b
+	WORD $0x4E03018F // tbl v15.16b, {v12.16b}, v3.16b
+	WORD $0x4E20CD6A // fmla v10.4s, v11.4s, v0.4s
+	WORD $0x4E20CD8F // fmla v15.4s, v12.4s, v0.4s
+	WORD $0x4E03036B // tbl v11.16b, {v27.16b}, v3.16b
+	WORD $0x4E03038C // tbl v12.16b, {v28.16b}, v3.16b
+	WORD $0x4E20CF6B // fmla v11.4s, v27.4s, v0.4s
+	WORD $0x4E20CF8C // fmla v12.4s, v28.4s, v0.4s
+	WORD $0x4E0302FB // tbl v27.16b, {v23.16b}, v3.16b
+	WORD $0x4E03035C // tbl v28.16b, {v26.16b}, v3.16b
+	WORD $0x4E20CEFB // fmla v27.4s, v23.4s, v0.4s
+	WORD $0x4E20CF5C // fmla v28.4s, v26.4s, v0.4s
+	WORD $0x4E0302D7 // tbl v23.16b, {v22.16b}, v3.16b
+	WORD $0x4E03013A // tbl v26.16b, {v9.16b}, v3.16b
+	WORD $0x4E20CED7 // fmla v23.4s, v22.4s, v0.4s
+	WORD $0x4E20CD3A // fmla v26.4s, v9.4s, v0.4s
+	WORD $0x4E030229 // tbl v9.16b, {v17.16b}, v3.16b
+	WORD $0x4E030256 // tbl v22.16b, {v18.16b}, v3.16b
+	WORD $0x4E20CE29 // fmla v9.4s, v17.4s, v0.4s
+	WORD $0x4E20CE56 // fmla v22.4s, v18.4s, v0.4s
+	WORD $0x4E040311 // tbl v17.16b, {v24.16b}, v4.16b
+	WORD $0x4E040332 // tbl v18.16b, {v25.16b}, v4.16b
+	WORD $0x4E21CF11 // fmla v17.4s, v24.4s, v1.4s
+	WORD $0x4E21CF32 // fmla v18.4s, v25.4s, v1.4s
+	WORD $0x4E040298 // tbl v24.16b, {v20.16b}, v4.16b
+	WORD $0x4E0402B9 // tbl v25.16b, {v21.16b}, v4.16b
 	WORD $0x4E21CE98 // fmla v24.4s, v20.4s, v1.4s
-	WORD $0x4E0301B3 // tbl v19.16b, {v13.16b}, v3.16b
-	WORD $0x4E0301D4 // tbl v20.16b, {v14.16b}, v3.16b
-	WORD $0x4E21CDB3 // fmla v19.4s, v13.4s, v1.4s
-	WORD $0x4E21CDD4 // fmla v20.4s, v14.4s, v1.4s
-	VMOV V16.B16, V13.B16
-	WORD $0x4E24CDED // fmla v13.4s, v15.4s, v4.4s
-	WORD $0x4E25CE0F // fmla v15.4s, v16.4s, v5.4s
-	VMOV V22.B16, V14.B16
-	WORD $0x4E24CEAE // fmla v14.4s, v21.4s, v4.4s
-	WORD $0x4E25CED5 // fmla v21.4s, v22.4s, v5.4s
-	VMOV V24.B16, V16.B16
-	WORD $0x4E24CEF0 // fmla v16.4s, v23.4s, v4.4s
-	WORD $0x4E25CF17 // fmla v23.4s, v24.4s, v5.4s
-	VMOV V20.B16, V22.B16
-	WORD $0x4E24CE76 // fmla v22.4s, v19.4s, v4.4s
-	WORD $0x4E25CE93 // fmla v19.4s, v20.4s, v5.4s
-	FMOVQ F13, 96(R5)
-	FMOVQ F15, 112(R5)
-	FMOVQ F14, 224(R5)
-	FMOVQ F21, 240(R5)
-	FMOVQ F16, 352(R5)
-	FMOVQ F23, 368(R5)
-	FMOVQ F22, 480(R5)
-	FMOVQ F19, 496(R5)
-	WORD $0x4E02022D // tbl v13.16b, {v17.16b}, v2.16b
-	WORD $0x4E02024E // tbl v14.16b, {v18.16b}, v2.16b
-	WORD $0x4EAD862D // add v13.4s, v17.4s, v13.4s
-	WORD $0x4EAE864E // add v14.4s, v18.4s, v14.4s
-	WORD $0x4E0301AF // tbl v15.16b, {v13.16b}, v3.16b
-	WORD $0x4E0301D0 // tbl v16.16b, {v14.16b}, v3.16b
-	WORD $0x4EAF85AD // add v13.4s, v13.4s, v15.4s
-	WORD $0x4EB085CE // add v14.4s, v14.4s, v16.4s
-	WORD $0x4EAE85AF // add v15.4s, v13.4s, v14.4s
-	WORD $0x4EAD85CD // add v13.4s, v14.4s, v13.4s
-	WORD $0x6EAA85EF // sub v15.4s, v15.4s, v10.4s
-	WORD $0x6EAA85AD // sub v13.4s, v13.4s, v10.4s
-	WORD $0x4E21D9EF // scvtf v15.4s, v15.4s
-	WORD $0x4E21D9AD // scvtf v13.4s, v13.4s
-	FMOVQ F15, 96(R6)
-	FMOVQ F13, 112(R6)
-	WORD $0x6F3F05EE // ushr v14.4s, v15.4s, #1
-	WORD $0x6F3F05B0 // ushr v16.4s, v13.4s, #1
-	WORD $0x6EAE856E // sub v14.4s, v11.4s, v14.4s
-	WORD $0x6EB08570 // sub v16.4s, v11.4s, v16.4s
-	WORD $0x6E2EDDEF // fmul v15.4s, v15.4s, v14.4s
-	WORD $0x6E30DDAD // fmul v13.4s, v13.4s, v16.4s
-	WORD $0x6E2EDDEF // fmul v15.4s, v15.4s, v14.4s
-	WORD $0x6E30DDAD // fmul v13.4s, v13.4s, v16.4s
-	WORD $0x4EAFD58F // fsub v15.4s, v12.4s, v15.4s
-	WORD $0x4EADD58D // fsub v13.4s, v12.4s, v13.4s
-	ADD $400, R7, R2
-	VLD1R (R2), [V17.S4]
-	WORD $0x6E31DDCE // fmul v14.4s, v14.4s, v17.4s
-	WORD $0x6E31DE10 // fmul v16.4s, v16.4s, v17.4s
-	WORD $0x6E2FDDCE // fmul v14.4s, v14.4s, v15.4s
-	WORD $0x6E2DDE0D // fmul v13.4s, v16.4s, v13.4s
-	FMOVQ F14, 128(R6)
-	FMOVQ F13, 144(R6)
-	ADD $512, R3
+	WORD $0x4E21CEB9 // fmla v25.4s, v21.4s, v1.4s
+	WORD $0x4E040214 // tbl v20.16b, {v16.16b}, v4.16b
+	WORD $0x4E040275 // tbl v21.16b, {v19.16b}, v4.16b
+	WORD $0x4E21CE14 // fmla v20.4s, v16.4s, v1.4s
+	WORD $0x4E21CE75 // fmla v21.4s, v19.4s, v1.4s
+	WORD $0x4E040150 // tbl v16.16b, {v10.16b}, v4.16b
+	WORD $0x4E0401F3 // tbl v19.16b, {v15.16b}, v4.16b
+	WORD $0x4E21CD50 // fmla v16.4s, v10.4s, v1.4s
+	WORD $0x4E21CDF3 // fmla v19.4s, v15.4s, v1.4s
+	WORD $0x4E04016A // tbl v10.16b, {v11.16b}, v4.16b
+	WORD $0x4E04018F // tbl v15.16b, {v12.16b}, v4.16b
+	WORD $0x4E21CD6A // fmla v10.4s, v11.4s, v1.4s
+	WORD $0x4E21CD8F // fmla v15.4s, v12.4s, v1.4s
+	WORD $0x4E04036B // tbl v11.16b, {v27.16b}, v4.16b
+	WORD $0x4E04038C // tbl v12.16b, {v28.16b}, v4.16b
+	WORD $0x4E21CF6B // fmla v11.4s, v27.4s, v1.4s
+	WORD $0x4E21CF8C // fmla v12.4s, v28.4s, v1.4s
+	WORD $0x4E0402FB // tbl v27.16b, {v23.16b}, v4.16b
+	WORD $0x4E04035C // tbl v28.16b, {v26.16b}, v4.16b
+	WORD $0x4E21CEFB // fmla v27.4s, v23.4s, v1.4s
+	WORD $0x4E21CF5C // fmla v28.4s, v26.4s, v1.4s
+	WORD $0x4E040137 // tbl v23.16b, {v9.16b}, v4.16b
+	WORD $0x4E0402DA // tbl v26.16b, {v22.16b}, v4.16b
+	WORD $0x4E21CD37 // fmla v23.4s, v9.4s, v1.4s
+	WORD $0x4E21CEDA // fmla v26.4s, v22.4s, v1.4s
+	VMOV V18.B16, V9.B16
+	WORD $0x4E22CE29 // fmla v9.4s, v17.4s, v2.4s
+	WORD $0x4E25CE51 // fmla v17.4s, v18.4s, v5.4s
+	VMOV V25.B16, V18.B16
+	WORD $0x4E22CF12 // fmla v18.4s, v24.4s, v2.4s
+	WORD $0x4E25CF38 // fmla v24.4s, v25.4s, v5.4s
+	VMOV V21.B16, V22.B16
+	WORD $0x4E22CE96 // fmla v22.4s, v20.4s, v2.4s
+	WORD $0x4E25CEB4 // fmla v20.4s, v21.4s, v5.4s
+	VMOV V19.B16, V21.B16
+	WORD $0x4E22CE15 // fmla v21.4s, v16.4s, v2.4s
+	WORD $0x4E25CE70 // fmla v16.4s, v19.4s, v5.4s
+	VMOV V15.B16, V19.B16
+	WORD $0x4E22CD53 // fmla v19.4s, v10.4s, v2.4s
+	WORD $0x4E25CDEA // fmla v10.4s, v15.4s, v5.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4E22CD6F // fmla v15.4s, v11.4s, v2.4s
+	WORD $0x4E25CD8B // fmla v11.4s, v12.4s, v5.4s
+	VMOV V28.B16, V12.B16
+	WORD $0x4E22CF6C // fmla v12.4s, v27.4s, v2.4s
+	WORD $0x4E25CF9B // fmla v27.4s, v28.4s, v5.4s
+	VMOV V26.B16, V25.B16
+	WORD $0x4E22CEF9 // fmla v25.4s, v23.4s, v2.4s
+	WORD $0x4E25CF57 // fmla v23.4s, v26.4s, v5.4s
+	FMOVQ F9, 64(R5)
+	FMOVQ F17, 80(R5)
+	FMOVQ F18, 192(R5)
+	FMOVQ F24, 208(R5)
+	FMOVQ F22, 320(R5)
+	FMOVQ F20, 336(R5)
+	FMOVQ F21, 448(R5)
+	FMOVQ F16, 464(R5)
+	FMOVQ F19, 96(R5)
+	FMOVQ F10, 112(R5)
+	FMOVQ F15, 224(R5)
+	FMOVQ F11, 240(R5)
+	FMOVQ F12, 352(R5)
+	FMOVQ F27, 368(R5)
+	FMOVQ F25, 480(R5)
+	FMOVQ F23, 496(R5)
 	ADD $512, R5
-	ADD $160, R6
-	SUBS $1, R9
+	FMOVQ F13, 320(R8)
+	FMOVQ F14, 336(R8)
+	ADD $512, R3
+	ADD $4, R7
+	ADD $32, R8
+	SUBS $1, R10
 	BGT loop2
 	MOVD args_gap(R0), R2
 	ADD R2, R3
-	SUBS $1, R8
+	SUBS $1, R9
+	BGT loop1
+	RET
+
+TEXT ·gainsNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 1024(R1), F0
+	FMOVQ 1040(R1), F1
+	FMOVQ 1056(R1), F2
+	MOVD args_tables(R0), R3
+	MOVD args_aux(R0), R4
+	FMOVQ 320(R4), F3
+	FMOVQ 336(R4), F4
+	FMOVQ 352(R4), F5
+	FMOVQ 368(R4), F6
+	WORD $0x4E851867 // uzp1 v7.4s, v3.4s, v5.4s
+	WORD $0x4E861888 // uzp1 v8.4s, v4.4s, v6.4s
+	WORD $0x4E855863 // uzp2 v3.4s, v3.4s, v5.4s
+	WORD $0x4E865884 // uzp2 v4.4s, v4.4s, v6.4s
+	WORD $0x4EA384E3 // add v3.4s, v7.4s, v3.4s
+	WORD $0x4EA48504 // add v4.4s, v8.4s, v4.4s
+	FMOVQ 384(R4), F5
+	FMOVQ 400(R4), F6
+	FMOVQ 416(R4), F7
+	FMOVQ 432(R4), F8
+	WORD $0x4E8718A9 // uzp1 v9.4s, v5.4s, v7.4s
+	WORD $0x4E8818CA // uzp1 v10.4s, v6.4s, v8.4s
+	WORD $0x4E8758A5 // uzp2 v5.4s, v5.4s, v7.4s
+	WORD $0x4E8858C6 // uzp2 v6.4s, v6.4s, v8.4s
+	WORD $0x4EA58525 // add v5.4s, v9.4s, v5.4s
+	WORD $0x4EA68546 // add v6.4s, v10.4s, v6.4s
+	WORD $0x4E851867 // uzp1 v7.4s, v3.4s, v5.4s
+	WORD $0x4E861888 // uzp1 v8.4s, v4.4s, v6.4s
+	WORD $0x4E855863 // uzp2 v3.4s, v3.4s, v5.4s
+	WORD $0x4E865884 // uzp2 v4.4s, v4.4s, v6.4s
+	WORD $0x4EA384E3 // add v3.4s, v7.4s, v3.4s
+	WORD $0x4EA48504 // add v4.4s, v8.4s, v4.4s
+	FMOVQ 448(R4), F5
+	FMOVQ 464(R4), F6
+	FMOVQ 480(R4), F7
+	FMOVQ 496(R4), F8
+	WORD $0x4E8718A9 // uzp1 v9.4s, v5.4s, v7.4s
+	WORD $0x4E8818CA // uzp1 v10.4s, v6.4s, v8.4s
+	WORD $0x4E8758A5 // uzp2 v5.4s, v5.4s, v7.4s
+	WORD $0x4E8858C6 // uzp2 v6.4s, v6.4s, v8.4s
+	WORD $0x4EA58525 // add v5.4s, v9.4s, v5.4s
+	WORD $0x4EA68546 // add v6.4s, v10.4s, v6.4s
+	FMOVQ 512(R4), F7
+	FMOVQ 528(R4), F8
+	FMOVQ 544(R4), F9
+	FMOVQ 560(R4), F10
+	WORD $0x4E8918EB // uzp1 v11.4s, v7.4s, v9.4s
+	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
+	WORD $0x4E8958E7 // uzp2 v7.4s, v7.4s, v9.4s
+	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
+	WORD $0x4EA78567 // add v7.4s, v11.4s, v7.4s
+	WORD $0x4EA88588 // add v8.4s, v12.4s, v8.4s
+	WORD $0x4E8718A9 // uzp1 v9.4s, v5.4s, v7.4s
+	WORD $0x4E8818CA // uzp1 v10.4s, v6.4s, v8.4s
+	WORD $0x4E8758A5 // uzp2 v5.4s, v5.4s, v7.4s
+	WORD $0x4E8858C6 // uzp2 v6.4s, v6.4s, v8.4s
+	WORD $0x4EA58525 // add v5.4s, v9.4s, v5.4s
+	WORD $0x4EA68546 // add v6.4s, v10.4s, v6.4s
+	WORD $0x4EA48463 // add v3.4s, v3.4s, v4.4s
+	WORD $0x4EA684A5 // add v5.4s, v5.4s, v6.4s
+	WORD $0x6EA08463 // sub v3.4s, v3.4s, v0.4s
+	WORD $0x6EA084A5 // sub v5.4s, v5.4s, v0.4s
+	WORD $0x4E21D863 // scvtf v3.4s, v3.4s
+	WORD $0x4E21D8A5 // scvtf v5.4s, v5.4s
+	FMOVQ F3, 192(R4)
+	FMOVQ F5, 208(R4)
+	WORD $0x6F3F0464 // ushr v4.4s, v3.4s, #1
+	WORD $0x6F3F04A6 // ushr v6.4s, v5.4s, #1
+	WORD $0x6EA48424 // sub v4.4s, v1.4s, v4.4s
+	WORD $0x6EA68426 // sub v6.4s, v1.4s, v6.4s
+	WORD $0x6E24DC63 // fmul v3.4s, v3.4s, v4.4s
+	WORD $0x6E26DCA5 // fmul v5.4s, v5.4s, v6.4s
+	WORD $0x6E24DC63 // fmul v3.4s, v3.4s, v4.4s
+	WORD $0x6E26DCA5 // fmul v5.4s, v5.4s, v6.4s
+	WORD $0x4EA3D443 // fsub v3.4s, v2.4s, v3.4s
+	WORD $0x4EA5D445 // fsub v5.4s, v2.4s, v5.4s
+	ADD $400, R3, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6E27DC84 // fmul v4.4s, v4.4s, v7.4s
+	WORD $0x6E27DCC6 // fmul v6.4s, v6.4s, v7.4s
+	WORD $0x6E23DC83 // fmul v3.4s, v4.4s, v3.4s
+	WORD $0x6E25DCC5 // fmul v5.4s, v6.4s, v5.4s
+	FMOVQ F3, 256(R4)
+	FMOVQ F5, 272(R4)
+	FMOVQ 576(R4), F3
+	FMOVQ 592(R4), F4
+	FMOVQ 608(R4), F5
+	FMOVQ 624(R4), F6
+	WORD $0x4E851867 // uzp1 v7.4s, v3.4s, v5.4s
+	WORD $0x4E861888 // uzp1 v8.4s, v4.4s, v6.4s
+	WORD $0x4E855863 // uzp2 v3.4s, v3.4s, v5.4s
+	WORD $0x4E865884 // uzp2 v4.4s, v4.4s, v6.4s
+	WORD $0x4EA384E3 // add v3.4s, v7.4s, v3.4s
+	WORD $0x4EA48504 // add v4.4s, v8.4s, v4.4s
+	FMOVQ 640(R4), F5
+	FMOVQ 656(R4), F6
+	FMOVQ 672(R4), F7
+	FMOVQ 688(R4), F8
+	WORD $0x4E8718A9 // uzp1 v9.4s, v5.4s, v7.4s
+	WORD $0x4E8818CA // uzp1 v10.4s, v6.4s, v8.4s
+	WORD $0x4E8758A5 // uzp2 v5.4s, v5.4s, v7.4s
+	WORD $0x4E8858C6 // uzp2 v6.4s, v6.4s, v8.4s
+	WORD $0x4EA58525 // add v5.4s, v9.4s, v5.4s
+	WORD $0x4EA68546 // add v6.4s, v10.4s, v6.4s
+	WORD $0x4E851867 // uzp1 v7.4s, v3.4s, v5.4s
+	WORD $0x4E861888 // uzp1 v8.4s, v4.4s, v6.4s
+	WORD $0x4E855863 // uzp2 v3.4s, v3.4s, v5.4s
+	WORD $0x4E865884 // uzp2 v4.4s, v4.4s, v6.4s
+	WORD $0x4EA384E3 // add v3.4s, v7.4s, v3.4s
+	WORD $0x4EA48504 // add v4.4s, v8.4s, v4.4s
+	FMOVQ 704(R4), F5
+	FMOVQ 720(R4), F6
+	FMOVQ 736(R4), F7
+	FMOVQ 752(R4), F8
+	WORD $0x4E8718A9 // uzp1 v9.4s, v5.4s, v7.4s
+	WORD $0x4E8818CA // uzp1 v10.4s, v6.4s, v8.4s
+	WORD $0x4E8758A5 // uzp2 v5.4s, v5.4s, v7.4s
+	WORD $0x4E8858C6 // uzp2 v6.4s, v6.4s, v8.4s
+	WORD $0x4EA58525 // add v5.4s, v9.4s, v5.4s
+	WORD $0x4EA68546 // add v6.4s, v10.4s, v6.4s
+	FMOVQ 768(R4), F7
+	FMOVQ 784(R4), F8
+	FMOVQ 800(R4), F9
+	FMOVQ 816(R4), F10
+	WORD $0x4E8918EB // uzp1 v11.4s, v7.4s, v9.4s
+	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
+	WORD $0x4E8958E7 // uzp2 v7.4s, v7.4s, v9.4s
+	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
+	WORD $0x4EA78567 // add v7.4s, v11.4s, v7.4s
+	WORD $0x4EA88588 // add v8.4s, v12.4s, v8.4s
+	WORD $0x4E8718A9 // uzp1 v9.4s, v5.4s, v7.4s
+	WORD $0x4E8818CA // uzp1 v10.4s, v6.4s, v8.4s
+	WORD $0x4E8758A5 // uzp2 v5.4s, v5.4s, v7.4s
+	WORD $0x4E8858C6 // uzp2 v6.4s, v6.4s, v8.4s
+	WORD $0x4EA58525 // add v5.4s, v9.4s, v5.4s
+	WORD $0x4EA68546 // add v6.4s, v10.4s, v6.4s
+	WORD $0x4EA48463 // add v3.4s, v3.4s, v4.4s
+	WORD $0x4EA684A5 // add v5.4s, v5.4s, v6.4s
+	WORD $0x6EA08463 // sub v3.4s, v3.4s, v0.4s
+	WORD $0x6EA084A0 // sub v0.4s, v5.4s, v0.4s
+	WORD $0x4E21D863 // scvtf v3.4s, v3.4s
+	WORD $0x4E21D800 // scvtf v0.4s, v0.4s
+	FMOVQ F3, 224(R4)
+	FMOVQ F0, 240(R4)
+	WORD $0x6F3F0464 // ushr v4.4s, v3.4s, #1
+	WORD $0x6F3F0405 // ushr v5.4s, v0.4s, #1
+	WORD $0x6EA48424 // sub v4.4s, v1.4s, v4.4s
+	WORD $0x6EA58421 // sub v1.4s, v1.4s, v5.4s
+	WORD $0x6E24DC63 // fmul v3.4s, v3.4s, v4.4s
+	WORD $0x6E21DC00 // fmul v0.4s, v0.4s, v1.4s
+	WORD $0x6E24DC63 // fmul v3.4s, v3.4s, v4.4s
+	WORD $0x6E21DC00 // fmul v0.4s, v0.4s, v1.4s
+	WORD $0x4EA3D443 // fsub v3.4s, v2.4s, v3.4s
+	WORD $0x4EA0D440 // fsub v0.4s, v2.4s, v0.4s
+	ADD $400, R3, R2
+	VLD1R (R2), [V2.S4]
+	WORD $0x6E22DC84 // fmul v4.4s, v4.4s, v2.4s
+	WORD $0x6E22DC21 // fmul v1.4s, v1.4s, v2.4s
+	WORD $0x6E23DC83 // fmul v3.4s, v4.4s, v3.4s
+	WORD $0x6E20DC20 // fmul v0.4s, v1.4s, v0.4s
+	FMOVQ F3, 288(R4)
+	FMOVQ F0, 304(R4)
+	RET
+
+TEXT ·rotatedScalesNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 64(R1), F3
+	FMOVQ 576(R1), F4
+	FMOVQ 672(R1), F5
+	FMOVQ 1072(R1), F6
+	FMOVQ 1088(R1), F7
+	MOVD args_aux(R0), R3
+	FMOVQ 320(R3), F8
+	FMOVQ 336(R3), F9
+	FMOVQ 352(R3), F10
+	FMOVQ 368(R3), F11
+	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
+	WORD $0x4E8B192D // uzp1 v13.4s, v9.4s, v11.4s
+	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
+	WORD $0x4E8B5929 // uzp2 v9.4s, v9.4s, v11.4s
+	WORD $0x4EA88588 // add v8.4s, v12.4s, v8.4s
+	WORD $0x4EA985A9 // add v9.4s, v13.4s, v9.4s
+	FMOVQ 384(R3), F10
+	FMOVQ 400(R3), F11
+	FMOVQ 416(R3), F12
+	FMOVQ 432(R3), F13
+	WORD $0x4E8C194E // uzp1 v14.4s, v10.4s, v12.4s
+	WORD $0x4E8D196F // uzp1 v15.4s, v11.4s, v13.4s
+	WORD $0x4E8C594A // uzp2 v10.4s, v10.4s, v12.4s
+	WORD $0x4E8D596B // uzp2 v11.4s, v11.4s, v13.4s
+	WORD $0x4EAA85CA // add v10.4s, v14.4s, v10.4s
+	WORD $0x4EAB85EB // add v11.4s, v15.4s, v11.4s
+	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
+	WORD $0x4E8B192D // uzp1 v13.4s, v9.4s, v11.4s
+	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
+	WORD $0x4E8B5929 // uzp2 v9.4s, v9.4s, v11.4s
+	WORD $0x4EA88588 // add v8.4s, v12.4s, v8.4s
+	WORD $0x4EA985A9 // add v9.4s, v13.4s, v9.4s
+	FMOVQ 448(R3), F10
+	FMOVQ 464(R3), F11
+	FMOVQ 480(R3), F12
+	FMOVQ 496(R3), F13
+	WORD $0x4E8C194E // uzp1 v14.4s, v10.4s, v12.4s
+	WORD $0x4E8D196F // uzp1 v15.4s, v11.4s, v13.4s
+	WORD $0x4E8C594A // uzp2 v10.4s, v10.4s, v12.4s
+	WORD $0x4E8D596B // uzp2 v11.4s, v11.4s, v13.4s
+	WORD $0x4EAA85CA // add v10.4s, v14.4s, v10.4s
+	WORD $0x4EAB85EB // add v11.4s, v15.4s, v11.4s
+	FMOVQ 512(R3), F12
+	FMOVQ 528(R3), F13
+	FMOVQ 544(R3), F14
+	FMOVQ 560(R3), F15
+	WORD $0x4E8E1990 // uzp1 v16.4s, v12.4s, v14.4s
+	WORD $0x4E8F19B1 // uzp1 v17.4s, v13.4s, v15.4s
+	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
+	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
+	WORD $0x4EAC860C // add v12.4s, v16.4s, v12.4s
+	WORD $0x4EAD862D // add v13.4s, v17.4s, v13.4s
+	WORD $0x4E8C194E // uzp1 v14.4s, v10.4s, v12.4s
+	WORD $0x4E8D196F // uzp1 v15.4s, v11.4s, v13.4s
+	WORD $0x4E8C594A // uzp2 v10.4s, v10.4s, v12.4s
+	WORD $0x4E8D596B // uzp2 v11.4s, v11.4s, v13.4s
+	WORD $0x4EAA85CA // add v10.4s, v14.4s, v10.4s
+	WORD $0x4EAB85EB // add v11.4s, v15.4s, v11.4s
+	WORD $0x4EA98508 // add v8.4s, v8.4s, v9.4s
+	WORD $0x4EAB854A // add v10.4s, v10.4s, v11.4s
+	WORD $0x6EA68508 // sub v8.4s, v8.4s, v6.4s
+	WORD $0x6EA6854A // sub v10.4s, v10.4s, v6.4s
+	WORD $0x4EA16508 // smax v8.4s, v8.4s, v1.4s
+	WORD $0x4EA1654A // smax v10.4s, v10.4s, v1.4s
+	WORD $0x4E21D908 // scvtf v8.4s, v8.4s
+	WORD $0x4E21D94A // scvtf v10.4s, v10.4s
+	FMOVQ 64(R3), F9
+	FMOVQ 80(R3), F11
+	FMOVQ 192(R3), F12
+	FMOVQ 208(R3), F13
+	WORD $0x6E28FD88 // fdiv v8.4s, v12.4s, v8.4s
+	WORD $0x6E2AFDAA // fdiv v10.4s, v13.4s, v10.4s
+	WORD $0x6E24DD08 // fmul v8.4s, v8.4s, v4.4s
+	WORD $0x6E24DD4A // fmul v10.4s, v10.4s, v4.4s
+	FMOVQ 128(R3), F12
+	FMOVQ 144(R3), F13
+	WORD $0x6E2CDD08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6E2DDD4A // fmul v10.4s, v10.4s, v13.4s
+	WORD $0x4EA7352C // cmgt v12.4s, v9.4s, v7.4s
+	WORD $0x4EA7356D // cmgt v13.4s, v11.4s, v7.4s
+	WORD $0x4E28E50E // fcmeq v14.4s, v8.4s, v8.4s
+	WORD $0x4E2AE54F // fcmeq v15.4s, v10.4s, v10.4s
+	WORD $0x6E601D0E // bsl v14.16b, v8.16b, v0.16b
+	WORD $0x6E601D4F // bsl v15.16b, v10.16b, v0.16b
+	WORD $0x6F3005C8 // ushr v8.4s, v14.4s, #16
+	WORD $0x6F3005EA // ushr v10.4s, v15.4s, #16
+	WORD $0x4E211D08 // and v8.16b, v8.16b, v1.16b
+	WORD $0x4E211D4A // and v10.16b, v10.16b, v1.16b
+	WORD $0x4EA285CE // add v14.4s, v14.4s, v2.4s
+	WORD $0x4EA285EF // add v15.4s, v15.4s, v2.4s
+	WORD $0x4EA885C8 // add v8.4s, v14.4s, v8.4s
+	WORD $0x4EAA85EA // add v10.4s, v15.4s, v10.4s
+	WORD $0x4E251D8C // and v12.16b, v12.16b, v5.16b
+	WORD $0x4E251DAD // and v13.16b, v13.16b, v5.16b
+	WORD $0x4EAC1D08 // orr v8.16b, v8.16b, v12.16b
+	WORD $0x4EAD1D4A // orr v10.16b, v10.16b, v13.16b
+	WORD $0x4EA33529 // cmgt v9.4s, v9.4s, v3.4s
+	WORD $0x4EA3356B // cmgt v11.4s, v11.4s, v3.4s
+	WORD $0x6E681C09 // bsl v9.16b, v0.16b, v8.16b
+	WORD $0x6E6A1C0B // bsl v11.16b, v0.16b, v10.16b
+	FMOVQ F9, 0(R3)
+	FMOVQ F11, 16(R3)
+	FMOVQ 576(R3), F8
+	FMOVQ 592(R3), F9
+	FMOVQ 608(R3), F10
+	FMOVQ 624(R3), F11
+	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
+	WORD $0x4E8B192D // uzp1 v13.4s, v9.4s, v11.4s
+	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
+	WORD $0x4E8B5929 // uzp2 v9.4s, v9.4s, v11.4s
+	WORD $0x4EA88588 // add v8.4s, v12.4s, v8.4s
+	WORD $0x4EA985A9 // add v9.4s, v13.4s, v9.4s
+	FMOVQ 640(R3), F10
+	FMOVQ 656(R3), F11
+	FMOVQ 672(R3), F12
+	FMOVQ 688(R3), F13
+	WORD $0x4E8C194E // uzp1 v14.4s, v10.4s, v12.4s
+	WORD $0x4E8D196F // uzp1 v15.4s, v11.4s, v13.4s
+	WORD $0x4E8C594A // uzp2 v10.4s, v10.4s, v12.4s
+	WORD $0x4E8D596B // uzp2 v11.4s, v11.4s, v13.4s
+	WORD $0x4EAA85CA // add v10.4s, v14.4s, v10.4s
+	WORD $0x4EAB85EB // add v11.4s, v15.4s, v11.4s
+	WORD $0x4E8A190C // uzp1 v12.4s, v8.4s, v10.4s
+	WORD $0x4E8B192D // uzp1 v13.4s, v9.4s, v11.4s
+	WORD $0x4E8A5908 // uzp2 v8.4s, v8.4s, v10.4s
+	WORD $0x4E8B5929 // uzp2 v9.4s, v9.4s, v11.4s
+	WORD $0x4EA88588 // add v8.4s, v12.4s, v8.4s
+	WORD $0x4EA985A9 // add v9.4s, v13.4s, v9.4s
+	FMOVQ 704(R3), F10
+	FMOVQ 720(R3), F11
+	FMOVQ 736(R3), F12
+	FMOVQ 752(R3), F13
+	WORD $0x4E8C194E // uzp1 v14.4s, v10.4s, v12.4s
+	WORD $0x4E8D196F // uzp1 v15.4s, v11.4s, v13.4s
+	WORD $0x4E8C594A // uzp2 v10.4s, v10.4s, v12.4s
+	WORD $0x4E8D596B // uzp2 v11.4s, v11.4s, v13.4s
+	WORD $0x4EAA85CA // add v10.4s, v14.4s, v10.4s
+	WORD $0x4EAB85EB // add v11.4s, v15.4s, v11.4s
+	FMOVQ 768(R3), F12
+	FMOVQ 784(R3), F13
+	FMOVQ 800(R3), F14
+	FMOVQ 816(R3), F15
+	WORD $0x4E8E1990 // uzp1 v16.4s, v12.4s, v14.4s
+	WORD $0x4E8F19B1 // uzp1 v17.4s, v13.4s, v15.4s
+	WORD $0x4E8E598C // uzp2 v12.4s, v12.4s, v14.4s
+	WORD $0x4E8F59AD // uzp2 v13.4s, v13.4s, v15.4s
+	WORD $0x4EAC860C // add v12.4s, v16.4s, v12.4s
+	WORD $0x4EAD862D // add v13.4s, v17.4s, v13.4s
+	WORD $0x4E8C194E // uzp1 v14.4s, v10.4s, v12.4s
+	WORD $0x4E8D196F // uzp1 v15.4s, v11.4s, v13.4s
+	WORD $0x4E8C594A // uzp2 v10.4s, v10.4s, v12.4s
+	WORD $0x4E8D596B // uzp2 v11.4s, v11.4s, v13.4s
+	WORD $0x4EAA85CA // add v10.4s, v14.4s, v10.4s
+	WORD $0x4EAB85EB // add v11.4s, v15.4s, v11.4s
+	WORD $0x4EA98508 // add v8.4s, v8.4s, v9.4s
+	WORD $0x4EAB854A // add v10.4s, v10.4s, v11.4s
+	WORD $0x6EA68508 // sub v8.4s, v8.4s, v6.4s
+	WORD $0x6EA68546 // sub v6.4s, v10.4s, v6.4s
+	WORD $0x4EA16508 // smax v8.4s, v8.4s, v1.4s
+	WORD $0x4EA164C6 // smax v6.4s, v6.4s, v1.4s
+	WORD $0x4E21D908 // scvtf v8.4s, v8.4s
+	WORD $0x4E21D8C6 // scvtf v6.4s, v6.4s
+	FMOVQ 96(R3), F9
+	FMOVQ 112(R3), F10
+	FMOVQ 224(R3), F11
+	FMOVQ 240(R3), F12
+	WORD $0x6E28FD68 // fdiv v8.4s, v11.4s, v8.4s
+	WORD $0x6E26FD86 // fdiv v6.4s, v12.4s, v6.4s
+	WORD $0x6E24DD08 // fmul v8.4s, v8.4s, v4.4s
+	WORD $0x6E24DCC4 // fmul v4.4s, v6.4s, v4.4s
+	FMOVQ 160(R3), F6
+	FMOVQ 176(R3), F11
+	WORD $0x6E26DD06 // fmul v6.4s, v8.4s, v6.4s
+	WORD $0x6E2BDC84 // fmul v4.4s, v4.4s, v11.4s
+	WORD $0x4EA73528 // cmgt v8.4s, v9.4s, v7.4s
+	WORD $0x4EA73547 // cmgt v7.4s, v10.4s, v7.4s
+	WORD $0x4E26E4CB // fcmeq v11.4s, v6.4s, v6.4s
+	WORD $0x4E24E48C // fcmeq v12.4s, v4.4s, v4.4s
+	WORD $0x6E601CCB // bsl v11.16b, v6.16b, v0.16b
+	WORD $0x6E601C8C // bsl v12.16b, v4.16b, v0.16b
+	WORD $0x6F300564 // ushr v4.4s, v11.4s, #16
+	WORD $0x6F300586 // ushr v6.4s, v12.4s, #16
+	WORD $0x4E211C84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4E211CC1 // and v1.16b, v6.16b, v1.16b
+	WORD $0x4EA2856B // add v11.4s, v11.4s, v2.4s
+	WORD $0x4EA28582 // add v2.4s, v12.4s, v2.4s
+	WORD $0x4EA48564 // add v4.4s, v11.4s, v4.4s
+	WORD $0x4EA18441 // add v1.4s, v2.4s, v1.4s
+	WORD $0x4E251D08 // and v8.16b, v8.16b, v5.16b
+	WORD $0x4E251CE5 // and v5.16b, v7.16b, v5.16b
+	WORD $0x4EA81C84 // orr v4.16b, v4.16b, v8.16b
+	WORD $0x4EA51C21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4EA33529 // cmgt v9.4s, v9.4s, v3.4s
+	WORD $0x4EA33543 // cmgt v3.4s, v10.4s, v3.4s
+	WORD $0x6E641C09 // bsl v9.16b, v0.16b, v4.16b
+	WORD $0x6E611C03 // bsl v3.16b, v0.16b, v1.16b
+	FMOVQ F9, 32(R3)
+	FMOVQ F3, 48(R3)
+	RET
+
+TEXT ·packRotatedNEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 80(R1), F0
+	FMOVQ 1104(R1), F1
+	FMOVQ 1120(R1), F2
+	MOVD args_dst(R0), R3
+	MOVD args_rotated(R0), R4
+	MOVD args_tables(R0), R5
+	MOVD args_rows(R0), R6
+loop1:
+	MOVD args_count(R0), R7
+loop2:
+	FMOVQ 0(R4), F3
+	FMOVQ 16(R4), F4
+	ADD $408, R5, R2
+	VLD1R (R2), [V5.S4]
+	WORD $0x4E251C63 // and v3.16b, v3.16b, v5.16b
+	WORD $0x4E251C84 // and v4.16b, v4.16b, v5.16b
+	WORD $0x4E843865 // zip1 v5.4s, v3.4s, v4.4s
+	WORD $0x4E847863 // zip2 v3.4s, v3.4s, v4.4s
+	WORD $0x4E211CA4 // and v4.16b, v5.16b, v1.16b
+	WORD $0x4E211C66 // and v6.16b, v3.16b, v1.16b
+	ADD $412, R5, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA74488 // ushl v8.4s, v4.4s, v7.4s
+	WORD $0x6EA744C7 // ushl v7.4s, v6.4s, v7.4s
+	WORD $0x6E251C84 // eor v4.16b, v4.16b, v5.16b
+	WORD $0x6E231CC3 // eor v3.16b, v6.16b, v3.16b
+	WORD $0x6E241D04 // eor v4.16b, v8.16b, v4.16b
+	WORD $0x6E231CE3 // eor v3.16b, v7.16b, v3.16b
+	WORD $0x4E221C85 // and v5.16b, v4.16b, v2.16b
+	WORD $0x4E221C66 // and v6.16b, v3.16b, v2.16b
+	ADD $416, R5, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA744A8 // ushl v8.4s, v5.4s, v7.4s
+	WORD $0x6EA744C7 // ushl v7.4s, v6.4s, v7.4s
+	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
+	WORD $0x6E231CC3 // eor v3.16b, v6.16b, v3.16b
+	WORD $0x6E241D04 // eor v4.16b, v8.16b, v4.16b
+	WORD $0x6E231CE3 // eor v3.16b, v7.16b, v3.16b
+	FMOVQ 320(R5), F5
+	WORD $0x6EA58405 // sub v5.4s, v0.4s, v5.4s
+	WORD $0x6EA54484 // ushl v4.4s, v4.4s, v5.4s
+	WORD $0x6EA54463 // ushl v3.4s, v3.4s, v5.4s
+	FMOVQ 336(R5), F5
+	WORD $0x4E050086 // tbl v6.16b, {v4.16b}, v5.16b
+	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
+	FMOVQ 352(R5), F7
+	WORD $0x4E070084 // tbl v4.16b, {v4.16b}, v7.16b
+	WORD $0x4E070063 // tbl v3.16b, {v3.16b}, v7.16b
+	WORD $0x4EA41CC4 // orr v4.16b, v6.16b, v4.16b
+	WORD $0x4EA31CA3 // orr v3.16b, v5.16b, v3.16b
+	FMOVQ F4, 0(R3)
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	FMOVQ F3, 0(R3)
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	FMOVQ 128(R4), F3
+	FMOVQ 144(R4), F4
+	ADD $408, R5, R2
+	VLD1R (R2), [V5.S4]
+	WORD $0x4E251C63 // and v3.16b, v3.16b, v5.16b
+	WORD $0x4E251C84 // and v4.16b, v4.16b, v5.16b
+	WORD $0x4E843865 // zip1 v5.4s, v3.4s, v4.4s
+	WORD $0x4E847863 // zip2 v3.4s, v3.4s, v4.4s
+	WORD $0x4E211CA4 // and v4.16b, v5.16b, v1.16b
+	WORD $0x4E211C66 // and v6.16b, v3.16b, v1.16b
+	ADD $412, R5, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA74488 // ushl v8.4s, v4.4s, v7.4s
+	WORD $0x6EA744C7 // ushl v7.4s, v6.4s, v7.4s
+	WORD $0x6E251C84 // eor v4.16b, v4.16b, v5.16b
+	WORD $0x6E231CC3 // eor v3.16b, v6.16b, v3.16b
+	WORD $0x6E241D04 // eor v4.16b, v8.16b, v4.16b
+	WORD $0x6E231CE3 // eor v3.16b, v7.16b, v3.16b
+	WORD $0x4E221C85 // and v5.16b, v4.16b, v2.16b
+	WORD $0x4E221C66 // and v6.16b, v3.16b, v2.16b
+	ADD $416, R5, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA744A8 // ushl v8.4s, v5.4s, v7.4s
+	WORD $0x6EA744C7 // ushl v7.4s, v6.4s, v7.4s
+	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
+	WORD $0x6E231CC3 // eor v3.16b, v6.16b, v3.16b
+	WORD $0x6E241D04 // eor v4.16b, v8.16b, v4.16b
+	WORD $0x6E231CE3 // eor v3.16b, v7.16b, v3.16b
+	FMOVQ 320(R5), F5
+	WORD $0x6EA58405 // sub v5.4s, v0.4s, v5.4s
+	WORD $0x6EA54484 // ushl v4.4s, v4.4s, v5.4s
+	WORD $0x6EA54463 // ushl v3.4s, v3.4s, v5.4s
+	FMOVQ 336(R5), F5
+	WORD $0x4E050086 // tbl v6.16b, {v4.16b}, v5.16b
+	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
+	FMOVQ 352(R5), F7
+	WORD $0x4E070084 // tbl v4.16b, {v4.16b}, v7.16b
+	WORD $0x4E070063 // tbl v3.16b, {v3.16b}, v7.16b
+	WORD $0x4EA41CC4 // orr v4.16b, v6.16b, v4.16b
+	WORD $0x4EA31CA3 // orr v3.16b, v5.16b, v3.16b
+	FMOVQ F4, 0(R3)
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	FMOVQ F3, 0(R3)
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	FMOVQ 256(R4), F3
+	FMOVQ 272(R4), F4
+	ADD $408, R5, R2
+	VLD1R (R2), [V5.S4]
+	WORD $0x4E251C63 // and v3.16b, v3.16b, v5.16b
+	WORD $0x4E251C84 // and v4.16b, v4.16b, v5.16b
+	WORD $0x4E843865 // zip1 v5.4s, v3.4s, v4.4s
+	WORD $0x4E847863 // zip2 v3.4s, v3.4s, v4.4s
+	WORD $0x4E211CA4 // and v4.16b, v5.16b, v1.16b
+	WORD $0x4E211C66 // and v6.16b, v3.16b, v1.16b
+	ADD $412, R5, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA74488 // ushl v8.4s, v4.4s, v7.4s
+	WORD $0x6EA744C7 // ushl v7.4s, v6.4s, v7.4s
+	WORD $0x6E251C84 // eor v4.16b, v4.16b, v5.16b
+	WORD $0x6E231CC3 // eor v3.16b, v6.16b, v3.16b
+	WORD $0x6E241D04 // eor v4.16b, v8.16b, v4.16b
+	WORD $0x6E231CE3 // eor v3.16b, v7.16b, v3.16b
+	WORD $0x4E221C85 // and v5.16b, v4.16b, v2.16b
+	WORD $0x4E221C66 // and v6.16b, v3.16b, v2.16b
+	ADD $416, R5, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA744A8 // ushl v8.4s, v5.4s, v7.4s
+	WORD $0x6EA744C7 // ushl v7.4s, v6.4s, v7.4s
+	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
+	WORD $0x6E231CC3 // eor v3.16b, v6.16b, v3.16b
+	WORD $0x6E241D04 // eor v4.16b, v8.16b, v4.16b
+	WORD $0x6E231CE3 // eor v3.16b, v7.16b, v3.16b
+	FMOVQ 320(R5), F5
+	WORD $0x6EA58405 // sub v5.4s, v0.4s, v5.4s
+	WORD $0x6EA54484 // ushl v4.4s, v4.4s, v5.4s
+	WORD $0x6EA54463 // ushl v3.4s, v3.4s, v5.4s
+	FMOVQ 336(R5), F5
+	WORD $0x4E050086 // tbl v6.16b, {v4.16b}, v5.16b
+	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
+	FMOVQ 352(R5), F7
+	WORD $0x4E070084 // tbl v4.16b, {v4.16b}, v7.16b
+	WORD $0x4E070063 // tbl v3.16b, {v3.16b}, v7.16b
+	WORD $0x4EA41CC4 // orr v4.16b, v6.16b, v4.16b
+	WORD $0x4EA31CA3 // orr v3.16b, v5.16b, v3.16b
+	FMOVQ F4, 0(R3)
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	FMOVQ F3, 0(R3)
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	FMOVQ 384(R4), F3
+	FMOVQ 400(R4), F4
+	ADD $408, R5, R2
+	VLD1R (R2), [V5.S4]
+	WORD $0x4E251C63 // and v3.16b, v3.16b, v5.16b
+	WORD $0x4E251C84 // and v4.16b, v4.16b, v5.16b
+	WORD $0x4E843865 // zip1 v5.4s, v3.4s, v4.4s
+	WORD $0x4E847863 // zip2 v3.4s, v3.4s, v4.4s
+	WORD $0x4E211CA4 // and v4.16b, v5.16b, v1.16b
+	WORD $0x4E211C66 // and v6.16b, v3.16b, v1.16b
+	ADD $412, R5, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA74488 // ushl v8.4s, v4.4s, v7.4s
+	WORD $0x6EA744C7 // ushl v7.4s, v6.4s, v7.4s
+	WORD $0x6E251C84 // eor v4.16b, v4.16b, v5.16b
+	WORD $0x6E231CC3 // eor v3.16b, v6.16b, v3.16b
+	WORD $0x6E241D04 // eor v4.16b, v8.16b, v4.16b
+	WORD $0x6E231CE3 // eor v3.16b, v7.16b, v3.16b
+	WORD $0x4E221C85 // and v5.16b, v4.16b, v2.16b
+	WORD $0x4E221C66 // and v6.16b, v3.16b, v2.16b
+	ADD $416, R5, R2
+	VLD1R (R2), [V7.S4]
+	WORD $0x6EA744A8 // ushl v8.4s, v5.4s, v7.4s
+	WORD $0x6EA744C7 // ushl v7.4s, v6.4s, v7.4s
+	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
+	WORD $0x6E231CC3 // eor v3.16b, v6.16b, v3.16b
+	WORD $0x6E241D04 // eor v4.16b, v8.16b, v4.16b
+	WORD $0x6E231CE3 // eor v3.16b, v7.16b, v3.16b
+	FMOVQ 320(R5), F5
+	WORD $0x6EA58405 // sub v5.4s, v0.4s, v5.4s
+	WORD $0x6EA54484 // ushl v4.4s, v4.4s, v5.4s
+	WORD $0x6EA54463 // ushl v3.4s, v3.4s, v5.4s
+	FMOVQ 336(R5), F5
+	WORD $0x4E050086 // tbl v6.16b, {v4.16b}, v5.16b
+	WORD $0x4E050065 // tbl v5.16b, {v3.16b}, v5.16b
+	FMOVQ 352(R5), F7
+	WORD $0x4E070084 // tbl v4.16b, {v4.16b}, v7.16b
+	WORD $0x4E070063 // tbl v3.16b, {v3.16b}, v7.16b
+	WORD $0x4EA41CC4 // orr v4.16b, v6.16b, v4.16b
+	WORD $0x4EA31CA3 // orr v3.16b, v5.16b, v3.16b
+	FMOVQ F4, 0(R3)
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	FMOVQ F3, 0(R3)
+	MOVD args_step(R0), R2
+	ADD R2, R3
+	ADD $2, R3
+	ADD $512, R4
+	SUBS $1, R7
+	BGT loop2
+	SUBS $1, R6
+	BGT loop1
+	RET
+
+TEXT ·packRot4NEON(SB), NOSPLIT, $0-8
+	MOVD a+0(FP), R0
+	MOVD $pool<>(SB), R1
+	FMOVQ 1136(R1), F0
+	FMOVQ 1152(R1), F1
+	FMOVQ 288(R1), F2
+	MOVD args_dst(R0), R3
+	MOVD args_rotated(R0), R4
+	MOVD args_rows(R0), R5
+loop1:
+	MOVD args_count(R0), R6
+loop2:
+	FMOVQ 0(R4), F3
+	FMOVQ 16(R4), F4
+	WORD $0x4E000063 // tbl v3.16b, {v3.16b}, v0.16b
+	WORD $0x4E000084 // tbl v4.16b, {v4.16b}, v0.16b
+	WORD $0x6F3C0463 // ushr v3.4s, v3.4s, #4
+	WORD $0x6F3C0484 // ushr v4.4s, v4.4s, #4
+	WORD $0x4E211C63 // and v3.16b, v3.16b, v1.16b
+	WORD $0x4E211C84 // and v4.16b, v4.16b, v1.16b
+	FMOVQ 128(R4), F5
+	FMOVQ 144(R4), F6
+	WORD $0x4E0000A5 // tbl v5.16b, {v5.16b}, v0.16b
+	WORD $0x4E0000C6 // tbl v6.16b, {v6.16b}, v0.16b
+	WORD $0x6F3C04A5 // ushr v5.4s, v5.4s, #4
+	WORD $0x6F3C04C6 // ushr v6.4s, v6.4s, #4
+	WORD $0x4E211CA5 // and v5.16b, v5.16b, v1.16b
+	WORD $0x4E211CC6 // and v6.16b, v6.16b, v1.16b
+	WORD $0x6F341463 // usra v3.4s, v3.4s, #12
+	WORD $0x6F341484 // usra v4.4s, v4.4s, #12
+	WORD $0x6F3414A5 // usra v5.4s, v5.4s, #12
+	WORD $0x6F3414C6 // usra v6.4s, v6.4s, #12
+	WORD $0x4E451863 // uzp1 v3.8h, v3.8h, v5.8h
+	WORD $0x4E461884 // uzp1 v4.8h, v4.8h, v6.8h
+	WORD $0x4E020063 // tbl v3.16b, {v3.16b}, v2.16b
+	WORD $0x4E020084 // tbl v4.16b, {v4.16b}, v2.16b
+	WORD $0x4E443865 // zip1 v5.8h, v3.8h, v4.8h
+	WORD $0x4E447863 // zip2 v3.8h, v3.8h, v4.8h
+	FMOVQ F5, 0(R3)
+	FMOVQ F3, 16(R3)
+	FMOVQ 256(R4), F3
+	FMOVQ 272(R4), F4
+	WORD $0x4E000063 // tbl v3.16b, {v3.16b}, v0.16b
+	WORD $0x4E000084 // tbl v4.16b, {v4.16b}, v0.16b
+	WORD $0x6F3C0463 // ushr v3.4s, v3.4s, #4
+	WORD $0x6F3C0484 // ushr v4.4s, v4.4s, #4
+	WORD $0x4E211C63 // and v3.16b, v3.16b, v1.16b
+	WORD $0x4E211C84 // and v4.16b, v4.16b, v1.16b
+	FMOVQ 384(R4), F5
+	FMOVQ 400(R4), F6
+	WORD $0x4E0000A5 // tbl v5.16b, {v5.16b}, v0.16b
+	WORD $0x4E0000C6 // tbl v6.16b, {v6.16b}, v0.16b
+	WORD $0x6F3C04A5 // ushr v5.4s, v5.4s, #4
+	WORD $0x6F3C04C6 // ushr v6.4s, v6.4s, #4
+	WORD $0x4E211CA5 // and v5.16b, v5.16b, v1.16b
+	WORD $0x4E211CC6 // and v6.16b, v6.16b, v1.16b
+	WORD $0x6F341463 // usra v3.4s, v3.4s, #12
+	WORD $0x6F341484 // usra v4.4s, v4.4s, #12
+	WORD $0x6F3414A5 // usra v5.4s, v5.4s, #12
+	WORD $0x6F3414C6 // usra v6.4s, v6.4s, #12
+	WORD $0x4E451863 // uzp1 v3.8h, v3.8h, v5.8h
+	WORD $0x4E461884 // uzp1 v4.8h, v4.8h, v6.8h
+	WORD $0x4E020063 // tbl v3.16b, {v3.16b}, v2.16b
+	WORD $0x4E020084 // tbl v4.16b, {v4.16b}, v2.16b
+	WORD $0x4E443865 // zip1 v5.8h, v3.8h, v4.8h
+	WORD $0x4E447863 // zip2 v3.8h, v3.8h, v4.8h
+	FMOVQ F5, 32(R3)
+	FMOVQ F3, 48(R3)
+	ADD $66, R3
+	ADD $512, R4
+	SUBS $1, R6
+	BGT loop2
+	SUBS $1, R5
 	BGT loop1
 	RET
 
@@ -7268,14 +8004,14 @@ TEXT ·quantizeRotatedNEON(SB), NOSPLIT, $0-8
 	MOVD $pool<>(SB), R1
 	FMOVQ 48(R1), F0
 	FMOVQ 384(R1), F1
-	FMOVQ 1152(R1), F2
-	FMOVQ 1168(R1), F3
+	FMOVQ 1248(R1), F2
+	FMOVQ 1264(R1), F3
 	MOVD args_src(R0), R3
 	MOVD args_srcAhead(R0), R4
 	MOVD args_rotated(R0), R5
-	MOVD args_aux(R0), R6
-	MOVD args_tables(R0), R7
-	MOVD args_dst(R0), R8
+	MOVD args_tables(R0), R6
+	MOVD args_aux(R0), R7
+	MOVD args_aux(R0), R8
 	MOVD args_rows(R0), R9
 loop1:
 	MOVD args_count(R0), R10
@@ -7312,7 +8048,7 @@ loop2:
 	WORD $0x4E0558EF // uzp2 v15.16b, v7.16b, v5.16b
 	WORD $0x4E0E5908 // uzp2 v8.16b, v8.16b, v14.16b
 	WORD $0x4E0F5929 // uzp2 v9.16b, v9.16b, v15.16b
-	FMOVQ 1072(R1), F14
+	FMOVQ 1168(R1), F14
 	WORD $0x4E2E1D08 // and v8.16b, v8.16b, v14.16b
 	WORD $0x4E2E1D29 // and v9.16b, v9.16b, v14.16b
 	WORD $0x4E201D4A // and v10.16b, v10.16b, v0.16b
@@ -7323,8 +8059,8 @@ loop2:
 	WORD $0x4E201CE7 // and v7.16b, v7.16b, v0.16b
 	WORD $0x4E201C84 // and v4.16b, v4.16b, v0.16b
 	WORD $0x4E201CA5 // and v5.16b, v5.16b, v0.16b
-	FMOVQ 128(R6), F14
-	FMOVQ 144(R6), F15
+	ADD $256, R7, R2
+	VLD1R (R2), [V14.S4]
 	FMOVQ F10, 0(R5)
 	FMOVQ F11, 16(R5)
 	FMOVQ F12, 32(R5)
@@ -7334,24 +8070,24 @@ loop2:
 	FMOVQ F4, 96(R5)
 	FMOVQ F5, 112(R5)
 	WORD $0x6E2EDD4A // fmul v10.4s, v10.4s, v14.4s
-	WORD $0x6E2FDD6B // fmul v11.4s, v11.4s, v15.4s
+	WORD $0x6E2EDD6B // fmul v11.4s, v11.4s, v14.4s
 	WORD $0x4EA16D4A // smin v10.4s, v10.4s, v1.4s
 	WORD $0x4EA16D6B // smin v11.4s, v11.4s, v1.4s
 	WORD $0x6E2EDD8C // fmul v12.4s, v12.4s, v14.4s
-	WORD $0x6E2FDDAD // fmul v13.4s, v13.4s, v15.4s
+	WORD $0x6E2EDDAD // fmul v13.4s, v13.4s, v14.4s
 	WORD $0x4EA16D8C // smin v12.4s, v12.4s, v1.4s
 	WORD $0x4EA16DAD // smin v13.4s, v13.4s, v1.4s
 	WORD $0x6E2EDCC6 // fmul v6.4s, v6.4s, v14.4s
-	WORD $0x6E2FDCE7 // fmul v7.4s, v7.4s, v15.4s
+	WORD $0x6E2EDCE7 // fmul v7.4s, v7.4s, v14.4s
 	WORD $0x4EA16CC6 // smin v6.4s, v6.4s, v1.4s
 	WORD $0x4EA16CE7 // smin v7.4s, v7.4s, v1.4s
 	WORD $0x6E2EDC84 // fmul v4.4s, v4.4s, v14.4s
-	WORD $0x6E2FDCA5 // fmul v5.4s, v5.4s, v15.4s
+	WORD $0x6E2EDCA5 // fmul v5.4s, v5.4s, v14.4s
 	WORD $0x4EA16C84 // smin v4.4s, v4.4s, v1.4s
 	WORD $0x4EA16CA5 // smin v5.4s, v5.4s, v1.4s
-	ADD $380, R7, R2
+	ADD $380, R6, R2
 	VLD1R (R2), [V14.S4]
-	ADD $376, R7, R2
+	ADD $376, R6, R2
 	VLD1R (R2), [V15.S4]
 	VMOV V15.B16, V16.B16
 	WORD $0x4E2ACDD0 // fmla v16.4s, v14.4s, v10.4s
@@ -7368,7 +8104,7 @@ loop2:
 	VMOV V15.B16, V22.B16
 	WORD $0x4E24CDD6 // fmla v22.4s, v14.4s, v4.4s
 	WORD $0x4E25CDCF // fmla v15.4s, v14.4s, v5.4s
-	ADD $372, R7, R2
+	ADD $372, R6, R2
 	VLD1R (R2), [V14.S4]
 	VMOV V14.B16, V23.B16
 	WORD $0x4E2ACE17 // fmla v23.4s, v16.4s, v10.4s
@@ -7385,7 +8121,7 @@ loop2:
 	VMOV V14.B16, V21.B16
 	WORD $0x4E24CED5 // fmla v21.4s, v22.4s, v4.4s
 	WORD $0x4E25CDEE // fmla v14.4s, v15.4s, v5.4s
-	ADD $368, R7, R2
+	ADD $368, R6, R2
 	VLD1R (R2), [V15.S4]
 	VMOV V15.B16, V22.B16
 	WORD $0x4E2ACEF6 // fmla v22.4s, v23.4s, v10.4s
@@ -7402,27 +8138,27 @@ loop2:
 	VMOV V15.B16, V7.B16
 	WORD $0x4E24CEA7 // fmla v7.4s, v21.4s, v4.4s
 	WORD $0x4E25CDCF // fmla v15.4s, v14.4s, v5.4s
-	FMOVQ 1088(R1), F4
+	FMOVQ 1184(R1), F4
 	WORD $0x4E0402C5 // tbl v5.16b, {v22.16b}, v4.16b
 	WORD $0x4E040144 // tbl v4.16b, {v10.16b}, v4.16b
 	WORD $0x4EA51D05 // orr v5.16b, v8.16b, v5.16b
 	WORD $0x4EA41D24 // orr v4.16b, v9.16b, v4.16b
-	FMOVQ 1104(R1), F8
+	FMOVQ 1200(R1), F8
 	WORD $0x4E080169 // tbl v9.16b, {v11.16b}, v8.16b
 	WORD $0x4E080188 // tbl v8.16b, {v12.16b}, v8.16b
 	WORD $0x4EA91CA5 // orr v5.16b, v5.16b, v9.16b
 	WORD $0x4EA81C84 // orr v4.16b, v4.16b, v8.16b
-	FMOVQ 1120(R1), F8
+	FMOVQ 1216(R1), F8
 	WORD $0x4E0801A9 // tbl v9.16b, {v13.16b}, v8.16b
 	WORD $0x4E0800C8 // tbl v8.16b, {v6.16b}, v8.16b
 	WORD $0x4EA91CA5 // orr v5.16b, v5.16b, v9.16b
 	WORD $0x4EA81C84 // orr v4.16b, v4.16b, v8.16b
-	FMOVQ 1136(R1), F8
+	FMOVQ 1232(R1), F8
 	WORD $0x4E0800E9 // tbl v9.16b, {v7.16b}, v8.16b
 	WORD $0x4E0801E8 // tbl v8.16b, {v15.16b}, v8.16b
 	WORD $0x4EA91CA5 // orr v5.16b, v5.16b, v9.16b
 	WORD $0x4EA81C84 // orr v4.16b, v4.16b, v8.16b
-	ADD $404, R7, R2
+	ADD $404, R6, R2
 	VLD1R (R2), [V8.S4]
 	WORD $0x4E281ED6 // and v22.16b, v22.16b, v8.16b
 	WORD $0x4E281D4A // and v10.16b, v10.16b, v8.16b
@@ -7432,9 +8168,9 @@ loop2:
 	WORD $0x4E281CC6 // and v6.16b, v6.16b, v8.16b
 	WORD $0x4E281CE7 // and v7.16b, v7.16b, v8.16b
 	WORD $0x4E281DE8 // and v8.16b, v15.16b, v8.16b
-	ADD $396, R7, R2
+	ADD $396, R6, R2
 	VLD1R (R2), [V9.S4]
-	ADD $392, R7, R2
+	ADD $392, R6, R2
 	VLD1R (R2), [V14.S4]
 	VMOV V14.B16, V15.B16
 	WORD $0x4E36CD2F // fmla v15.4s, v9.4s, v22.4s
@@ -7451,7 +8187,7 @@ loop2:
 	VMOV V14.B16, V21.B16
 	WORD $0x4E27CD35 // fmla v21.4s, v9.4s, v7.4s
 	WORD $0x4E28CD2E // fmla v14.4s, v9.4s, v8.4s
-	ADD $388, R7, R2
+	ADD $388, R6, R2
 	VLD1R (R2), [V9.S4]
 	VMOV V9.B16, V23.B16
 	WORD $0x4E36CDF7 // fmla v23.4s, v15.4s, v22.4s
@@ -7468,7 +8204,7 @@ loop2:
 	VMOV V9.B16, V20.B16
 	WORD $0x4E27CEB4 // fmla v20.4s, v21.4s, v7.4s
 	WORD $0x4E28CDC9 // fmla v9.4s, v14.4s, v8.4s
-	ADD $384, R7, R2
+	ADD $384, R6, R2
 	VLD1R (R2), [V14.S4]
 	VMOV V14.B16, V21.B16
 	WORD $0x4E36CEF5 // fmla v21.4s, v23.4s, v22.4s
@@ -7517,53 +8253,8 @@ loop2:
 	WORD $0x4E2BCCCD // fmla v13.4s, v6.4s, v11.4s
 	VMOV V3.B16, V6.B16
 	WORD $0x4E2CCDC6 // fmla v6.4s, v14.4s, v12.4s
-	ADD $408, R7, R2
-	VLD1R (R2), [V11.S4]
-	WORD $0x4E2B1CA5 // and v5.16b, v5.16b, v11.16b
-	WORD $0x4E2B1C84 // and v4.16b, v4.16b, v11.16b
-	WORD $0x4E8438AB // zip1 v11.4s, v5.4s, v4.4s
-	WORD $0x4E8478A4 // zip2 v4.4s, v5.4s, v4.4s
-	FMOVQ 1184(R1), F5
-	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
-	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
-	ADD $412, R7, R2
-	VLD1R (R2), [V14.S4]
-	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
-	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
-	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
-	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
-	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
-	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
-	FMOVQ 1200(R1), F5
-	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
-	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
-	ADD $416, R7, R2
-	VLD1R (R2), [V14.S4]
-	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
-	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
-	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
-	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
-	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
-	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
-	FMOVQ 320(R7), F5
-	FMOVQ 80(R1), F12
-	WORD $0x6EA58585 // sub v5.4s, v12.4s, v5.4s
-	WORD $0x6EA5456B // ushl v11.4s, v11.4s, v5.4s
-	WORD $0x6EA54484 // ushl v4.4s, v4.4s, v5.4s
-	FMOVQ 336(R7), F5
-	WORD $0x4E05016C // tbl v12.16b, {v11.16b}, v5.16b
-	WORD $0x4E050085 // tbl v5.16b, {v4.16b}, v5.16b
-	FMOVQ 352(R7), F14
-	WORD $0x4E0E016B // tbl v11.16b, {v11.16b}, v14.16b
-	WORD $0x4E0E0084 // tbl v4.16b, {v4.16b}, v14.16b
-	WORD $0x4EAB1D8B // orr v11.16b, v12.16b, v11.16b
-	WORD $0x4EA41CA4 // orr v4.16b, v5.16b, v4.16b
-	FMOVQ F11, 0(R8)
-	MOVD args_step(R0), R2
-	ADD R2, R8
-	FMOVQ F4, 0(R8)
-	MOVD args_step(R0), R2
-	ADD R2, R8
+	FMOVQ F5, 0(R5)
+	FMOVQ F4, 16(R5)
 	ADD R4, R3, R2
 	PRFM 320(R2), PLDL1KEEP
 	FMOVQ 128(R5), F4
@@ -7596,7 +8287,7 @@ loop2:
 	WORD $0x4E055997 // uzp2 v23.16b, v12.16b, v5.16b
 	WORD $0x4E1659CE // uzp2 v14.16b, v14.16b, v22.16b
 	WORD $0x4E175A31 // uzp2 v17.16b, v17.16b, v23.16b
-	FMOVQ 1072(R1), F22
+	FMOVQ 1168(R1), F22
 	WORD $0x4E361DCE // and v14.16b, v14.16b, v22.16b
 	WORD $0x4E361E31 // and v17.16b, v17.16b, v22.16b
 	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
@@ -7607,8 +8298,8 @@ loop2:
 	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
 	WORD $0x4E201C84 // and v4.16b, v4.16b, v0.16b
 	WORD $0x4E201CA5 // and v5.16b, v5.16b, v0.16b
-	FMOVQ 128(R6), F22
-	FMOVQ 144(R6), F23
+	ADD $256, R7, R2
+	VLD1R (R2), [V22.S4]
 	FMOVQ F18, 128(R5)
 	FMOVQ F19, 144(R5)
 	FMOVQ F20, 160(R5)
@@ -7618,24 +8309,24 @@ loop2:
 	FMOVQ F4, 224(R5)
 	FMOVQ F5, 240(R5)
 	WORD $0x6E36DE52 // fmul v18.4s, v18.4s, v22.4s
-	WORD $0x6E37DE73 // fmul v19.4s, v19.4s, v23.4s
+	WORD $0x6E36DE73 // fmul v19.4s, v19.4s, v22.4s
 	WORD $0x4EA16E52 // smin v18.4s, v18.4s, v1.4s
 	WORD $0x4EA16E73 // smin v19.4s, v19.4s, v1.4s
 	WORD $0x6E36DE94 // fmul v20.4s, v20.4s, v22.4s
-	WORD $0x6E37DEB5 // fmul v21.4s, v21.4s, v23.4s
+	WORD $0x6E36DEB5 // fmul v21.4s, v21.4s, v22.4s
 	WORD $0x4EA16E94 // smin v20.4s, v20.4s, v1.4s
 	WORD $0x4EA16EB5 // smin v21.4s, v21.4s, v1.4s
 	WORD $0x6E36DD6B // fmul v11.4s, v11.4s, v22.4s
-	WORD $0x6E37DD8C // fmul v12.4s, v12.4s, v23.4s
+	WORD $0x6E36DD8C // fmul v12.4s, v12.4s, v22.4s
 	WORD $0x4EA16D6B // smin v11.4s, v11.4s, v1.4s
 	WORD $0x4EA16D8C // smin v12.4s, v12.4s, v1.4s
 	WORD $0x6E36DC84 // fmul v4.4s, v4.4s, v22.4s
-	WORD $0x6E37DCA5 // fmul v5.4s, v5.4s, v23.4s
+	WORD $0x6E36DCA5 // fmul v5.4s, v5.4s, v22.4s
 	WORD $0x4EA16C84 // smin v4.4s, v4.4s, v1.4s
 	WORD $0x4EA16CA5 // smin v5.4s, v5.4s, v1.4s
-	ADD $380, R7, R2
+	ADD $380, R6, R2
 	VLD1R (R2), [V22.S4]
-	ADD $376, R7, R2
+	ADD $376, R6, R2
 	VLD1R (R2), [V23.S4]
 	VMOV V23.B16, V24.B16
 	WORD $0x4E32CED8 // fmla v24.4s, v22.4s, v18.4s
@@ -7652,7 +8343,7 @@ loop2:
 	VMOV V23.B16, V30.B16
 	WORD $0x4E24CEDE // fmla v30.4s, v22.4s, v4.4s
 	WORD $0x4E25CED7 // fmla v23.4s, v22.4s, v5.4s
-	ADD $372, R7, R2
+	ADD $372, R6, R2
 	VLD1R (R2), [V22.S4]
 	VMOV V22.B16, V31.B16
 	WORD $0x4E32CF1F // fmla v31.4s, v24.4s, v18.4s
@@ -7669,7 +8360,7 @@ loop2:
 	VMOV V22.B16, V29.B16
 	WORD $0x4E24CFDD // fmla v29.4s, v30.4s, v4.4s
 	WORD $0x4E25CEF6 // fmla v22.4s, v23.4s, v5.4s
-	ADD $368, R7, R2
+	ADD $368, R6, R2
 	VLD1R (R2), [V23.S4]
 	VMOV V23.B16, V30.B16
 	WORD $0x4E32CFFE // fmla v30.4s, v31.4s, v18.4s
@@ -7686,27 +8377,27 @@ loop2:
 	VMOV V23.B16, V12.B16
 	WORD $0x4E24CFAC // fmla v12.4s, v29.4s, v4.4s
 	WORD $0x4E25CED7 // fmla v23.4s, v22.4s, v5.4s
-	FMOVQ 1088(R1), F4
+	FMOVQ 1184(R1), F4
 	WORD $0x4E0403C5 // tbl v5.16b, {v30.16b}, v4.16b
 	WORD $0x4E040244 // tbl v4.16b, {v18.16b}, v4.16b
 	WORD $0x4EA51DC5 // orr v5.16b, v14.16b, v5.16b
 	WORD $0x4EA41E24 // orr v4.16b, v17.16b, v4.16b
-	FMOVQ 1104(R1), F14
+	FMOVQ 1200(R1), F14
 	WORD $0x4E0E0271 // tbl v17.16b, {v19.16b}, v14.16b
 	WORD $0x4E0E028E // tbl v14.16b, {v20.16b}, v14.16b
 	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
 	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
-	FMOVQ 1120(R1), F14
+	FMOVQ 1216(R1), F14
 	WORD $0x4E0E02B1 // tbl v17.16b, {v21.16b}, v14.16b
 	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
 	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
 	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
-	FMOVQ 1136(R1), F14
+	FMOVQ 1232(R1), F14
 	WORD $0x4E0E0191 // tbl v17.16b, {v12.16b}, v14.16b
 	WORD $0x4E0E02EE // tbl v14.16b, {v23.16b}, v14.16b
 	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
 	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
-	ADD $404, R7, R2
+	ADD $404, R6, R2
 	VLD1R (R2), [V14.S4]
 	WORD $0x4E2E1FDE // and v30.16b, v30.16b, v14.16b
 	WORD $0x4E2E1E52 // and v18.16b, v18.16b, v14.16b
@@ -7716,9 +8407,9 @@ loop2:
 	WORD $0x4E2E1D6B // and v11.16b, v11.16b, v14.16b
 	WORD $0x4E2E1D8C // and v12.16b, v12.16b, v14.16b
 	WORD $0x4E2E1EEE // and v14.16b, v23.16b, v14.16b
-	ADD $396, R7, R2
+	ADD $396, R6, R2
 	VLD1R (R2), [V17.S4]
-	ADD $392, R7, R2
+	ADD $392, R6, R2
 	VLD1R (R2), [V22.S4]
 	VMOV V22.B16, V23.B16
 	WORD $0x4E3ECE37 // fmla v23.4s, v17.4s, v30.4s
@@ -7735,7 +8426,7 @@ loop2:
 	VMOV V22.B16, V29.B16
 	WORD $0x4E2CCE3D // fmla v29.4s, v17.4s, v12.4s
 	WORD $0x4E2ECE36 // fmla v22.4s, v17.4s, v14.4s
-	ADD $388, R7, R2
+	ADD $388, R6, R2
 	VLD1R (R2), [V17.S4]
 	VMOV V17.B16, V31.B16
 	WORD $0x4E3ECEFF // fmla v31.4s, v23.4s, v30.4s
@@ -7752,7 +8443,7 @@ loop2:
 	VMOV V17.B16, V28.B16
 	WORD $0x4E2CCFBC // fmla v28.4s, v29.4s, v12.4s
 	WORD $0x4E2ECED1 // fmla v17.4s, v22.4s, v14.4s
-	ADD $384, R7, R2
+	ADD $384, R6, R2
 	VLD1R (R2), [V22.S4]
 	VMOV V22.B16, V29.B16
 	WORD $0x4E3ECFFD // fmla v29.4s, v31.4s, v30.4s
@@ -7793,53 +8484,8 @@ loop2:
 	FMOVQ 240(R5), F14
 	WORD $0x4E2CCD6D // fmla v13.4s, v11.4s, v12.4s
 	WORD $0x4E2ECEC6 // fmla v6.4s, v22.4s, v14.4s
-	ADD $408, R7, R2
-	VLD1R (R2), [V11.S4]
-	WORD $0x4E2B1CA5 // and v5.16b, v5.16b, v11.16b
-	WORD $0x4E2B1C84 // and v4.16b, v4.16b, v11.16b
-	WORD $0x4E8438AB // zip1 v11.4s, v5.4s, v4.4s
-	WORD $0x4E8478A4 // zip2 v4.4s, v5.4s, v4.4s
-	FMOVQ 1184(R1), F5
-	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
-	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
-	ADD $412, R7, R2
-	VLD1R (R2), [V14.S4]
-	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
-	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
-	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
-	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
-	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
-	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
-	FMOVQ 1200(R1), F5
-	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
-	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
-	ADD $416, R7, R2
-	VLD1R (R2), [V14.S4]
-	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
-	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
-	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
-	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
-	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
-	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
-	FMOVQ 320(R7), F5
-	FMOVQ 80(R1), F12
-	WORD $0x6EA58585 // sub v5.4s, v12.4s, v5.4s
-	WORD $0x6EA5456B // ushl v11.4s, v11.4s, v5.4s
-	WORD $0x6EA54484 // ushl v4.4s, v4.4s, v5.4s
-	FMOVQ 336(R7), F5
-	WORD $0x4E05016C // tbl v12.16b, {v11.16b}, v5.16b
-	WORD $0x4E050085 // tbl v5.16b, {v4.16b}, v5.16b
-	FMOVQ 352(R7), F14
-	WORD $0x4E0E016B // tbl v11.16b, {v11.16b}, v14.16b
-	WORD $0x4E0E0084 // tbl v4.16b, {v4.16b}, v14.16b
-	WORD $0x4EAB1D8B // orr v11.16b, v12.16b, v11.16b
-	WORD $0x4EA41CA4 // orr v4.16b, v5.16b, v4.16b
-	FMOVQ F11, 0(R8)
-	MOVD args_step(R0), R2
-	ADD R2, R8
-	FMOVQ F4, 0(R8)
-	MOVD args_step(R0), R2
-	ADD R2, R8
+	FMOVQ F5, 128(R5)
+	FMOVQ F4, 144(R5)
 	ADD R4, R3, R2
 	PRFM 384(R2), PLDL1KEEP
 	FMOVQ 256(R5), F4
@@ -7872,7 +8518,7 @@ loop2:
 	WORD $0x4E055997 // uzp2 v23.16b, v12.16b, v5.16b
 	WORD $0x4E1659CE // uzp2 v14.16b, v14.16b, v22.16b
 	WORD $0x4E175A31 // uzp2 v17.16b, v17.16b, v23.16b
-	FMOVQ 1072(R1), F22
+	FMOVQ 1168(R1), F22
 	WORD $0x4E361DCE // and v14.16b, v14.16b, v22.16b
 	WORD $0x4E361E31 // and v17.16b, v17.16b, v22.16b
 	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
@@ -7883,8 +8529,8 @@ loop2:
 	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
 	WORD $0x4E201C84 // and v4.16b, v4.16b, v0.16b
 	WORD $0x4E201CA5 // and v5.16b, v5.16b, v0.16b
-	FMOVQ 128(R6), F22
-	FMOVQ 144(R6), F23
+	ADD $256, R7, R2
+	VLD1R (R2), [V22.S4]
 	FMOVQ F18, 256(R5)
 	FMOVQ F19, 272(R5)
 	FMOVQ F20, 288(R5)
@@ -7894,24 +8540,24 @@ loop2:
 	FMOVQ F4, 352(R5)
 	FMOVQ F5, 368(R5)
 	WORD $0x6E36DE52 // fmul v18.4s, v18.4s, v22.4s
-	WORD $0x6E37DE73 // fmul v19.4s, v19.4s, v23.4s
+	WORD $0x6E36DE73 // fmul v19.4s, v19.4s, v22.4s
 	WORD $0x4EA16E52 // smin v18.4s, v18.4s, v1.4s
 	WORD $0x4EA16E73 // smin v19.4s, v19.4s, v1.4s
 	WORD $0x6E36DE94 // fmul v20.4s, v20.4s, v22.4s
-	WORD $0x6E37DEB5 // fmul v21.4s, v21.4s, v23.4s
+	WORD $0x6E36DEB5 // fmul v21.4s, v21.4s, v22.4s
 	WORD $0x4EA16E94 // smin v20.4s, v20.4s, v1.4s
 	WORD $0x4EA16EB5 // smin v21.4s, v21.4s, v1.4s
 	WORD $0x6E36DD6B // fmul v11.4s, v11.4s, v22.4s
-	WORD $0x6E37DD8C // fmul v12.4s, v12.4s, v23.4s
+	WORD $0x6E36DD8C // fmul v12.4s, v12.4s, v22.4s
 	WORD $0x4EA16D6B // smin v11.4s, v11.4s, v1.4s
 	WORD $0x4EA16D8C // smin v12.4s, v12.4s, v1.4s
 	WORD $0x6E36DC84 // fmul v4.4s, v4.4s, v22.4s
-	WORD $0x6E37DCA5 // fmul v5.4s, v5.4s, v23.4s
+	WORD $0x6E36DCA5 // fmul v5.4s, v5.4s, v22.4s
 	WORD $0x4EA16C84 // smin v4.4s, v4.4s, v1.4s
 	WORD $0x4EA16CA5 // smin v5.4s, v5.4s, v1.4s
-	ADD $380, R7, R2
+	ADD $380, R6, R2
 	VLD1R (R2), [V22.S4]
-	ADD $376, R7, R2
+	ADD $376, R6, R2
 	VLD1R (R2), [V23.S4]
 	VMOV V23.B16, V24.B16
 	WORD $0x4E32CED8 // fmla v24.4s, v22.4s, v18.4s
@@ -7928,7 +8574,7 @@ loop2:
 	VMOV V23.B16, V30.B16
 	WORD $0x4E24CEDE // fmla v30.4s, v22.4s, v4.4s
 	WORD $0x4E25CED7 // fmla v23.4s, v22.4s, v5.4s
-	ADD $372, R7, R2
+	ADD $372, R6, R2
 	VLD1R (R2), [V22.S4]
 	VMOV V22.B16, V31.B16
 	WORD $0x4E32CF1F // fmla v31.4s, v24.4s, v18.4s
@@ -7945,7 +8591,7 @@ loop2:
 	VMOV V22.B16, V29.B16
 	WORD $0x4E24CFDD // fmla v29.4s, v30.4s, v4.4s
 	WORD $0x4E25CEF6 // fmla v22.4s, v23.4s, v5.4s
-	ADD $368, R7, R2
+	ADD $368, R6, R2
 	VLD1R (R2), [V23.S4]
 	VMOV V23.B16, V30.B16
 	WORD $0x4E32CFFE // fmla v30.4s, v31.4s, v18.4s
@@ -7962,27 +8608,27 @@ loop2:
 	VMOV V23.B16, V12.B16
 	WORD $0x4E24CFAC // fmla v12.4s, v29.4s, v4.4s
 	WORD $0x4E25CED7 // fmla v23.4s, v22.4s, v5.4s
-	FMOVQ 1088(R1), F4
+	FMOVQ 1184(R1), F4
 	WORD $0x4E0403C5 // tbl v5.16b, {v30.16b}, v4.16b
 	WORD $0x4E040244 // tbl v4.16b, {v18.16b}, v4.16b
 	WORD $0x4EA51DC5 // orr v5.16b, v14.16b, v5.16b
 	WORD $0x4EA41E24 // orr v4.16b, v17.16b, v4.16b
-	FMOVQ 1104(R1), F14
+	FMOVQ 1200(R1), F14
 	WORD $0x4E0E0271 // tbl v17.16b, {v19.16b}, v14.16b
 	WORD $0x4E0E028E // tbl v14.16b, {v20.16b}, v14.16b
 	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
 	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
-	FMOVQ 1120(R1), F14
+	FMOVQ 1216(R1), F14
 	WORD $0x4E0E02B1 // tbl v17.16b, {v21.16b}, v14.16b
 	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
 	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
 	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
-	FMOVQ 1136(R1), F14
+	FMOVQ 1232(R1), F14
 	WORD $0x4E0E0191 // tbl v17.16b, {v12.16b}, v14.16b
 	WORD $0x4E0E02EE // tbl v14.16b, {v23.16b}, v14.16b
 	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
 	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
-	ADD $404, R7, R2
+	ADD $404, R6, R2
 	VLD1R (R2), [V14.S4]
 	WORD $0x4E2E1FDE // and v30.16b, v30.16b, v14.16b
 	WORD $0x4E2E1E52 // and v18.16b, v18.16b, v14.16b
@@ -7992,9 +8638,9 @@ loop2:
 	WORD $0x4E2E1D6B // and v11.16b, v11.16b, v14.16b
 	WORD $0x4E2E1D8C // and v12.16b, v12.16b, v14.16b
 	WORD $0x4E2E1EEE // and v14.16b, v23.16b, v14.16b
-	ADD $396, R7, R2
+	ADD $396, R6, R2
 	VLD1R (R2), [V17.S4]
-	ADD $392, R7, R2
+	ADD $392, R6, R2
 	VLD1R (R2), [V22.S4]
 	VMOV V22.B16, V23.B16
 	WORD $0x4E3ECE37 // fmla v23.4s, v17.4s, v30.4s
@@ -8011,7 +8657,7 @@ loop2:
 	VMOV V22.B16, V29.B16
 	WORD $0x4E2CCE3D // fmla v29.4s, v17.4s, v12.4s
 	WORD $0x4E2ECE36 // fmla v22.4s, v17.4s, v14.4s
-	ADD $388, R7, R2
+	ADD $388, R6, R2
 	VLD1R (R2), [V17.S4]
 	VMOV V17.B16, V31.B16
 	WORD $0x4E3ECEFF // fmla v31.4s, v23.4s, v30.4s
@@ -8028,7 +8674,7 @@ loop2:
 	VMOV V17.B16, V28.B16
 	WORD $0x4E2CCFBC // fmla v28.4s, v29.4s, v12.4s
 	WORD $0x4E2ECED1 // fmla v17.4s, v22.4s, v14.4s
-	ADD $384, R7, R2
+	ADD $384, R6, R2
 	VLD1R (R2), [V22.S4]
 	VMOV V22.B16, V29.B16
 	WORD $0x4E3ECFFD // fmla v29.4s, v31.4s, v30.4s
@@ -8069,53 +8715,8 @@ loop2:
 	FMOVQ 368(R5), F14
 	WORD $0x4E2CCD6D // fmla v13.4s, v11.4s, v12.4s
 	WORD $0x4E2ECEC6 // fmla v6.4s, v22.4s, v14.4s
-	ADD $408, R7, R2
-	VLD1R (R2), [V11.S4]
-	WORD $0x4E2B1CA5 // and v5.16b, v5.16b, v11.16b
-	WORD $0x4E2B1C84 // and v4.16b, v4.16b, v11.16b
-	WORD $0x4E8438AB // zip1 v11.4s, v5.4s, v4.4s
-	WORD $0x4E8478A4 // zip2 v4.4s, v5.4s, v4.4s
-	FMOVQ 1184(R1), F5
-	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
-	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
-	ADD $412, R7, R2
-	VLD1R (R2), [V14.S4]
-	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
-	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
-	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
-	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
-	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
-	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
-	FMOVQ 1200(R1), F5
-	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
-	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
-	ADD $416, R7, R2
-	VLD1R (R2), [V14.S4]
-	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
-	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
-	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
-	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
-	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
-	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
-	FMOVQ 320(R7), F5
-	FMOVQ 80(R1), F12
-	WORD $0x6EA58585 // sub v5.4s, v12.4s, v5.4s
-	WORD $0x6EA5456B // ushl v11.4s, v11.4s, v5.4s
-	WORD $0x6EA54484 // ushl v4.4s, v4.4s, v5.4s
-	FMOVQ 336(R7), F5
-	WORD $0x4E05016C // tbl v12.16b, {v11.16b}, v5.16b
-	WORD $0x4E050085 // tbl v5.16b, {v4.16b}, v5.16b
-	FMOVQ 352(R7), F14
-	WORD $0x4E0E016B // tbl v11.16b, {v11.16b}, v14.16b
-	WORD $0x4E0E0084 // tbl v4.16b, {v4.16b}, v14.16b
-	WORD $0x4EAB1D8B // orr v11.16b, v12.16b, v11.16b
-	WORD $0x4EA41CA4 // orr v4.16b, v5.16b, v4.16b
-	FMOVQ F11, 0(R8)
-	MOVD args_step(R0), R2
-	ADD R2, R8
-	FMOVQ F4, 0(R8)
-	MOVD args_step(R0), R2
-	ADD R2, R8
+	FMOVQ F5, 256(R5)
+	FMOVQ F4, 272(R5)
 	ADD R4, R3, R2
 	PRFM 192(R2), PLDL1KEEP
 	ADD R4, R3, R2
@@ -8150,7 +8751,7 @@ loop2:
 	WORD $0x4E055997 // uzp2 v23.16b, v12.16b, v5.16b
 	WORD $0x4E1659CE // uzp2 v14.16b, v14.16b, v22.16b
 	WORD $0x4E175A31 // uzp2 v17.16b, v17.16b, v23.16b
-	FMOVQ 1072(R1), F22
+	FMOVQ 1168(R1), F22
 	WORD $0x4E361DCE // and v14.16b, v14.16b, v22.16b
 	WORD $0x4E361E31 // and v17.16b, v17.16b, v22.16b
 	WORD $0x4E201E52 // and v18.16b, v18.16b, v0.16b
@@ -8161,8 +8762,8 @@ loop2:
 	WORD $0x4E201D8C // and v12.16b, v12.16b, v0.16b
 	WORD $0x4E201C84 // and v4.16b, v4.16b, v0.16b
 	WORD $0x4E201CA5 // and v5.16b, v5.16b, v0.16b
-	FMOVQ 128(R6), F22
-	FMOVQ 144(R6), F23
+	ADD $256, R7, R2
+	VLD1R (R2), [V22.S4]
 	FMOVQ F18, 384(R5)
 	FMOVQ F19, 400(R5)
 	FMOVQ F20, 416(R5)
@@ -8172,24 +8773,24 @@ loop2:
 	FMOVQ F4, 480(R5)
 	FMOVQ F5, 496(R5)
 	WORD $0x6E36DE52 // fmul v18.4s, v18.4s, v22.4s
-	WORD $0x6E37DE73 // fmul v19.4s, v19.4s, v23.4s
+	WORD $0x6E36DE73 // fmul v19.4s, v19.4s, v22.4s
 	WORD $0x4EA16E52 // smin v18.4s, v18.4s, v1.4s
 	WORD $0x4EA16E73 // smin v19.4s, v19.4s, v1.4s
 	WORD $0x6E36DE94 // fmul v20.4s, v20.4s, v22.4s
-	WORD $0x6E37DEB5 // fmul v21.4s, v21.4s, v23.4s
+	WORD $0x6E36DEB5 // fmul v21.4s, v21.4s, v22.4s
 	WORD $0x4EA16E94 // smin v20.4s, v20.4s, v1.4s
 	WORD $0x4EA16EB5 // smin v21.4s, v21.4s, v1.4s
 	WORD $0x6E36DD6B // fmul v11.4s, v11.4s, v22.4s
-	WORD $0x6E37DD8C // fmul v12.4s, v12.4s, v23.4s
+	WORD $0x6E36DD8C // fmul v12.4s, v12.4s, v22.4s
 	WORD $0x4EA16D6B // smin v11.4s, v11.4s, v1.4s
 	WORD $0x4EA16D8C // smin v12.4s, v12.4s, v1.4s
 	WORD $0x6E36DC84 // fmul v4.4s, v4.4s, v22.4s
-	WORD $0x6E37DCA5 // fmul v5.4s, v5.4s, v23.4s
+	WORD $0x6E36DCA5 // fmul v5.4s, v5.4s, v22.4s
 	WORD $0x4EA16C84 // smin v4.4s, v4.4s, v1.4s
 	WORD $0x4EA16CA5 // smin v5.4s, v5.4s, v1.4s
-	ADD $380, R7, R2
+	ADD $380, R6, R2
 	VLD1R (R2), [V22.S4]
-	ADD $376, R7, R2
+	ADD $376, R6, R2
 	VLD1R (R2), [V23.S4]
 	VMOV V23.B16, V24.B16
 	WORD $0x4E32CED8 // fmla v24.4s, v22.4s, v18.4s
@@ -8206,7 +8807,7 @@ loop2:
 	VMOV V23.B16, V30.B16
 	WORD $0x4E24CEDE // fmla v30.4s, v22.4s, v4.4s
 	WORD $0x4E25CED7 // fmla v23.4s, v22.4s, v5.4s
-	ADD $372, R7, R2
+	ADD $372, R6, R2
 	VLD1R (R2), [V22.S4]
 	VMOV V22.B16, V31.B16
 	WORD $0x4E32CF1F // fmla v31.4s, v24.4s, v18.4s
@@ -8223,7 +8824,7 @@ loop2:
 	VMOV V22.B16, V29.B16
 	WORD $0x4E24CFDD // fmla v29.4s, v30.4s, v4.4s
 	WORD $0x4E25CEF6 // fmla v22.4s, v23.4s, v5.4s
-	ADD $368, R7, R2
+	ADD $368, R6, R2
 	VLD1R (R2), [V23.S4]
 	VMOV V23.B16, V30.B16
 	WORD $0x4E32CFFE // fmla v30.4s, v31.4s, v18.4s
@@ -8240,27 +8841,27 @@ loop2:
 	VMOV V23.B16, V12.B16
 	WORD $0x4E24CFAC // fmla v12.4s, v29.4s, v4.4s
 	WORD $0x4E25CED7 // fmla v23.4s, v22.4s, v5.4s
-	FMOVQ 1088(R1), F4
+	FMOVQ 1184(R1), F4
 	WORD $0x4E0403C5 // tbl v5.16b, {v30.16b}, v4.16b
 	WORD $0x4E040244 // tbl v4.16b, {v18.16b}, v4.16b
 	WORD $0x4EA51DC5 // orr v5.16b, v14.16b, v5.16b
 	WORD $0x4EA41E24 // orr v4.16b, v17.16b, v4.16b
-	FMOVQ 1104(R1), F14
+	FMOVQ 1200(R1), F14
 	WORD $0x4E0E0271 // tbl v17.16b, {v19.16b}, v14.16b
 	WORD $0x4E0E028E // tbl v14.16b, {v20.16b}, v14.16b
 	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
 	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
-	FMOVQ 1120(R1), F14
+	FMOVQ 1216(R1), F14
 	WORD $0x4E0E02B1 // tbl v17.16b, {v21.16b}, v14.16b
 	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
 	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
 	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
-	FMOVQ 1136(R1), F14
+	FMOVQ 1232(R1), F14
 	WORD $0x4E0E0191 // tbl v17.16b, {v12.16b}, v14.16b
 	WORD $0x4E0E02EE // tbl v14.16b, {v23.16b}, v14.16b
 	WORD $0x4EB11CA5 // orr v5.16b, v5.16b, v17.16b
 	WORD $0x4EAE1C84 // orr v4.16b, v4.16b, v14.16b
-	ADD $404, R7, R2
+	ADD $404, R6, R2
 	VLD1R (R2), [V14.S4]
 	WORD $0x4E2E1FDE // and v30.16b, v30.16b, v14.16b
 	WORD $0x4E2E1E52 // and v18.16b, v18.16b, v14.16b
@@ -8270,9 +8871,9 @@ loop2:
 	WORD $0x4E2E1D6B // and v11.16b, v11.16b, v14.16b
 	WORD $0x4E2E1D8C // and v12.16b, v12.16b, v14.16b
 	WORD $0x4E2E1EEE // and v14.16b, v23.16b, v14.16b
-	ADD $396, R7, R2
+	ADD $396, R6, R2
 	VLD1R (R2), [V17.S4]
-	ADD $392, R7, R2
+	ADD $392, R6, R2
 	VLD1R (R2), [V22.S4]
 	VMOV V22.B16, V23.B16
 	WORD $0x4E3ECE37 // fmla v23.4s, v17.4s, v30.4s
@@ -8289,7 +8890,7 @@ loop2:
 	VMOV V22.B16, V29.B16
 	WORD $0x4E2CCE3D // fmla v29.4s, v17.4s, v12.4s
 	WORD $0x4E2ECE36 // fmla v22.4s, v17.4s, v14.4s
-	ADD $388, R7, R2
+	ADD $388, R6, R2
 	VLD1R (R2), [V17.S4]
 	VMOV V17.B16, V31.B16
 	WORD $0x4E3ECEFF // fmla v31.4s, v23.4s, v30.4s
@@ -8306,7 +8907,7 @@ loop2:
 	VMOV V17.B16, V28.B16
 	WORD $0x4E2CCFBC // fmla v28.4s, v29.4s, v12.4s
 	WORD $0x4E2ECED1 // fmla v17.4s, v22.4s, v14.4s
-	ADD $384, R7, R2
+	ADD $384, R6, R2
 	VLD1R (R2), [V22.S4]
 	VMOV V22.B16, V29.B16
 	WORD $0x4E3ECFFD // fmla v29.4s, v31.4s, v30.4s
@@ -8347,129 +8948,20 @@ loop2:
 	FMOVQ 496(R5), F14
 	WORD $0x4E2CCD6D // fmla v13.4s, v11.4s, v12.4s
 	WORD $0x4E2ECEC6 // fmla v6.4s, v22.4s, v14.4s
-	ADD $408, R7, R2
-	VLD1R (R2), [V11.S4]
-	WORD $0x4E2B1CA5 // and v5.16b, v5.16b, v11.16b
-	WORD $0x4E2B1C84 // and v4.16b, v4.16b, v11.16b
-	WORD $0x4E8438AB // zip1 v11.4s, v5.4s, v4.4s
-	WORD $0x4E8478A4 // zip2 v4.4s, v5.4s, v4.4s
-	FMOVQ 1184(R1), F5
-	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
-	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
-	ADD $412, R7, R2
-	VLD1R (R2), [V14.S4]
-	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
-	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
-	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
-	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
-	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
-	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
-	FMOVQ 1200(R1), F5
-	WORD $0x4E251D6C // and v12.16b, v11.16b, v5.16b
-	WORD $0x4E251C85 // and v5.16b, v4.16b, v5.16b
-	ADD $416, R7, R2
-	VLD1R (R2), [V14.S4]
-	WORD $0x6EAE4591 // ushl v17.4s, v12.4s, v14.4s
-	WORD $0x6EAE44AE // ushl v14.4s, v5.4s, v14.4s
-	WORD $0x6E2B1D8B // eor v11.16b, v12.16b, v11.16b
-	WORD $0x6E241CA4 // eor v4.16b, v5.16b, v4.16b
-	WORD $0x6E2B1E2B // eor v11.16b, v17.16b, v11.16b
-	WORD $0x6E241DC4 // eor v4.16b, v14.16b, v4.16b
-	FMOVQ 320(R7), F5
-	FMOVQ 80(R1), F12
-	WORD $0x6EA58585 // sub v5.4s, v12.4s, v5.4s
-	WORD $0x6EA5456B // ushl v11.4s, v11.4s, v5.4s
-	WORD $0x6EA54484 // ushl v4.4s, v4.4s, v5.4s
-	FMOVQ 336(R7), F5
-	WORD $0x4E05016C // tbl v12.16b, {v11.16b}, v5.16b
-	WORD $0x4E050085 // tbl v5.16b, {v4.16b}, v5.16b
-	FMOVQ 352(R7), F14
-	WORD $0x4E0E016B // tbl v11.16b, {v11.16b}, v14.16b
-	WORD $0x4E0E0084 // tbl v4.16b, {v4.16b}, v14.16b
-	WORD $0x4EAB1D8B // orr v11.16b, v12.16b, v11.16b
-	WORD $0x4EA41CA4 // orr v4.16b, v5.16b, v4.16b
-	FMOVQ F11, 0(R8)
-	MOVD args_step(R0), R2
-	ADD R2, R8
-	FMOVQ F4, 0(R8)
-	MOVD args_step(R0), R2
-	ADD R2, R8
+	FMOVQ F5, 384(R5)
+	FMOVQ F4, 400(R5)
 	WORD $0x4EB08529 // add v9.4s, v9.4s, v16.4s
 	WORD $0x4EA884E7 // add v7.4s, v7.4s, v8.4s
 	WORD $0x4EAF8529 // add v9.4s, v9.4s, v15.4s
 	WORD $0x4EAA84E7 // add v7.4s, v7.4s, v10.4s
 	WORD $0x4EAD8529 // add v9.4s, v9.4s, v13.4s
 	WORD $0x4EA684E6 // add v6.4s, v7.4s, v6.4s
-	FMOVQ 528(R1), F4
-	WORD $0x4E040125 // tbl v5.16b, {v9.16b}, v4.16b
-	WORD $0x4E0400C4 // tbl v4.16b, {v6.16b}, v4.16b
-	WORD $0x4EA58525 // add v5.4s, v9.4s, v5.4s
-	WORD $0x4EA484C4 // add v4.4s, v6.4s, v4.4s
-	FMOVQ 880(R1), F6
-	WORD $0x4E0600A7 // tbl v7.16b, {v5.16b}, v6.16b
-	WORD $0x4E060086 // tbl v6.16b, {v4.16b}, v6.16b
-	WORD $0x4EA784A5 // add v5.4s, v5.4s, v7.4s
-	WORD $0x4EA68484 // add v4.4s, v4.4s, v6.4s
-	WORD $0x4EA484A6 // add v6.4s, v5.4s, v4.4s
-	WORD $0x4EA58484 // add v4.4s, v4.4s, v5.4s
-	FMOVQ 1216(R1), F5
-	WORD $0x6EA584C6 // sub v6.4s, v6.4s, v5.4s
-	WORD $0x6EA58484 // sub v4.4s, v4.4s, v5.4s
-	FMOVQ 16(R1), F5
-	WORD $0x4EA564C6 // smax v6.4s, v6.4s, v5.4s
-	WORD $0x4EA56484 // smax v4.4s, v4.4s, v5.4s
-	WORD $0x4E21D8C6 // scvtf v6.4s, v6.4s
-	WORD $0x4E21D884 // scvtf v4.4s, v4.4s
-	FMOVQ 32(R6), F5
-	FMOVQ 48(R6), F7
-	FMOVQ 96(R6), F8
-	FMOVQ 112(R6), F9
-	WORD $0x6E26FD06 // fdiv v6.4s, v8.4s, v6.4s
-	WORD $0x6E24FD24 // fdiv v4.4s, v9.4s, v4.4s
-	FMOVQ 576(R1), F8
-	WORD $0x6E28DCC6 // fmul v6.4s, v6.4s, v8.4s
-	WORD $0x6E28DC84 // fmul v4.4s, v4.4s, v8.4s
-	FMOVQ 64(R6), F8
-	FMOVQ 80(R6), F9
-	WORD $0x6E28DCC6 // fmul v6.4s, v6.4s, v8.4s
-	WORD $0x6E29DC84 // fmul v4.4s, v4.4s, v9.4s
-	FMOVQ 1232(R1), F8
-	WORD $0x4EA834A9 // cmgt v9.4s, v5.4s, v8.4s
-	WORD $0x4EA834E8 // cmgt v8.4s, v7.4s, v8.4s
-	WORD $0x4E26E4CA // fcmeq v10.4s, v6.4s, v6.4s
-	WORD $0x4E24E48B // fcmeq v11.4s, v4.4s, v4.4s
-	FMOVQ 0(R1), F12
-	WORD $0x6E6C1CCA // bsl v10.16b, v6.16b, v12.16b
-	FMOVQ 0(R1), F6
-	WORD $0x6E661C8B // bsl v11.16b, v4.16b, v6.16b
-	WORD $0x6F300544 // ushr v4.4s, v10.4s, #16
-	WORD $0x6F300566 // ushr v6.4s, v11.4s, #16
-	FMOVQ 16(R1), F12
-	WORD $0x4E2C1C84 // and v4.16b, v4.16b, v12.16b
-	WORD $0x4E2C1CC6 // and v6.16b, v6.16b, v12.16b
-	FMOVQ 32(R1), F12
-	WORD $0x4EAC854A // add v10.4s, v10.4s, v12.4s
-	WORD $0x4EAC856B // add v11.4s, v11.4s, v12.4s
-	WORD $0x4EA48544 // add v4.4s, v10.4s, v4.4s
-	WORD $0x4EA68566 // add v6.4s, v11.4s, v6.4s
-	FMOVQ 672(R1), F10
-	WORD $0x4E2A1D29 // and v9.16b, v9.16b, v10.16b
-	WORD $0x4E2A1D08 // and v8.16b, v8.16b, v10.16b
-	WORD $0x4EA91C84 // orr v4.16b, v4.16b, v9.16b
-	WORD $0x4EA81CC6 // orr v6.16b, v6.16b, v8.16b
-	FMOVQ 64(R1), F8
-	WORD $0x4EA834A5 // cmgt v5.4s, v5.4s, v8.4s
-	WORD $0x4EA834E7 // cmgt v7.4s, v7.4s, v8.4s
-	FMOVQ 0(R1), F8
-	WORD $0x6E641D05 // bsl v5.16b, v8.16b, v4.16b
-	FMOVQ 0(R1), F4
-	WORD $0x6E661C87 // bsl v7.16b, v4.16b, v6.16b
-	FMOVQ F5, 0(R6)
-	FMOVQ F7, 16(R6)
-	ADD $2, R8
-	ADD $512, R3
 	ADD $512, R5
-	ADD $160, R6
+	FMOVQ F9, 320(R8)
+	FMOVQ F6, 336(R8)
+	ADD $512, R3
+	ADD $4, R7
+	ADD $32, R8
 	SUBS $1, R10
 	BGT loop2
 	MOVD args_gap(R0), R2
@@ -8483,7 +8975,7 @@ TEXT ·decodeRotatedNEON(SB), NOSPLIT, $0-8
 	MOVD $pool<>(SB), R1
 	FMOVQ 80(R1), F0
 	FMOVQ 960(R1), F1
-	FMOVQ 976(R1), F2
+	FMOVQ 992(R1), F2
 	FMOVQ 384(R1), F3
 	FMOVQ 528(R1), F4
 	FMOVQ 672(R1), F5
@@ -8536,22 +9028,22 @@ loop2:
 	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
 	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
 	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
-	FMOVQ 1248(R1), F16
+	FMOVQ 1280(R1), F16
 	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
 	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
 	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
 	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
-	FMOVQ 1248(R1), F18
+	FMOVQ 1280(R1), F18
 	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
 	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
 	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
 	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
-	FMOVQ 1248(R1), F20
+	FMOVQ 1280(R1), F20
 	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
 	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
 	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
 	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
-	FMOVQ 1248(R1), F22
+	FMOVQ 1280(R1), F22
 	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
 	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
 	ADD $404, R6, R2
@@ -8617,16 +9109,16 @@ loop2:
 	VMOV V23.B16, V19.B16
 	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
 	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
 	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
 	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
 	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
 	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
 	WORD $0x4E251D29 // and v9.16b, v9.16b, v5.16b
@@ -8679,41 +9171,41 @@ loop2:
 	WORD $0x4E0400EB // tbl v11.16b, {v7.16b}, v4.16b
 	WORD $0x4E21CCCA // fmla v10.4s, v6.4s, v1.4s
 	WORD $0x4E21CCEB // fmla v11.4s, v7.4s, v1.4s
-	FMOVQ 880(R1), F6
+	FMOVQ 976(R1), F6
 	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
 	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
 	WORD $0x4E22CD07 // fmla v7.4s, v8.4s, v2.4s
 	WORD $0x4E22CD26 // fmla v6.4s, v9.4s, v2.4s
-	FMOVQ 880(R1), F8
+	FMOVQ 976(R1), F8
 	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
 	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
 	WORD $0x4E22CD89 // fmla v9.4s, v12.4s, v2.4s
 	WORD $0x4E22CDA8 // fmla v8.4s, v13.4s, v2.4s
-	FMOVQ 880(R1), F12
+	FMOVQ 976(R1), F12
 	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
 	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
 	WORD $0x4E22CDCD // fmla v13.4s, v14.4s, v2.4s
 	WORD $0x4E22CDEC // fmla v12.4s, v15.4s, v2.4s
-	FMOVQ 880(R1), F14
+	FMOVQ 976(R1), F14
 	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
 	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
 	WORD $0x4E22CD4F // fmla v15.4s, v10.4s, v2.4s
 	WORD $0x4E22CD6E // fmla v14.4s, v11.4s, v2.4s
 	VMOV V6.B16, V10.B16
 	WORD $0x4E23CCEA // fmla v10.4s, v7.4s, v3.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
 	VMOV V8.B16, V6.B16
 	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
 	VMOV V12.B16, V8.B16
 	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
 	VMOV V14.B16, V11.B16
 	WORD $0x4E23CDEB // fmla v11.4s, v15.4s, v3.4s
-	FMOVQ 992(R1), F12
+	FMOVQ 1008(R1), F12
 	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
 	FMOVQ F10, 0(R5)
 	FMOVQ F7, 16(R5)
@@ -8758,22 +9250,22 @@ loop2:
 	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
 	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
 	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
-	FMOVQ 1248(R1), F16
+	FMOVQ 1280(R1), F16
 	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
 	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
 	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
 	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
-	FMOVQ 1248(R1), F18
+	FMOVQ 1280(R1), F18
 	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
 	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
 	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
 	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
-	FMOVQ 1248(R1), F20
+	FMOVQ 1280(R1), F20
 	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
 	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
 	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
 	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
-	FMOVQ 1248(R1), F22
+	FMOVQ 1280(R1), F22
 	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
 	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
 	ADD $404, R6, R2
@@ -8839,16 +9331,16 @@ loop2:
 	VMOV V23.B16, V19.B16
 	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
 	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
 	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
 	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
 	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
 	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
 	WORD $0x4E251D29 // and v9.16b, v9.16b, v5.16b
@@ -8901,41 +9393,41 @@ loop2:
 	WORD $0x4E0400EB // tbl v11.16b, {v7.16b}, v4.16b
 	WORD $0x4E21CCCA // fmla v10.4s, v6.4s, v1.4s
 	WORD $0x4E21CCEB // fmla v11.4s, v7.4s, v1.4s
-	FMOVQ 880(R1), F6
+	FMOVQ 976(R1), F6
 	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
 	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
 	WORD $0x4E22CD07 // fmla v7.4s, v8.4s, v2.4s
 	WORD $0x4E22CD26 // fmla v6.4s, v9.4s, v2.4s
-	FMOVQ 880(R1), F8
+	FMOVQ 976(R1), F8
 	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
 	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
 	WORD $0x4E22CD89 // fmla v9.4s, v12.4s, v2.4s
 	WORD $0x4E22CDA8 // fmla v8.4s, v13.4s, v2.4s
-	FMOVQ 880(R1), F12
+	FMOVQ 976(R1), F12
 	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
 	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
 	WORD $0x4E22CDCD // fmla v13.4s, v14.4s, v2.4s
 	WORD $0x4E22CDEC // fmla v12.4s, v15.4s, v2.4s
-	FMOVQ 880(R1), F14
+	FMOVQ 976(R1), F14
 	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
 	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
 	WORD $0x4E22CD4F // fmla v15.4s, v10.4s, v2.4s
 	WORD $0x4E22CD6E // fmla v14.4s, v11.4s, v2.4s
 	VMOV V6.B16, V10.B16
 	WORD $0x4E23CCEA // fmla v10.4s, v7.4s, v3.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
 	VMOV V8.B16, V6.B16
 	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
 	VMOV V12.B16, V8.B16
 	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
 	VMOV V14.B16, V11.B16
 	WORD $0x4E23CDEB // fmla v11.4s, v15.4s, v3.4s
-	FMOVQ 992(R1), F12
+	FMOVQ 1008(R1), F12
 	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
 	FMOVQ F10, 32(R5)
 	FMOVQ F7, 48(R5)
@@ -8980,22 +9472,22 @@ loop2:
 	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
 	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
 	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
-	FMOVQ 1248(R1), F16
+	FMOVQ 1280(R1), F16
 	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
 	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
 	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
 	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
-	FMOVQ 1248(R1), F18
+	FMOVQ 1280(R1), F18
 	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
 	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
 	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
 	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
-	FMOVQ 1248(R1), F20
+	FMOVQ 1280(R1), F20
 	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
 	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
 	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
 	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
-	FMOVQ 1248(R1), F22
+	FMOVQ 1280(R1), F22
 	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
 	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
 	ADD $404, R6, R2
@@ -9061,16 +9553,16 @@ loop2:
 	VMOV V23.B16, V19.B16
 	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
 	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
 	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
 	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
 	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
 	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
 	WORD $0x4E251D29 // and v9.16b, v9.16b, v5.16b
@@ -9123,41 +9615,41 @@ loop2:
 	WORD $0x4E0400EB // tbl v11.16b, {v7.16b}, v4.16b
 	WORD $0x4E21CCCA // fmla v10.4s, v6.4s, v1.4s
 	WORD $0x4E21CCEB // fmla v11.4s, v7.4s, v1.4s
-	FMOVQ 880(R1), F6
+	FMOVQ 976(R1), F6
 	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
 	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
 	WORD $0x4E22CD07 // fmla v7.4s, v8.4s, v2.4s
 	WORD $0x4E22CD26 // fmla v6.4s, v9.4s, v2.4s
-	FMOVQ 880(R1), F8
+	FMOVQ 976(R1), F8
 	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
 	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
 	WORD $0x4E22CD89 // fmla v9.4s, v12.4s, v2.4s
 	WORD $0x4E22CDA8 // fmla v8.4s, v13.4s, v2.4s
-	FMOVQ 880(R1), F12
+	FMOVQ 976(R1), F12
 	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
 	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
 	WORD $0x4E22CDCD // fmla v13.4s, v14.4s, v2.4s
 	WORD $0x4E22CDEC // fmla v12.4s, v15.4s, v2.4s
-	FMOVQ 880(R1), F14
+	FMOVQ 976(R1), F14
 	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
 	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
 	WORD $0x4E22CD4F // fmla v15.4s, v10.4s, v2.4s
 	WORD $0x4E22CD6E // fmla v14.4s, v11.4s, v2.4s
 	VMOV V6.B16, V10.B16
 	WORD $0x4E23CCEA // fmla v10.4s, v7.4s, v3.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
 	VMOV V8.B16, V6.B16
 	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
 	VMOV V12.B16, V8.B16
 	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
 	VMOV V14.B16, V11.B16
 	WORD $0x4E23CDEB // fmla v11.4s, v15.4s, v3.4s
-	FMOVQ 992(R1), F12
+	FMOVQ 1008(R1), F12
 	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
 	FMOVQ F10, 64(R5)
 	FMOVQ F7, 80(R5)
@@ -9202,22 +9694,22 @@ loop2:
 	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
 	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
 	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
-	FMOVQ 1248(R1), F16
+	FMOVQ 1280(R1), F16
 	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
 	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
 	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
 	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
-	FMOVQ 1248(R1), F18
+	FMOVQ 1280(R1), F18
 	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
 	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
 	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
 	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
-	FMOVQ 1248(R1), F20
+	FMOVQ 1280(R1), F20
 	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
 	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
 	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
 	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
-	FMOVQ 1248(R1), F22
+	FMOVQ 1280(R1), F22
 	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
 	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
 	ADD $404, R6, R2
@@ -9283,16 +9775,16 @@ loop2:
 	VMOV V23.B16, V19.B16
 	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
 	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
 	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
 	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
 	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
 	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
 	WORD $0x4E251D29 // and v9.16b, v9.16b, v5.16b
@@ -9345,41 +9837,41 @@ loop2:
 	WORD $0x4E0400EB // tbl v11.16b, {v7.16b}, v4.16b
 	WORD $0x4E21CCCA // fmla v10.4s, v6.4s, v1.4s
 	WORD $0x4E21CCEB // fmla v11.4s, v7.4s, v1.4s
-	FMOVQ 880(R1), F6
+	FMOVQ 976(R1), F6
 	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
 	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
 	WORD $0x4E22CD07 // fmla v7.4s, v8.4s, v2.4s
 	WORD $0x4E22CD26 // fmla v6.4s, v9.4s, v2.4s
-	FMOVQ 880(R1), F8
+	FMOVQ 976(R1), F8
 	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
 	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
 	WORD $0x4E22CD89 // fmla v9.4s, v12.4s, v2.4s
 	WORD $0x4E22CDA8 // fmla v8.4s, v13.4s, v2.4s
-	FMOVQ 880(R1), F12
+	FMOVQ 976(R1), F12
 	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
 	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
 	WORD $0x4E22CDCD // fmla v13.4s, v14.4s, v2.4s
 	WORD $0x4E22CDEC // fmla v12.4s, v15.4s, v2.4s
-	FMOVQ 880(R1), F14
+	FMOVQ 976(R1), F14
 	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
 	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
 	WORD $0x4E22CD4F // fmla v15.4s, v10.4s, v2.4s
 	WORD $0x4E22CD6E // fmla v14.4s, v11.4s, v2.4s
 	VMOV V6.B16, V10.B16
 	WORD $0x4E23CCEA // fmla v10.4s, v7.4s, v3.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
 	VMOV V8.B16, V6.B16
 	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
 	VMOV V12.B16, V8.B16
 	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
 	VMOV V14.B16, V11.B16
 	WORD $0x4E23CDEB // fmla v11.4s, v15.4s, v3.4s
-	FMOVQ 992(R1), F12
+	FMOVQ 1008(R1), F12
 	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
 	FMOVQ F10, 96(R5)
 	FMOVQ F7, 112(R5)
@@ -9397,9 +9889,9 @@ loop2:
 	ADD R2, R3
 	ADD $-2, R3, R2
 	VLD1R (R2), [V6.S4]
-	FMOVQ 1264(R1), F7
+	FMOVQ 1296(R1), F7
 	WORD $0x4E271CC7 // and v7.16b, v6.16b, v7.16b
-	FMOVQ 944(R1), F8
+	FMOVQ 928(R1), F8
 	WORD $0x4EA834E8 // cmgt v8.4s, v7.4s, v8.4s
 	VMOV V8.B16, V9.B16
 	WORD $0x6E601CE9 // bsl v9.16b, v7.16b, v0.16b
@@ -9428,27 +9920,27 @@ loop2:
 	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
 	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
 	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
 	VMOV V0.B16, V15.B16
 	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
 	VMOV V0.B16, V16.B16
 	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
-	FMOVQ 1008(R1), F17
+	FMOVQ 944(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V20.B16
 	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
 	VMOV V0.B16, V14.B16
 	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
-	FMOVQ 928(R1), F17
+	FMOVQ 912(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V18.B16
 	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
 	VMOV V0.B16, V12.B16
 	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
-	FMOVQ 928(R1), F13
+	FMOVQ 912(R1), F13
 	WORD $0x6E2D1CED // eor v13.16b, v7.16b, v13.16b
 	VMOV V0.B16, V17.B16
 	WORD $0x4E2DCD51 // fmla v17.4s, v10.4s, v13.4s
@@ -9458,14 +9950,14 @@ loop2:
 	WORD $0x6EABA56B // umaxp v11.4s, v11.4s, v11.4s
 	FMOVD F11, R2
 	CBZ R2, usual3
-	FMOVQ 1280(R1), F11
+	FMOVQ 1312(R1), F11
 	WORD $0x4EAB34CB // cmgt v11.4s, v6.4s, v11.4s
 	VMOV V11.B16, V13.B16
-	FMOVQ 1232(R1), F19
-	FMOVQ 1296(R1), F21
+	FMOVQ 1088(R1), F19
+	FMOVQ 1328(R1), F21
 	WORD $0x6E751E6D // bsl v13.16b, v19.16b, v21.16b
-	FMOVQ 1232(R1), F19
-	FMOVQ 1296(R1), F21
+	FMOVQ 1088(R1), F19
+	FMOVQ 1328(R1), F21
 	WORD $0x6E751E6B // bsl v11.16b, v19.16b, v21.16b
 	FMOVQ 48(R1), F19
 	WORD $0x4E331CD3 // and v19.16b, v6.16b, v19.16b
@@ -9585,27 +10077,27 @@ usual3:
 	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
 	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
 	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
 	VMOV V0.B16, V15.B16
 	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
 	VMOV V0.B16, V16.B16
 	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
-	FMOVQ 1008(R1), F17
+	FMOVQ 944(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V20.B16
 	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
 	VMOV V0.B16, V14.B16
 	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
-	FMOVQ 928(R1), F17
+	FMOVQ 912(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V18.B16
 	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
 	VMOV V0.B16, V12.B16
 	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
-	FMOVQ 928(R1), F13
+	FMOVQ 912(R1), F13
 	WORD $0x6E2D1CED // eor v13.16b, v7.16b, v13.16b
 	VMOV V0.B16, V17.B16
 	WORD $0x4E2DCD51 // fmla v17.4s, v10.4s, v13.4s
@@ -9615,14 +10107,14 @@ usual3:
 	WORD $0x6EABA56B // umaxp v11.4s, v11.4s, v11.4s
 	FMOVD F11, R2
 	CBZ R2, usual4
-	FMOVQ 1280(R1), F11
+	FMOVQ 1312(R1), F11
 	WORD $0x4EAB34CB // cmgt v11.4s, v6.4s, v11.4s
 	VMOV V11.B16, V13.B16
-	FMOVQ 1232(R1), F19
-	FMOVQ 1296(R1), F21
+	FMOVQ 1088(R1), F19
+	FMOVQ 1328(R1), F21
 	WORD $0x6E751E6D // bsl v13.16b, v19.16b, v21.16b
-	FMOVQ 1232(R1), F19
-	FMOVQ 1296(R1), F21
+	FMOVQ 1088(R1), F19
+	FMOVQ 1328(R1), F21
 	WORD $0x6E751E6B // bsl v11.16b, v19.16b, v21.16b
 	FMOVQ 48(R1), F19
 	WORD $0x4E331CD3 // and v19.16b, v6.16b, v19.16b
@@ -9742,27 +10234,27 @@ usual4:
 	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
 	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
 	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
 	VMOV V0.B16, V15.B16
 	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
 	VMOV V0.B16, V16.B16
 	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
-	FMOVQ 1008(R1), F17
+	FMOVQ 944(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V20.B16
 	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
 	VMOV V0.B16, V14.B16
 	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
-	FMOVQ 928(R1), F17
+	FMOVQ 912(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V18.B16
 	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
 	VMOV V0.B16, V12.B16
 	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
-	FMOVQ 928(R1), F13
+	FMOVQ 912(R1), F13
 	WORD $0x6E2D1CED // eor v13.16b, v7.16b, v13.16b
 	VMOV V0.B16, V17.B16
 	WORD $0x4E2DCD51 // fmla v17.4s, v10.4s, v13.4s
@@ -9772,14 +10264,14 @@ usual4:
 	WORD $0x6EABA56B // umaxp v11.4s, v11.4s, v11.4s
 	FMOVD F11, R2
 	CBZ R2, usual5
-	FMOVQ 1280(R1), F11
+	FMOVQ 1312(R1), F11
 	WORD $0x4EAB34CB // cmgt v11.4s, v6.4s, v11.4s
 	VMOV V11.B16, V13.B16
-	FMOVQ 1232(R1), F19
-	FMOVQ 1296(R1), F21
+	FMOVQ 1088(R1), F19
+	FMOVQ 1328(R1), F21
 	WORD $0x6E751E6D // bsl v13.16b, v19.16b, v21.16b
-	FMOVQ 1232(R1), F19
-	FMOVQ 1296(R1), F21
+	FMOVQ 1088(R1), F19
+	FMOVQ 1328(R1), F21
 	WORD $0x6E751E6B // bsl v11.16b, v19.16b, v21.16b
 	FMOVQ 48(R1), F19
 	WORD $0x4E331CD3 // and v19.16b, v6.16b, v19.16b
@@ -9899,27 +10391,27 @@ usual5:
 	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
 	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
 	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
 	VMOV V0.B16, V15.B16
 	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
 	VMOV V0.B16, V16.B16
 	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
-	FMOVQ 1008(R1), F17
+	FMOVQ 944(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V20.B16
 	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
 	VMOV V0.B16, V14.B16
 	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
-	FMOVQ 928(R1), F17
+	FMOVQ 912(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V18.B16
 	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
 	VMOV V0.B16, V12.B16
 	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
-	FMOVQ 928(R1), F13
+	FMOVQ 912(R1), F13
 	WORD $0x6E2D1CE7 // eor v7.16b, v7.16b, v13.16b
 	VMOV V0.B16, V13.B16
 	WORD $0x4E27CD4D // fmla v13.4s, v10.4s, v7.4s
@@ -9929,14 +10421,14 @@ usual5:
 	WORD $0x6EA8A508 // umaxp v8.4s, v8.4s, v8.4s
 	FMOVD F8, R2
 	CBZ R2, usual6
-	FMOVQ 1280(R1), F7
+	FMOVQ 1312(R1), F7
 	WORD $0x4EA734C7 // cmgt v7.4s, v6.4s, v7.4s
 	VMOV V7.B16, V8.B16
-	FMOVQ 1232(R1), F9
-	FMOVQ 1296(R1), F11
+	FMOVQ 1088(R1), F9
+	FMOVQ 1328(R1), F11
 	WORD $0x6E6B1D28 // bsl v8.16b, v9.16b, v11.16b
-	FMOVQ 1232(R1), F9
-	FMOVQ 1296(R1), F11
+	FMOVQ 1088(R1), F9
+	FMOVQ 1328(R1), F11
 	WORD $0x6E6B1D27 // bsl v7.16b, v9.16b, v11.16b
 	FMOVQ 48(R1), F9
 	WORD $0x4E291CC6 // and v6.16b, v6.16b, v9.16b
@@ -10048,7 +10540,7 @@ TEXT ·decodeRotatedAddedNEON(SB), NOSPLIT, $0-8
 	FMOVQ 80(R1), F0
 	FMOVQ 0(R1), F1
 	FMOVQ 960(R1), F2
-	FMOVQ 976(R1), F3
+	FMOVQ 992(R1), F3
 	FMOVQ 384(R1), F4
 	FMOVQ 528(R1), F5
 	MOVD args_src(R0), R3
@@ -10100,22 +10592,22 @@ loop2:
 	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
 	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
 	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
-	FMOVQ 1248(R1), F16
+	FMOVQ 1280(R1), F16
 	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
 	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
 	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
 	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
-	FMOVQ 1248(R1), F18
+	FMOVQ 1280(R1), F18
 	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
 	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
 	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
 	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
-	FMOVQ 1248(R1), F20
+	FMOVQ 1280(R1), F20
 	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
 	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
 	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
 	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
-	FMOVQ 1248(R1), F22
+	FMOVQ 1280(R1), F22
 	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
 	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
 	ADD $404, R6, R2
@@ -10181,16 +10673,16 @@ loop2:
 	VMOV V23.B16, V19.B16
 	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
 	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
 	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
 	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
 	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
 	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
 	FMOVQ 672(R1), F21
@@ -10247,41 +10739,41 @@ loop2:
 	WORD $0x4E0500EB // tbl v11.16b, {v7.16b}, v5.16b
 	WORD $0x4E22CCCA // fmla v10.4s, v6.4s, v2.4s
 	WORD $0x4E22CCEB // fmla v11.4s, v7.4s, v2.4s
-	FMOVQ 880(R1), F6
+	FMOVQ 976(R1), F6
 	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
 	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
 	WORD $0x4E23CD07 // fmla v7.4s, v8.4s, v3.4s
 	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
-	FMOVQ 880(R1), F8
+	FMOVQ 976(R1), F8
 	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
 	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
 	WORD $0x4E23CD89 // fmla v9.4s, v12.4s, v3.4s
 	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
-	FMOVQ 880(R1), F12
+	FMOVQ 976(R1), F12
 	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
 	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
 	WORD $0x4E23CDCD // fmla v13.4s, v14.4s, v3.4s
 	WORD $0x4E23CDEC // fmla v12.4s, v15.4s, v3.4s
-	FMOVQ 880(R1), F14
+	FMOVQ 976(R1), F14
 	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
 	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
 	WORD $0x4E23CD4F // fmla v15.4s, v10.4s, v3.4s
 	WORD $0x4E23CD6E // fmla v14.4s, v11.4s, v3.4s
 	VMOV V6.B16, V10.B16
 	WORD $0x4E24CCEA // fmla v10.4s, v7.4s, v4.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
 	VMOV V8.B16, V6.B16
 	WORD $0x4E24CD26 // fmla v6.4s, v9.4s, v4.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
 	VMOV V12.B16, V8.B16
 	WORD $0x4E24CDA8 // fmla v8.4s, v13.4s, v4.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
 	VMOV V14.B16, V11.B16
 	WORD $0x4E24CDEB // fmla v11.4s, v15.4s, v4.4s
-	FMOVQ 992(R1), F12
+	FMOVQ 1008(R1), F12
 	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
 	FMOVQ F10, 0(R5)
 	FMOVQ F7, 16(R5)
@@ -10326,22 +10818,22 @@ loop2:
 	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
 	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
 	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
-	FMOVQ 1248(R1), F16
+	FMOVQ 1280(R1), F16
 	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
 	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
 	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
 	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
-	FMOVQ 1248(R1), F18
+	FMOVQ 1280(R1), F18
 	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
 	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
 	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
 	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
-	FMOVQ 1248(R1), F20
+	FMOVQ 1280(R1), F20
 	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
 	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
 	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
 	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
-	FMOVQ 1248(R1), F22
+	FMOVQ 1280(R1), F22
 	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
 	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
 	ADD $404, R6, R2
@@ -10407,16 +10899,16 @@ loop2:
 	VMOV V23.B16, V19.B16
 	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
 	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
 	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
 	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
 	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
 	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
 	FMOVQ 672(R1), F21
@@ -10473,41 +10965,41 @@ loop2:
 	WORD $0x4E0500EB // tbl v11.16b, {v7.16b}, v5.16b
 	WORD $0x4E22CCCA // fmla v10.4s, v6.4s, v2.4s
 	WORD $0x4E22CCEB // fmla v11.4s, v7.4s, v2.4s
-	FMOVQ 880(R1), F6
+	FMOVQ 976(R1), F6
 	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
 	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
 	WORD $0x4E23CD07 // fmla v7.4s, v8.4s, v3.4s
 	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
-	FMOVQ 880(R1), F8
+	FMOVQ 976(R1), F8
 	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
 	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
 	WORD $0x4E23CD89 // fmla v9.4s, v12.4s, v3.4s
 	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
-	FMOVQ 880(R1), F12
+	FMOVQ 976(R1), F12
 	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
 	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
 	WORD $0x4E23CDCD // fmla v13.4s, v14.4s, v3.4s
 	WORD $0x4E23CDEC // fmla v12.4s, v15.4s, v3.4s
-	FMOVQ 880(R1), F14
+	FMOVQ 976(R1), F14
 	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
 	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
 	WORD $0x4E23CD4F // fmla v15.4s, v10.4s, v3.4s
 	WORD $0x4E23CD6E // fmla v14.4s, v11.4s, v3.4s
 	VMOV V6.B16, V10.B16
 	WORD $0x4E24CCEA // fmla v10.4s, v7.4s, v4.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
 	VMOV V8.B16, V6.B16
 	WORD $0x4E24CD26 // fmla v6.4s, v9.4s, v4.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
 	VMOV V12.B16, V8.B16
 	WORD $0x4E24CDA8 // fmla v8.4s, v13.4s, v4.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
 	VMOV V14.B16, V11.B16
 	WORD $0x4E24CDEB // fmla v11.4s, v15.4s, v4.4s
-	FMOVQ 992(R1), F12
+	FMOVQ 1008(R1), F12
 	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
 	FMOVQ F10, 32(R5)
 	FMOVQ F7, 48(R5)
@@ -10552,22 +11044,22 @@ loop2:
 	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
 	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
 	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
-	FMOVQ 1248(R1), F16
+	FMOVQ 1280(R1), F16
 	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
 	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
 	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
 	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
-	FMOVQ 1248(R1), F18
+	FMOVQ 1280(R1), F18
 	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
 	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
 	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
 	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
-	FMOVQ 1248(R1), F20
+	FMOVQ 1280(R1), F20
 	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
 	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
 	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
 	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
-	FMOVQ 1248(R1), F22
+	FMOVQ 1280(R1), F22
 	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
 	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
 	ADD $404, R6, R2
@@ -10633,16 +11125,16 @@ loop2:
 	VMOV V23.B16, V19.B16
 	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
 	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
 	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
 	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
 	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
 	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
 	FMOVQ 672(R1), F21
@@ -10699,41 +11191,41 @@ loop2:
 	WORD $0x4E0500EB // tbl v11.16b, {v7.16b}, v5.16b
 	WORD $0x4E22CCCA // fmla v10.4s, v6.4s, v2.4s
 	WORD $0x4E22CCEB // fmla v11.4s, v7.4s, v2.4s
-	FMOVQ 880(R1), F6
+	FMOVQ 976(R1), F6
 	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
 	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
 	WORD $0x4E23CD07 // fmla v7.4s, v8.4s, v3.4s
 	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
-	FMOVQ 880(R1), F8
+	FMOVQ 976(R1), F8
 	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
 	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
 	WORD $0x4E23CD89 // fmla v9.4s, v12.4s, v3.4s
 	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
-	FMOVQ 880(R1), F12
+	FMOVQ 976(R1), F12
 	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
 	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
 	WORD $0x4E23CDCD // fmla v13.4s, v14.4s, v3.4s
 	WORD $0x4E23CDEC // fmla v12.4s, v15.4s, v3.4s
-	FMOVQ 880(R1), F14
+	FMOVQ 976(R1), F14
 	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
 	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
 	WORD $0x4E23CD4F // fmla v15.4s, v10.4s, v3.4s
 	WORD $0x4E23CD6E // fmla v14.4s, v11.4s, v3.4s
 	VMOV V6.B16, V10.B16
 	WORD $0x4E24CCEA // fmla v10.4s, v7.4s, v4.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
 	VMOV V8.B16, V6.B16
 	WORD $0x4E24CD26 // fmla v6.4s, v9.4s, v4.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
 	VMOV V12.B16, V8.B16
 	WORD $0x4E24CDA8 // fmla v8.4s, v13.4s, v4.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
 	VMOV V14.B16, V11.B16
 	WORD $0x4E24CDEB // fmla v11.4s, v15.4s, v4.4s
-	FMOVQ 992(R1), F12
+	FMOVQ 1008(R1), F12
 	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
 	FMOVQ F10, 64(R5)
 	FMOVQ F7, 80(R5)
@@ -10778,22 +11270,22 @@ loop2:
 	WORD $0x6EAF44E7 // ushl v7.4s, v7.4s, v15.4s
 	WORD $0x6F38052E // ushr v14.4s, v9.4s, #8
 	WORD $0x6F38050F // ushr v15.4s, v8.4s, #8
-	FMOVQ 1248(R1), F16
+	FMOVQ 1280(R1), F16
 	WORD $0x4EB01DCE // orr v14.16b, v14.16b, v16.16b
 	WORD $0x4EB01DEF // orr v15.16b, v15.16b, v16.16b
 	WORD $0x6F380570 // ushr v16.4s, v11.4s, #8
 	WORD $0x6F380551 // ushr v17.4s, v10.4s, #8
-	FMOVQ 1248(R1), F18
+	FMOVQ 1280(R1), F18
 	WORD $0x4EB21E10 // orr v16.16b, v16.16b, v18.16b
 	WORD $0x4EB21E31 // orr v17.16b, v17.16b, v18.16b
 	WORD $0x6F3805B2 // ushr v18.4s, v13.4s, #8
 	WORD $0x6F380593 // ushr v19.4s, v12.4s, #8
-	FMOVQ 1248(R1), F20
+	FMOVQ 1280(R1), F20
 	WORD $0x4EB41E52 // orr v18.16b, v18.16b, v20.16b
 	WORD $0x4EB41E73 // orr v19.16b, v19.16b, v20.16b
 	WORD $0x6F3804D4 // ushr v20.4s, v6.4s, #8
 	WORD $0x6F3804F5 // ushr v21.4s, v7.4s, #8
-	FMOVQ 1248(R1), F22
+	FMOVQ 1280(R1), F22
 	WORD $0x4EB61E94 // orr v20.16b, v20.16b, v22.16b
 	WORD $0x4EB61EB5 // orr v21.16b, v21.16b, v22.16b
 	ADD $404, R6, R2
@@ -10859,16 +11351,16 @@ loop2:
 	VMOV V23.B16, V19.B16
 	WORD $0x4E34CFB3 // fmla v19.4s, v29.4s, v20.4s
 	WORD $0x4E35CED7 // fmla v23.4s, v22.4s, v21.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D7DE // fsub v30.4s, v30.4s, v20.4s
 	WORD $0x4EB4D5CE // fsub v14.4s, v14.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D5EF // fsub v15.4s, v15.4s, v20.4s
 	WORD $0x4EB4D610 // fsub v16.4s, v16.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D631 // fsub v17.4s, v17.4s, v20.4s
 	WORD $0x4EB4D652 // fsub v18.4s, v18.4s, v20.4s
-	FMOVQ 1152(R1), F20
+	FMOVQ 1248(R1), F20
 	WORD $0x4EB4D673 // fsub v19.4s, v19.4s, v20.4s
 	WORD $0x4EB4D6F4 // fsub v20.4s, v23.4s, v20.4s
 	FMOVQ 672(R1), F21
@@ -10925,41 +11417,41 @@ loop2:
 	WORD $0x4E0500EB // tbl v11.16b, {v7.16b}, v5.16b
 	WORD $0x4E22CCCA // fmla v10.4s, v6.4s, v2.4s
 	WORD $0x4E22CCEB // fmla v11.4s, v7.4s, v2.4s
-	FMOVQ 880(R1), F6
+	FMOVQ 976(R1), F6
 	WORD $0x4E060107 // tbl v7.16b, {v8.16b}, v6.16b
 	WORD $0x4E060126 // tbl v6.16b, {v9.16b}, v6.16b
 	WORD $0x4E23CD07 // fmla v7.4s, v8.4s, v3.4s
 	WORD $0x4E23CD26 // fmla v6.4s, v9.4s, v3.4s
-	FMOVQ 880(R1), F8
+	FMOVQ 976(R1), F8
 	WORD $0x4E080189 // tbl v9.16b, {v12.16b}, v8.16b
 	WORD $0x4E0801A8 // tbl v8.16b, {v13.16b}, v8.16b
 	WORD $0x4E23CD89 // fmla v9.4s, v12.4s, v3.4s
 	WORD $0x4E23CDA8 // fmla v8.4s, v13.4s, v3.4s
-	FMOVQ 880(R1), F12
+	FMOVQ 976(R1), F12
 	WORD $0x4E0C01CD // tbl v13.16b, {v14.16b}, v12.16b
 	WORD $0x4E0C01EC // tbl v12.16b, {v15.16b}, v12.16b
 	WORD $0x4E23CDCD // fmla v13.4s, v14.4s, v3.4s
 	WORD $0x4E23CDEC // fmla v12.4s, v15.4s, v3.4s
-	FMOVQ 880(R1), F14
+	FMOVQ 976(R1), F14
 	WORD $0x4E0E014F // tbl v15.16b, {v10.16b}, v14.16b
 	WORD $0x4E0E016E // tbl v14.16b, {v11.16b}, v14.16b
 	WORD $0x4E23CD4F // fmla v15.4s, v10.4s, v3.4s
 	WORD $0x4E23CD6E // fmla v14.4s, v11.4s, v3.4s
 	VMOV V6.B16, V10.B16
 	WORD $0x4E24CCEA // fmla v10.4s, v7.4s, v4.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCCC7 // fmla v7.4s, v6.4s, v11.4s
 	VMOV V8.B16, V6.B16
 	WORD $0x4E24CD26 // fmla v6.4s, v9.4s, v4.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD09 // fmla v9.4s, v8.4s, v11.4s
 	VMOV V12.B16, V8.B16
 	WORD $0x4E24CDA8 // fmla v8.4s, v13.4s, v4.4s
-	FMOVQ 992(R1), F11
+	FMOVQ 1008(R1), F11
 	WORD $0x4E2BCD8D // fmla v13.4s, v12.4s, v11.4s
 	VMOV V14.B16, V11.B16
 	WORD $0x4E24CDEB // fmla v11.4s, v15.4s, v4.4s
-	FMOVQ 992(R1), F12
+	FMOVQ 1008(R1), F12
 	WORD $0x4E2CCDCF // fmla v15.4s, v14.4s, v12.4s
 	FMOVQ F10, 96(R5)
 	FMOVQ F7, 112(R5)
@@ -10977,9 +11469,9 @@ loop2:
 	ADD R2, R3
 	ADD $-2, R3, R2
 	VLD1R (R2), [V6.S4]
-	FMOVQ 1264(R1), F7
+	FMOVQ 1296(R1), F7
 	WORD $0x4E271CC7 // and v7.16b, v6.16b, v7.16b
-	FMOVQ 944(R1), F8
+	FMOVQ 928(R1), F8
 	WORD $0x4EA834E8 // cmgt v8.4s, v7.4s, v8.4s
 	VMOV V8.B16, V9.B16
 	WORD $0x6E601CE9 // bsl v9.16b, v7.16b, v0.16b
@@ -11008,27 +11500,27 @@ loop2:
 	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
 	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
 	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
 	VMOV V0.B16, V15.B16
 	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
 	VMOV V0.B16, V16.B16
 	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
-	FMOVQ 1008(R1), F17
+	FMOVQ 944(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V20.B16
 	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
 	VMOV V0.B16, V14.B16
 	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
-	FMOVQ 928(R1), F17
+	FMOVQ 912(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V18.B16
 	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
 	VMOV V0.B16, V12.B16
 	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
-	FMOVQ 928(R1), F13
+	FMOVQ 912(R1), F13
 	WORD $0x6E2D1CED // eor v13.16b, v7.16b, v13.16b
 	VMOV V0.B16, V17.B16
 	WORD $0x4E2DCD51 // fmla v17.4s, v10.4s, v13.4s
@@ -11038,14 +11530,14 @@ loop2:
 	WORD $0x6EABA56B // umaxp v11.4s, v11.4s, v11.4s
 	FMOVD F11, R2
 	CBZ R2, usual3
-	FMOVQ 1280(R1), F11
+	FMOVQ 1312(R1), F11
 	WORD $0x4EAB34CB // cmgt v11.4s, v6.4s, v11.4s
 	VMOV V11.B16, V13.B16
-	FMOVQ 1232(R1), F19
-	FMOVQ 1296(R1), F21
+	FMOVQ 1088(R1), F19
+	FMOVQ 1328(R1), F21
 	WORD $0x6E751E6D // bsl v13.16b, v19.16b, v21.16b
-	FMOVQ 1232(R1), F19
-	FMOVQ 1296(R1), F21
+	FMOVQ 1088(R1), F19
+	FMOVQ 1328(R1), F21
 	WORD $0x6E751E6B // bsl v11.16b, v19.16b, v21.16b
 	FMOVQ 48(R1), F19
 	WORD $0x4E331CD3 // and v19.16b, v6.16b, v19.16b
@@ -11189,27 +11681,27 @@ usual3:
 	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
 	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
 	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
 	VMOV V0.B16, V15.B16
 	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
 	VMOV V0.B16, V16.B16
 	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
-	FMOVQ 1008(R1), F17
+	FMOVQ 944(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V20.B16
 	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
 	VMOV V0.B16, V14.B16
 	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
-	FMOVQ 928(R1), F17
+	FMOVQ 912(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V18.B16
 	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
 	VMOV V0.B16, V12.B16
 	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
-	FMOVQ 928(R1), F13
+	FMOVQ 912(R1), F13
 	WORD $0x6E2D1CED // eor v13.16b, v7.16b, v13.16b
 	VMOV V0.B16, V17.B16
 	WORD $0x4E2DCD51 // fmla v17.4s, v10.4s, v13.4s
@@ -11219,14 +11711,14 @@ usual3:
 	WORD $0x6EABA56B // umaxp v11.4s, v11.4s, v11.4s
 	FMOVD F11, R2
 	CBZ R2, usual4
-	FMOVQ 1280(R1), F11
+	FMOVQ 1312(R1), F11
 	WORD $0x4EAB34CB // cmgt v11.4s, v6.4s, v11.4s
 	VMOV V11.B16, V13.B16
-	FMOVQ 1232(R1), F19
-	FMOVQ 1296(R1), F21
+	FMOVQ 1088(R1), F19
+	FMOVQ 1328(R1), F21
 	WORD $0x6E751E6D // bsl v13.16b, v19.16b, v21.16b
-	FMOVQ 1232(R1), F19
-	FMOVQ 1296(R1), F21
+	FMOVQ 1088(R1), F19
+	FMOVQ 1328(R1), F21
 	WORD $0x6E751E6B // bsl v11.16b, v19.16b, v21.16b
 	FMOVQ 48(R1), F19
 	WORD $0x4E331CD3 // and v19.16b, v6.16b, v19.16b
@@ -11370,27 +11862,27 @@ usual4:
 	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
 	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
 	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
 	VMOV V0.B16, V15.B16
 	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
 	VMOV V0.B16, V16.B16
 	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
-	FMOVQ 1008(R1), F17
+	FMOVQ 944(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V20.B16
 	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
 	VMOV V0.B16, V14.B16
 	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
-	FMOVQ 928(R1), F17
+	FMOVQ 912(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V18.B16
 	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
 	VMOV V0.B16, V12.B16
 	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
-	FMOVQ 928(R1), F13
+	FMOVQ 912(R1), F13
 	WORD $0x6E2D1CED // eor v13.16b, v7.16b, v13.16b
 	VMOV V0.B16, V17.B16
 	WORD $0x4E2DCD51 // fmla v17.4s, v10.4s, v13.4s
@@ -11400,14 +11892,14 @@ usual4:
 	WORD $0x6EABA56B // umaxp v11.4s, v11.4s, v11.4s
 	FMOVD F11, R2
 	CBZ R2, usual5
-	FMOVQ 1280(R1), F11
+	FMOVQ 1312(R1), F11
 	WORD $0x4EAB34CB // cmgt v11.4s, v6.4s, v11.4s
 	VMOV V11.B16, V13.B16
-	FMOVQ 1232(R1), F19
-	FMOVQ 1296(R1), F21
+	FMOVQ 1088(R1), F19
+	FMOVQ 1328(R1), F21
 	WORD $0x6E751E6D // bsl v13.16b, v19.16b, v21.16b
-	FMOVQ 1232(R1), F19
-	FMOVQ 1296(R1), F21
+	FMOVQ 1088(R1), F19
+	FMOVQ 1328(R1), F21
 	WORD $0x6E751E6B // bsl v11.16b, v19.16b, v21.16b
 	FMOVQ 48(R1), F19
 	WORD $0x4E331CD3 // and v19.16b, v6.16b, v19.16b
@@ -11551,27 +12043,27 @@ usual5:
 	WORD $0x4E2FD573 // fadd v19.4s, v11.4s, v15.4s
 	WORD $0x4EAED54A // fsub v10.4s, v10.4s, v14.4s
 	WORD $0x4EAFD56B // fsub v11.4s, v11.4s, v15.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
 	VMOV V0.B16, V15.B16
 	WORD $0x4E2ECE0F // fmla v15.4s, v16.4s, v14.4s
 	VMOV V0.B16, V16.B16
 	WORD $0x4E2ECE30 // fmla v16.4s, v17.4s, v14.4s
-	FMOVQ 928(R1), F14
+	FMOVQ 912(R1), F14
 	WORD $0x6E2E1CEE // eor v14.16b, v7.16b, v14.16b
-	FMOVQ 1008(R1), F17
+	FMOVQ 944(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V20.B16
 	WORD $0x4E2ECE54 // fmla v20.4s, v18.4s, v14.4s
 	VMOV V0.B16, V14.B16
 	WORD $0x4E31CE6E // fmla v14.4s, v19.4s, v17.4s
-	FMOVQ 928(R1), F17
+	FMOVQ 912(R1), F17
 	WORD $0x6E311CF1 // eor v17.16b, v7.16b, v17.16b
 	VMOV V0.B16, V18.B16
 	WORD $0x4E31CD92 // fmla v18.4s, v12.4s, v17.4s
 	VMOV V0.B16, V12.B16
 	WORD $0x4E31CDAC // fmla v12.4s, v13.4s, v17.4s
-	FMOVQ 928(R1), F13
+	FMOVQ 912(R1), F13
 	WORD $0x6E2D1CE7 // eor v7.16b, v7.16b, v13.16b
 	VMOV V0.B16, V13.B16
 	WORD $0x4E27CD4D // fmla v13.4s, v10.4s, v7.4s
@@ -11581,14 +12073,14 @@ usual5:
 	WORD $0x6EA8A508 // umaxp v8.4s, v8.4s, v8.4s
 	FMOVD F8, R2
 	CBZ R2, usual6
-	FMOVQ 1280(R1), F7
+	FMOVQ 1312(R1), F7
 	WORD $0x4EA734C7 // cmgt v7.4s, v6.4s, v7.4s
 	VMOV V7.B16, V8.B16
-	FMOVQ 1232(R1), F9
-	FMOVQ 1296(R1), F11
+	FMOVQ 1088(R1), F9
+	FMOVQ 1328(R1), F11
 	WORD $0x6E6B1D28 // bsl v8.16b, v9.16b, v11.16b
-	FMOVQ 1232(R1), F9
-	FMOVQ 1296(R1), F11
+	FMOVQ 1088(R1), F9
+	FMOVQ 1328(R1), F11
 	WORD $0x6E6B1D27 // bsl v7.16b, v9.16b, v11.16b
 	FMOVQ 48(R1), F9
 	WORD $0x4E291CC6 // and v6.16b, v6.16b, v9.16b
@@ -11773,31 +12265,33 @@ DATA pool<>+816(SB)/16, $"\x80\xff\xff\xff\x80\xff\xff\xff\x80\xff\xff\xff\x80\x
 DATA pool<>+832(SB)/16, $"\x40\x00\x80\x0a\x40\x00\x80\x0a\x40\x00\x80\x0a\x40\x00\x80\x0a"
 DATA pool<>+848(SB)/16, $"\x00\x00\x80\x36\x00\x00\x80\x36\x00\x00\x80\x36\x00\x00\x80\x36"
 DATA pool<>+864(SB)/16, $"\x00\x00\x80\x37\x00\x00\x80\x37\x00\x00\x80\x37\x00\x00\x80\x37"
-DATA pool<>+880(SB)/16, $"\x08\x09\x0a\x0b\x0c\x0d\x0e\x0f\x00\x01\x02\x03\x04\x05\x06\x07"
-DATA pool<>+896(SB)/16, $"\x00\x00\x80\x7e\x00\x00\x80\x7e\x00\x00\x80\x7e\x00\x00\x80\x7e"
-DATA pool<>+912(SB)/16, $"\x00\x00\x00\x7f\x00\x00\x00\x7f\x00\x00\x00\x7f\x00\x00\x00\x7f"
-DATA pool<>+928(SB)/16, $"\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x80"
-DATA pool<>+944(SB)/16, $"\x00\x00\x80\x42\x00\x00\x80\x42\x00\x00\x80\x42\x00\x00\x80\x42"
+DATA pool<>+880(SB)/16, $"\x00\x00\x80\x7e\x00\x00\x80\x7e\x00\x00\x80\x7e\x00\x00\x80\x7e"
+DATA pool<>+896(SB)/16, $"\x00\x00\x00\x7f\x00\x00\x00\x7f\x00\x00\x00\x7f\x00\x00\x00\x7f"
+DATA pool<>+912(SB)/16, $"\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x80"
+DATA pool<>+928(SB)/16, $"\x00\x00\x80\x42\x00\x00\x80\x42\x00\x00\x80\x42\x00\x00\x80\x42"
+DATA pool<>+944(SB)/16, $"\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x00"
 DATA pool<>+960(SB)/16, $"\x00\x00\x80\x3f\x00\x00\x80\xbf\x00\x00\x80\x3f\x00\x00\x80\xbf"
-DATA pool<>+976(SB)/16, $"\x00\x00\x80\x3f\x00\x00\x80\x3f\x00\x00\x80\xbf\x00\x00\x80\xbf"
-DATA pool<>+992(SB)/16, $"\x00\x00\x80\xbf\x00\x00\x80\xbf\x00\x00\x80\xbf\x00\x00\x80\xbf"
-DATA pool<>+1008(SB)/16, $"\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x80\x00\x00\x00\x00"
+DATA pool<>+976(SB)/16, $"\x08\x09\x0a\x0b\x0c\x0d\x0e\x0f\x00\x01\x02\x03\x04\x05\x06\x07"
+DATA pool<>+992(SB)/16, $"\x00\x00\x80\x3f\x00\x00\x80\x3f\x00\x00\x80\xbf\x00\x00\x80\xbf"
+DATA pool<>+1008(SB)/16, $"\x00\x00\x80\xbf\x00\x00\x80\xbf\x00\x00\x80\xbf\x00\x00\x80\xbf"
 DATA pool<>+1024(SB)/16, $"\x00\x00\x00\x50\x00\x00\x00\x50\x00\x00\x00\x50\x00\x00\x00\x50"
 DATA pool<>+1040(SB)/16, $"\x86\x5a\x37\x5f\x86\x5a\x37\x5f\x86\x5a\x37\x5f\x86\x5a\x37\x5f"
 DATA pool<>+1056(SB)/16, $"\x00\x00\x40\x40\x00\x00\x40\x40\x00\x00\x40\x40\x00\x00\x40\x40"
-DATA pool<>+1072(SB)/16, $"\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80"
-DATA pool<>+1088(SB)/16, $"\x02\x06\x0a\x0e\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80"
-DATA pool<>+1104(SB)/16, $"\x80\x80\x80\x80\x02\x06\x0a\x0e\x80\x80\x80\x80\x80\x80\x80\x80"
-DATA pool<>+1120(SB)/16, $"\x80\x80\x80\x80\x80\x80\x80\x80\x02\x06\x0a\x0e\x80\x80\x80\x80"
-DATA pool<>+1136(SB)/16, $"\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x02\x06\x0a\x0e"
-DATA pool<>+1152(SB)/16, $"\x00\x00\x80\x44\x00\x00\x80\x44\x00\x00\x80\x44\x00\x00\x80\x44"
-DATA pool<>+1168(SB)/16, $"\x00\x00\x80\x45\x00\x00\x80\x45\x00\x00\x80\x45\x00\x00\x80\x45"
-DATA pool<>+1184(SB)/16, $"\xff\x00\xff\x00\xff\x00\xff\x00\xff\x00\xff\x00\xff\x00\xff\x00"
-DATA pool<>+1200(SB)/16, $"\xff\xff\x00\x00\xff\xff\x00\x00\xff\xff\x00\x00\xff\xff\x00\x00"
-DATA pool<>+1216(SB)/16, $"\x00\x00\x00\xb0\x00\x00\x00\xb0\x00\x00\x00\xb0\x00\x00\x00\xb0"
-DATA pool<>+1232(SB)/16, $"\x00\xe0\x7f\x47\x00\xe0\x7f\x47\x00\xe0\x7f\x47\x00\xe0\x7f\x47"
-DATA pool<>+1248(SB)/16, $"\x00\x00\x00\x40\x00\x00\x00\x40\x00\x00\x00\x40\x00\x00\x00\x40"
-DATA pool<>+1264(SB)/16, $"\x00\x00\xff\x7f\x00\x00\xff\x7f\x00\x00\xff\x7f\x00\x00\xff\x7f"
-DATA pool<>+1280(SB)/16, $"\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff"
-DATA pool<>+1296(SB)/16, $"\x00\x00\x7f\x7f\x00\x00\x7f\x7f\x00\x00\x7f\x7f\x00\x00\x7f\x7f"
-GLOBL pool<>(SB), RODATA|NOPTR, $1312
+DATA pool<>+1072(SB)/16, $"\x00\x00\x00\xb0\x00\x00\x00\xb0\x00\x00\x00\xb0\x00\x00\x00\xb0"
+DATA pool<>+1088(SB)/16, $"\x00\xe0\x7f\x47\x00\xe0\x7f\x47\x00\xe0\x7f\x47\x00\xe0\x7f\x47"
+DATA pool<>+1104(SB)/16, $"\xff\x00\xff\x00\xff\x00\xff\x00\xff\x00\xff\x00\xff\x00\xff\x00"
+DATA pool<>+1120(SB)/16, $"\xff\xff\x00\x00\xff\xff\x00\x00\xff\xff\x00\x00\xff\xff\x00\x00"
+DATA pool<>+1136(SB)/16, $"\x00\x04\x01\x05\x02\x06\x03\x07\x08\x0c\x09\x0d\x0a\x0e\x0b\x0f"
+DATA pool<>+1152(SB)/16, $"\x0f\x0f\x0f\x0f\x0f\x0f\x0f\x0f\x0f\x0f\x0f\x0f\x0f\x0f\x0f\x0f"
+DATA pool<>+1168(SB)/16, $"\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80"
+DATA pool<>+1184(SB)/16, $"\x02\x06\x0a\x0e\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80"
+DATA pool<>+1200(SB)/16, $"\x80\x80\x80\x80\x02\x06\x0a\x0e\x80\x80\x80\x80\x80\x80\x80\x80"
+DATA pool<>+1216(SB)/16, $"\x80\x80\x80\x80\x80\x80\x80\x80\x02\x06\x0a\x0e\x80\x80\x80\x80"
+DATA pool<>+1232(SB)/16, $"\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x80\x02\x06\x0a\x0e"
+DATA pool<>+1248(SB)/16, $"\x00\x00\x80\x44\x00\x00\x80\x44\x00\x00\x80\x44\x00\x00\x80\x44"
+DATA pool<>+1264(SB)/16, $"\x00\x00\x80\x45\x00\x00\x80\x45\x00\x00\x80\x45\x00\x00\x80\x45"
+DATA pool<>+1280(SB)/16, $"\x00\x00\x00\x40\x00\x00\x00\x40\x00\x00\x00\x40\x00\x00\x00\x40"
+DATA pool<>+1296(SB)/16, $"\x00\x00\xff\x7f\x00\x00\xff\x7f\x00\x00\xff\x7f\x00\x00\xff\x7f"
+DATA pool<>+1312(SB)/16, $"\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff"
+DATA pool<>+1328(SB)/16, $"\x00\x00\x7f\x7f\x00\x00\x7f\x7f\x00\x00\x7f\x7f\x00\x00\x7f\x7f"
+GLOBL pool<>(SB), RODATA|NOPTR, $1344

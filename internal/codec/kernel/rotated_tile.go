@@ -10,8 +10,14 @@ import (
 // rotatedOverrun is how far a routine may reach past its last group: it moves codes 16 bytes at a time.
 const rotatedOverrun = 16
 
-// rotatedNotes is how many vectors the encoder's routines keep for each group. The first has its scale, as a float32 to be cut short.
-const rotatedNotes = 5
+// rotatedNotes is what the encoder's routines pass on about a tile's groups. gen/rotated.go has the same layout.
+type rotatedNotes struct {
+	scales                          [tileGroups]uint32 // As float32, to be cut short.
+	peaks, binades, energies, gains [tileGroups]uint32
+	vectors                         [tileGroups * maxLanes]uint32
+}
+
+const tileGroups = tileValues / format.RotatedGroup
 
 // rotatedTables is a format as the routines of gen/rotated.go take it, which has the same layout.
 type rotatedTables struct {
@@ -87,9 +93,8 @@ func (w *worker) rotatedStrips(p format.Piece, at int) {
 }
 
 func (w *worker) rotatedStrip(p format.Piece, at int) {
-	const groups = tileValues / format.RotatedGroup
-	if w.setCols(p.Cols); w.groups <= groups {
-		for row, rows := 0, groups/w.groups; row < p.Rows; row += rows {
+	if w.setCols(p.Cols); w.groups <= tileGroups {
+		for row, rows := 0, tileGroups/w.groups; row < p.Rows; row += rows {
 			t := tile{Piece: p, at: at + row*w.rowBytes, ahead: rows * p.Stride}
 			t.Offset, t.Rows = p.Offset+row*p.Stride, min(rows, p.Rows-row)
 			w.tile(&t)
@@ -134,12 +139,17 @@ func (w *worker) encodeRotated(t *tile, src *view) {
 		dst = w.Data[t.at:]
 	}
 	a.src, a.srcAhead = w.shapeRotated(src, t), src.ahead
-	a.dst, a.aux, a.step = address(dst[:size+rotatedOverrun]), address(w.spare[:]), a.quarter/2
-	w.simd.binades(a)
-	w.simd.rotate(a)
-	w.simd.quantizeRotated[w.rotatedVariant()](a)
-	for at, note := 0, 0; at < size; at, note = at+w.groupBytes, note+rotatedNotes*w.simd.lanes {
-		putRotatedScale(dst[at:at+w.groupBytes], uint16(math.Float32bits(w.spare[note])>>16))
+	a.dst, a.aux, a.step = address(dst[:size+rotatedOverrun]), uintptr(unsafe.Pointer(&w.notes)), a.quarter/2
+	a.groupBytes = w.groupBytes
+	s, pack := w.simd, w.simd.packRotated
+	if w.Spec.Kind() == format.Rot4 {
+		pack = s.packRot4
+	}
+	for _, pass := range [...]routine{s.groupPeaks, s.binades, s.rotate, s.gains, s.quantizeRotated[w.rotatedVariant()], s.rotatedScales, pack} {
+		pass(a)
+	}
+	for i, scale := range w.notes.scales[:t.Rows*w.groups] {
+		putRotatedScale(dst[i*w.groupBytes:][:w.groupBytes], uint16(scale>>16))
 	}
 	if direct {
 		return

@@ -61,6 +61,8 @@ type simd struct {
 	lanes   int   // float32 values in a vector.
 	streams bool  // Whether it has the streamed routines.
 	narrow  *simd // For rows and groups shorter than a vector, if lanes > minLanes.
+	// narrowMX4 is whether narrow is also the quicker to round MX4 to nearest.
+	narrowMX4 bool
 
 	// Moves, by the types of destination and source, of which one is float32.
 	multiply                [dtypes][dtypes][modes]routine
@@ -75,8 +77,8 @@ type simd struct {
 	quantize      [format.Kinds]routine
 	dequantize    [format.Kinds][modes]routine
 
+	groupPeaks, binades, rotate, gains, rotatedScales, packRotated, packRot4 routine
 	// The second of each, where there is one, is quicker for codes of up to four bits.
-	binades, rotate routine
 	quantizeRotated [2]routine
 	decodeRotated   [2][modes]routine
 }

@@ -87,10 +87,8 @@ func (w *worker) tuned(p format.Piece, at int) {
 		return
 	}
 	w.setCols(p.Cols)
-	// Narrower vectors on the tensor itself beat wider ones on a staged copy.
-	if narrow := w.simd.narrow; narrow != nil && w.Spec.Kind() == format.MX4 && !w.Decode && w.Residual == nil && !w.sums() &&
-		p.Rows > 1 && !w.fits(w.encodeBlock()) && w.fits(8*narrow.lanes) {
-		w.codec = narrow
+	if w.prefersNarrow(p) {
+		w.codec = w.simd.narrow
 	}
 	groups := max(tileValues/w.width, 1)
 	if w.groups <= groups {
@@ -121,6 +119,16 @@ func (w *worker) tuned(p format.Piece, at int) {
 			at += w.groups * w.groupBytes
 		}
 	}
+}
+
+// prefersNarrow reports whether the piece is MX4 that narrower vectors encode quicker.
+func (w *worker) prefersNarrow(p format.Piece) bool {
+	narrow := w.simd.narrow
+	if narrow == nil || w.Spec.Kind() != format.MX4 || w.Decode || w.Residual != nil || w.sums() {
+		return false
+	}
+	// Narrower vectors on the tensor itself beat wider ones on a staged copy.
+	return w.simd.narrowMX4 && !w.Spec.Stochastic() || p.Rows > 1 && !w.fits(w.encodeBlock()) && w.fits(8*narrow.lanes)
 }
 
 // needsNoBuffer reports whether the tile takes one routine, whose length no buffer bounds.

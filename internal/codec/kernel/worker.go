@@ -18,6 +18,7 @@ type worker struct {
 	seeds              [tileValues]uint32
 	scales, inverses   [tileValues / minLanes]float32
 	lanePeaks          [maxLanes]uint32
+	notes              rotatedNotes
 	scratch            [2 * maxTileValues]byte // Encoded bytes that a routine would overrun in Data.
 
 	Call

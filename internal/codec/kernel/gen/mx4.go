@@ -141,7 +141,7 @@ func (b *mx4Block) read() (unusual, tiny vec) {
 // peaks is the largest key of each group. The 16 bits at i in quad q are those
 // of the group that quad q of vector i belongs to.
 func (b *mx4Block) peaks(keys func(i int) vec) vec {
-	peak := b.pairMax(max16, b.pairMax(max16, keys(0), keys(1)), b.pairMax(max16, keys(2), keys(3)))
+	peak := b.pairs(max16, b.pairs(max16, keys(0), keys(1)), b.pairs(max16, keys(2), keys(3)))
 	for bit, span := 0, 4; span < b.group; bit, span = bit+1, 2*span {
 		var other vec
 		if span < b.lanes {

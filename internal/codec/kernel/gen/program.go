@@ -162,8 +162,22 @@ func (p *program) final(x vec, c cell, to mem, m mode) vec {
 	return x
 }
 
-// pairMax is the larger of each two neighbouring lanes of a, then of b, by maximum or max16.
-func (p *program) pairMax(o op, a, b vec) vec { return p.do(o, p.do(evens, a, b), p.do(odds, a, b)) }
+// pairs joins each two neighbouring lanes of a, then of b.
+func (p *program) pairs(o op, a, b vec) vec { return p.do(o, p.do(evens, a, b), p.do(odds, a, b)) }
+
+// totals folds n vectors in memory into one, by maximum or add. With as many as
+// there are lanes, lane i is the total of vector i.
+func (p *program) totals(o op, from mem, n int) vec {
+	if n == 1 {
+		return p.load(f32, from)
+	}
+	a, b := p.totals(o, from, n/2), p.totals(o, mem{from.base, from.offset + 4*p.lanes*n/2}, n/2)
+	if n <= 4 {
+		return p.pairs(o, a, b)
+	}
+	even, odd := p.splitQuads(a, b)
+	return p.do(o, even, odd)
+}
 
 // pairBytes is the shuffle that swaps the middle two bytes of each lane.
 func pairBytes(i int) int { return i&^3 | i&1<<1 | i>>1&1 }

@@ -39,21 +39,31 @@ const (
 	codeGapAt    = 420
 )
 
-// Each group has a vector of each of these at args.aux, with equal lanes.
+// The encoder takes a tile of up to 16 groups in several passes. Each has a
+// short chain of dependent instructions, so a core overlaps many turns of it.
+// Those that work on values leave a vector for each group, and the next makes
+// one number of that, for all groups at once.
+const tileGroups = 16
+
+// Offsets in the parent's rotatedNotes, which is at args.aux.
 const (
-	scaleNote = iota // What the routines' caller reads.
-	peakNote
-	binadeNote
-	energyNote
-	gainNote
-	notes
+	scalesAt = 4 * tileGroups * iota
+	peaksAt
+	binadesAt
+	energiesAt
+	gainsAt
+	vectorsAt
 )
 
 // Two of the encoder's routines share the prefetching, so that memory is never idle.
 const linesBeforeQuantize = 3
 
 func rotatedKernels(t target) []kernel {
-	list := []kernel{{"binades", "binades", binades}, {"rotate", "rotate", rotate}}
+	list := []kernel{
+		{"groupPeaks", "groupPeaks", groupPeaks}, {"binades", "binades", binades}, {"rotate", "rotate", rotate}, {"gains", "gains", gains},
+		{"rotatedScales", "rotatedScales", rotatedScales},
+		{"packRotated", "packRotated", packRotated}, {"packRot4", "packRot4", packRot4},
+	}
 	// Codes of up to four bits have few enough levels to look up in a vector.
 	for i, name := range []string{"Rotated", "RotatedFew"} {
 		index, few := fmt.Sprintf("[%d]", i), i == 1
@@ -87,17 +97,9 @@ func (p *program) partner(x vec, bit int) vec {
 	return p.swapQuads(x, bit-2)
 }
 
-// across gives every lane the sum or the maximum of all.
-func (p *program) across(o op, x vec) vec {
-	for bit := 0; 1<<bit < p.lanes; bit++ {
-		x = p.do(o, x, p.partner(x, bit))
-	}
-	return x
-}
-
-// units adds the bits of a group's 32 sums, less those of their origin.
-func (p *program) units(sums vec, origin float32) vec {
-	return p.do(sub, p.across(add, sums), p.splat(quarter*math.Float32bits(origin)))
+// units takes the sum of the bits of a group's 32 sums to the units that they count.
+func (p *program) units(bits vec, origin float32) vec {
+	return p.do(sub, bits, p.splat(quarter*math.Float32bits(origin)))
 }
 
 func (p *program) butterfly(a, b vec) (sum, difference vec) {
@@ -177,19 +179,30 @@ func each(x []vec, f func(vec) vec) (results []vec) {
 	return results
 }
 
-// notebook is the notes of the group in hand.
-type notebook struct {
-	p  *program
-	at reg
+// eachGroup is eachRow for a tensor's groups. The body gets the address of the
+// group's entry in the first list of notes, and returns the group's vector.
+func (p *program) eachGroup(src reg, body func(notes reg) vec) {
+	notes, vector := p.arg("aux"), p.arg("aux")
+	p.eachRow(src, func() {
+		p.store(f32, body(notes), mem{vector, vectorsAt}, false)
+		p.advance(src, 4*rotatedGroup)
+		p.advance(notes, 4)
+		p.advance(vector, 4*p.lanes)
+	})
 }
 
-func (n notebook) write(note int, v vec) { n.p.store(f32, v, mem{n.at, 4 * n.p.lanes * note}, false) }
-func (n notebook) read(note int) vec     { return n.p.load(f32, mem{n.at, 4 * n.p.lanes * note}) }
-func (n notebook) next()                 { n.p.advance(n.at, 4*n.p.lanes*notes) }
+// allGroups gives a body the sum or the maximum of each group's vector, a lane
+// for each, and the address of those groups' entries in a list of notes.
+func (p *program) allGroups(o op, body func(totals vec, list func(at int) mem)) {
+	notes := p.arg("aux")
+	for first := 0; first < tileGroups; first += p.lanes {
+		body(p.totals(o, mem{notes, vectorsAt + 4*p.lanes*first}, p.lanes), func(at int) mem { return mem{notes, at + 4*first} })
+	}
+}
 
-// binades notes each group's peak and binade. All of rotate would have to wait for them.
-func binades(p *program) {
-	src, noted := p.arg("src"), notebook{p, p.arg("aux")}
+// groupPeaks leaves each group's largest magnitudes.
+func groupPeaks(p *program) {
+	src := p.arg("src")
 	var largest func(first, n int) vec
 	largest = func(first, n int) vec {
 		if n == p.lanes {
@@ -197,59 +210,73 @@ func binades(p *program) {
 		}
 		return p.do(maximum, largest(first, n/2), largest(first+n/2, n/2))
 	}
-	p.eachRow(src, func() {
-		peak := p.across(maximum, largest(0, rotatedGroup))
-		noted.write(peakNote, peak)
-		noted.write(binadeNote, p.do(minimum, p.do(maximum, p.do(and, peak, p.splat(infBits)), p.splat(1<<23)), p.splat(253<<23)))
-		p.advance(src, 4*rotatedGroup)
-		noted.next()
+	p.eachGroup(src, func(reg) vec { return largest(0, rotatedGroup) })
+}
+
+// binades notes each group's peak and binade.
+func binades(p *program) {
+	p.allGroups(maximum, func(peak vec, list func(int) mem) {
+		p.store(f32, peak, list(peaksAt), false)
+		p.store(f32, p.do(minimum, p.do(maximum, p.do(and, peak, p.splat(infBits)), p.splat(1<<23)), p.splat(253<<23)), list(binadesAt), false)
 	})
 }
 
-// rotate leaves each group at args.rotated, short of lastStages, and notes its energy and gain.
+// rotate puts each group at args.rotated, short of lastStages, and leaves its energy's sums.
 func rotate(p *program) {
-	src, ahead, dst, noted, tables := p.arg("src"), p.arg("srcAhead"), p.arg("rotated"), notebook{p, p.arg("aux")}, p.arg("tables")
-	p.eachRow(src, func() {
+	src, ahead, dst, codes := p.arg("src"), p.arg("srcAhead"), p.arg("rotated"), p.arg("dst")
+	p.eachGroup(src, func(notes reg) (energy vec) {
+		p.prefetch(mem{base: codes}) // For packRotated, which is too quick to wait for memory.
+		p.prefetch(mem{codes, cacheLine})
+		p.addArg(codes, "groupBytes")
 		for line := range linesBeforeQuantize {
 			p.prefetch(p.displace(mem{src, line * cacheLine}, ahead))
 		}
-		inverse := p.do(sub, p.splat(254<<23), noted.read(binadeNote))
-		var energy vec
-		for first := 0; first < quarter; first += p.lanes {
-			x, factor, sum := make([]vec, 4), p.do(xor, inverse, p.flips(first)), p.float(energyOrigin)
-			for i := range x {
-				x[i] = p.do(fmul, p.load(f32, mem{src, 4 * (first + i*quarter)}), factor)
-				sum = p.fma(x[i], x[i], sum)
+		inverse := p.do(sub, p.splat(254<<23), p.spread(mem{notes, binadesAt}))
+		// Two columns in step hide each other's latency.
+		for pair := 0; pair < quarter; pair += 2 * p.lanes {
+			var both []vec
+			for _, first := range []int{pair, pair + p.lanes} {
+				x, factor, sum := make([]vec, 4), p.do(xor, inverse, p.flips(first)), p.float(energyOrigin)
+				for i := range x {
+					x[i] = p.do(fmul, p.load(f32, mem{src, 4 * (first + i*quarter)}), factor)
+					sum = p.fma(x[i], x[i], sum)
+				}
+				if first > 0 {
+					sum = p.do(add, sum, energy)
+				}
+				energy = sum
+				x[0], x[1] = p.butterfly(x[0], x[1])
+				x[3], x[2] = p.butterfly(x[2], x[3]) // That flips the last quarter.
+				x[0], x[2] = p.butterfly(x[0], x[2])
+				x[1], x[3] = p.butterfly(x[1], x[3])
+				both = append(both, x...)
 			}
-			if first > 0 {
-				sum = p.do(add, sum, energy)
-			}
-			energy = sum
-			x[0], x[1] = p.butterfly(x[0], x[1])
-			x[3], x[2] = p.butterfly(x[2], x[3]) // That flips the last quarter.
-			x[0], x[2] = p.butterfly(x[0], x[2])
-			x[1], x[3] = p.butterfly(x[1], x[3])
-			p.withinVectors(x)
-			for i := range x {
-				p.store(f32, x[i], mem{dst, 4 * (first + i*quarter)}, false)
+			p.withinVectors(both)
+			for i, v := range both {
+				p.store(f32, v, mem{dst, 4 * (pair + i/4*p.lanes + i%4*quarter)}, false)
 			}
 		}
-		e := p.convert(toFloat, p.units(energy, energyOrigin))
-		noted.write(energyNote, e)
-		guess := p.do(sub, p.splat(0x5F375A86), p.shift(right, e, 1))
-		correction := p.do(fsub, p.float(3), p.do(fmul, p.do(fmul, e, guess), guess))
-		noted.write(gainNote, p.do(fmul, p.do(fmul, guess, p.spread(mem{tables, gainAt})), correction))
-		p.advance(src, 4*rotatedGroup)
 		p.advance(dst, 4*rotatedGroup)
-		noted.next()
+		return energy
 	})
 }
 
-// quantizeRotated writes the codes of what rotate left, args.step bytes for each
-// 16 of them, and notes the scale for its caller to write.
+// gains notes each group's energy and gain.
+func gains(p *program) {
+	tables := p.arg("tables")
+	p.allGroups(add, func(bits vec, list func(int) mem) {
+		e := p.convert(toFloat, p.units(bits, energyOrigin))
+		p.store(f32, e, list(energiesAt), false)
+		guess := p.do(sub, p.splat(0x5F375A86), p.shift(right, e, 1))
+		correction := p.do(fsub, p.float(3), p.do(fmul, p.do(fmul, e, guess), guess))
+		p.store(f32, p.do(fmul, p.do(fmul, guess, p.spread(mem{tables, gainAt})), correction), list(gainsAt), false)
+	})
+}
+
+// quantizeRotated replaces the first of each four vectors at args.rotated by
+// their codes, and leaves the sums of each group's match.
 func quantizeRotated(p *program, few bool) {
-	src, ahead, from, noted, tables := p.arg("src"), p.arg("srcAhead"), p.arg("rotated"), notebook{p, p.arg("aux")}, p.arg("tables")
-	dst := p.arg("dst")
+	src, ahead, from, tables := p.arg("src"), p.arg("srcAhead"), p.arg("rotated"), p.arg("tables")
 	position, level := p.cubic(tables, positionAt), func(x []vec) []vec {
 		levels := p.load(f32, mem{tables, byPositionAt})
 		return each(x, func(v vec) vec { return p.lookUp(levels, p.shift(right, v, 20)) })
@@ -257,7 +284,7 @@ func quantizeRotated(p *program, few bool) {
 	if !few {
 		level = p.level(tables)
 	}
-	p.eachRow(src, func() {
+	p.eachGroup(src, func(notes reg) vec {
 		matches := make([]vec, quarter/p.lanes)
 		for i := range matches {
 			matches[i] = p.float(matchOrigin)
@@ -274,7 +301,7 @@ func quantizeRotated(p *program, few bool) {
 			}
 			// Lane i of each quad gathers that quad's codes in vector i, each at the top of a byte.
 			codes := p.do(and, p.do(signs8, p.do(signs8, y[0], y[1]), p.do(signs8, y[2], y[3])), p.splat8(0x80))
-			sizes, gain := each(y, p.abs), noted.read(gainNote)
+			sizes, gain := each(y, p.abs), p.spread(mem{notes, gainsAt})
 			waiting := func(i int) mem { return mem{from, 4 * (first + i*p.lanes)} }
 			for i := range sizes { // There are no registers for these.
 				p.store(f32, sizes[i], waiting(i), false)
@@ -291,23 +318,60 @@ func quantizeRotated(p *program, few bool) {
 			for i, v := range level(positions) {
 				matches[i%len(matches)] = p.fma(v, p.load(f32, waiting(i)), matches[i%len(matches)])
 			}
-			packed := p.packCodes(p.mergeQuads(p.do(and, codes, p.spread(mem{tables, byteMaskAt}))), tables)
-			for q := range p.lanes / 4 {
-				p.storeQuad(packed, q, mem{base: dst})
-				p.addArg(dst, "step")
-			}
+			p.store(f32, codes, waiting(0), false)
 		}
 		for _, m := range matches[1:] {
 			matches[0] = p.do(add, matches[0], m)
 		}
-		match, peak := p.convert(toFloat, p.do(maximum, p.units(matches[0], matchOrigin), p.splat(1))), noted.read(peakNote)
-		scale := p.do(fmul, p.do(fmul, p.do(fdiv, noted.read(energyNote), match), p.float(0x1p-6)), noted.read(binadeNote))
-		scale = p.orWhere(p.compare(greater, peak, p.float(65504)), p.final(scale, bf16, mem{}, cached), p.splat(signBit))
-		noted.write(scaleNote, p.pick(p.compare(greater, peak, p.splat(maxFinite)), p.splat(nanBits), scale))
-		p.advance(dst, 2)
-		p.advance(src, 4*rotatedGroup)
 		p.advance(from, 4*rotatedGroup)
-		noted.next()
+		return matches[0]
+	})
+}
+
+// packRotated writes those codes, args.step bytes for each 16, and leaves room for the scales.
+func packRotated(p *program) {
+	dst, from, tables := p.arg("dst"), p.arg("rotated"), p.arg("tables")
+	p.repeat("rows", 1, func() {
+		p.repeat("count", 1, func() {
+			for first := 0; first < rotatedGroup; first += 4 * p.lanes {
+				codes := p.do(and, p.load(f32, mem{from, 4 * first}), p.spread(mem{tables, byteMaskAt}))
+				packed := p.packCodes(p.mergeQuads(codes), tables)
+				for q := range p.lanes / 4 {
+					p.storeQuad(packed, q, mem{base: dst})
+					p.addArg(dst, "step")
+				}
+			}
+			p.advance(dst, 2)
+			p.advance(from, 4*rotatedGroup)
+		})
+	})
+}
+
+// packRot4 is packRotated for codes of four bits, which it packs as MX4 does.
+func packRot4(p *program) {
+	dst, from := p.arg("dst"), p.arg("rotated")
+	nibbles := func(first int) vec {
+		codes := p.do(lookup8, p.load(f32, mem{from, 4 * first}), p.bytes(func(i int) int { return i&8 | i&1<<2 | i>>1&3 }))
+		return p.do(and, p.shift(right, codes, 4), p.splat8(0x0F))
+	}
+	p.repeat("rows", 1, func() {
+		p.repeat("count", 1, func() {
+			for first := 0; first < rotatedGroup; first += 8 * p.lanes {
+				p.store(f32, p.packNibbles(nibbles(first), nibbles(first+4*p.lanes)), mem{dst, first / 2}, false)
+			}
+			p.advance(dst, rotatedGroup/2+2)
+			p.advance(from, 4*rotatedGroup)
+		})
+	})
+}
+
+// rotatedScales notes each group's scale, for its caller to write.
+func rotatedScales(p *program) {
+	p.allGroups(add, func(bits vec, list func(int) mem) {
+		match, peak := p.convert(toFloat, p.do(maximum, p.units(bits, matchOrigin), p.splat(1))), p.load(f32, list(peaksAt))
+		scale := p.do(fmul, p.do(fmul, p.do(fdiv, p.load(f32, list(energiesAt)), match), p.float(0x1p-6)), p.load(f32, list(binadesAt)))
+		scale = p.orWhere(p.compare(greater, peak, p.float(65504)), p.final(scale, bf16, mem{}, cached), p.splat(signBit))
+		p.store(f32, p.pick(p.compare(greater, peak, p.splat(maxFinite)), p.splat(nanBits), scale), list(scalesAt), false)
 	})
 }
 

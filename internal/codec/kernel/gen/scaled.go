@@ -37,20 +37,8 @@ func peaks(p *program) {
 func scales(p *program) {
 	src, dst, inverses := p.arg("src"), p.arg("dst"), p.arg("aux")
 	largest, maxScale := p.argLanes("factor"), p.argLanes("maxScale")
-	var reduce func(first, n int) vec
-	reduce = func(first, n int) vec {
-		if n == 1 {
-			return p.load(f32, mem{src, 4 * p.lanes * first})
-		}
-		a, b := reduce(first, n/2), reduce(first+n/2, n/2)
-		if n <= 4 {
-			return p.pairMax(maximum, a, b)
-		}
-		even, odd := p.splitQuads(a, b)
-		return p.do(maximum, even, odd)
-	}
 	p.repeat("count", p.lanes, func() {
-		peak := reduce(0, p.lanes)
+		peak := p.totals(maximum, mem{base: src}, p.lanes)
 		scale := p.do(minimum, p.do(maximum, p.do(fdiv, peak, largest), p.splat(1<<23)), maxScale)
 		nan := p.compare(greater, peak, p.splat(maxFinite))
 		p.ifAny(p.pick(nan, peak, p.splat(0)), func() { p.raise("sawNaN") })
