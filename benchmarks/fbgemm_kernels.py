@@ -13,8 +13,8 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import accumulate, pairwise
+from functools import partial, reduce
+from itertools import accumulate, pairwise, product
 
 import torch
 from fbgemm_gpu.triton.common import RoundingMode
@@ -146,10 +146,29 @@ class Benchmark:
         ]
         for dtype in DTYPES:
             x = gaussian(4 * VALUES, dtype=dtype)
-            for codec in [*fp8, "int8:32", "bf16", "fp16", "none"]:
+            for codec in ["mx4:8", "mx4:16", *fp8, "int8:32", "bf16", "fp16", "none"]:
                 self.measure("rows of 256", codec, x, stacked([len(x) // 256], 256))
-            for width in 4096, 8192, 65536:
+            for width in 768, 8192, 65536, 262144, 8191:
                 self.measure(f"rows of {width}", "e4m3fn:row", x, stacked([len(x) // width], width))
+
+    def rotated(self) -> None:
+        for dtype in DTYPES:
+            x = gaussian(2 * VALUES, dtype=dtype)
+            for bits in 2, 3, 4, 5, 6, 8:
+                self.measure("one row", f"rot{bits}", x, stacked([1], len(x)))
+            for width in 16, 32, 64, 128, 37, 200:
+                self.measure(f"8 peers of width {width}", "rot4", x, side_by_side([width] * 8))
+
+    def sums(self) -> None:
+        """The last pass of a reduce-scatter of bfloat16 values."""
+        for terms, codec in product((2, 8, 72), ("mx4:16", "rot4", "rot8")):
+            x = gaussian(terms, VALUES // terms // 128 * 128)
+            data, out = encode_pieces(codec, x, stacked([terms], len(x[0]))), x[0].bfloat16()
+            took = milliseconds(partial(decode_pieces, codec, out, data, stacked([1], len(out)), terms=terms))
+            decode_pieces(codec, x, data, stacked([terms], len(out)))
+            same = same_bits(reduce(torch.add, x).bfloat16(), out)
+            floor = (len(data) + out.nbytes) / self.bytes_per_ms
+            print(f"{terms:2} terms {codec:6} {took:.3f} ({took / floor:.2f})  {self.verdict(same)}")
 
     def pooled(self) -> None:
         """One rank's four passes, with its own bytes standing in for those that it would receive."""
@@ -198,7 +217,7 @@ class Benchmark:
 
 
 def main() -> int:
-    sections = ["shapes", "pooled", "bfloat16", "awkward", "formats", "small"]
+    sections = ["shapes", "pooled", "bfloat16", "awkward", "formats", "rotated", "sums", "small"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(sections)}")
     chosen = parser.parse_args().sections or sections

@@ -19,7 +19,8 @@ def _call(
     values: Tensor,
     data: Tensor,
     pieces: Sequence[Piece],
-    factor: float,
+    factor: float = 1,
+    terms: int = 1,
 ) -> None:
     buffers = values.data_ptr(), values.numel(), data.data_ptr(), data.numel()
     place = (
@@ -28,15 +29,17 @@ def _call(
         *tensors.locate(values.device),
     )
     table = struct.pack(f"{4 * len(pieces)}q", *itertools.chain(*pieces))
-    check(function(codec.encode(), JOB.pack(*buffers, *place, 0, 0, 0, 0, factor, 0), table, len(pieces)))
+    check(function(codec.encode(), JOB.pack(*buffers, *place, 0, 0, 0, terms, factor, 0), table, len(pieces)))
 
 
 def encode_pieces(codec: str, src: Tensor, pieces: Sequence[Piece], out: Tensor | None = None) -> Tensor:
     if out is None:
         out = src.new_empty(sum(describe(codec).size(p.rows, p.cols) for p in pieces), dtype=torch.uint8)
-    _call(library().mxcomm_encode, codec, src, out, pieces, 1)
+    _call(library().mxcomm_encode, codec, src, out, pieces)
     return out
 
 
-def decode_pieces(codec: str, dst: Tensor, data: Tensor, pieces: Sequence[Piece], factor: float = 1) -> None:
-    _call(library().mxcomm_decode, codec, dst, data, pieces, factor)
+def decode_pieces(
+    codec: str, dst: Tensor, data: Tensor, pieces: Sequence[Piece], factor: float = 1, terms: int = 1
+) -> None:
+    _call(library().mxcomm_decode, codec, dst, data, pieces, factor, terms)

@@ -69,7 +69,7 @@ func TestFirstUseDuringCapture(t *testing.T) {
 	capturing.Store(1)
 	defer capturing.Store(0)
 	check(d.Encode(0, compress.MustParse("fp8"), encoded, Tensor{Ptr: values.Ptr, Len: 32}, row(32), EncodeOptions{}))
-	open(t, "hip")
+	drivertest.Open(t, Open, "hip")
 	wantError(t, d.Synchronize(0), "during a capture")
 }
 

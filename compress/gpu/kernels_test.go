@@ -2,7 +2,6 @@ package gpu
 
 import (
 	"bytes"
-	"errors"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -12,7 +11,6 @@ import (
 
 	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/internal/codec/format"
-	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
 )
 
@@ -27,21 +25,9 @@ func check(err error) {
 	}
 }
 
-func open(t *testing.T, platform string) *Device {
-	t.Helper()
-	d, err := Open(platform, 0)
-	if errors.Is(err, driver.ErrUnavailable) {
-		t.Skipf("not run on hardware: %v", err)
-	} else if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { check(d.Close()) })
-	return d
-}
-
 func standIn(t *testing.T) *Device {
 	drivertest.Use(t)
-	return open(t, "cuda")
+	return drivertest.Open(t, Open, "cuda")
 }
 
 // everywhere runs a test on the stand-in's waves of 32 and 64 lanes, and on any real GPU.
@@ -49,9 +35,9 @@ func everywhere(t *testing.T, test func(*testing.T, *Device)) {
 	for _, platform := range []string{"cuda", "hip"} {
 		t.Run("stand-in/"+platform, func(t *testing.T) {
 			drivertest.Use(t)
-			test(t, open(t, platform))
+			test(t, drivertest.Open(t, Open, platform))
 		})
-		t.Run("hardware/"+platform, func(t *testing.T) { test(t, open(t, platform)) })
+		t.Run("hardware/"+platform, func(t *testing.T) { test(t, drivertest.Open(t, Open, platform)) })
 	}
 }
 

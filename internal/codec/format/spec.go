@@ -102,6 +102,15 @@ func (s Spec) Group() int {
 	return int(s.group)
 }
 
+// ForRows is, for a codec with one scale a row, the one with a group size that
+// gives rows of that width the same bytes. Where there is none, it is s.
+func (s Spec) ForRows(cols int) Spec {
+	if s.Group() == 0 && minGroup <= cols && cols <= maxGroup && cols&(cols-1) == 0 {
+		s.group = uint16(cols)
+	}
+	return s
+}
+
 // ScaleAdd is what MX4 adds to the bits of a group's largest magnitude before
 // it takes the exponent.
 func (s Spec) ScaleAdd() uint32 {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"runtime/debug"
 	"slices"
@@ -14,6 +15,7 @@ import (
 	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
 	"github.com/mxcomm/mxcomm/internal/codec/kernel"
 	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
+	"github.com/mxcomm/mxcomm/internal/raw"
 )
 
 var trials = flag.Int("trials", 150, "random trials on each device")
@@ -145,7 +147,7 @@ func TestSumsAtEveryScale(t *testing.T) {
 
 func TestOffsetsAndSumsTakeOneLaunchAndNoAllocation(t *testing.T) {
 	drivertest.Use(t)
-	d, launches := open(t, "cuda"), drivertest.Setting(t, "launches")
+	d, launches := drivertest.Open(t, Open, "cuda"), drivertest.Setting(t, "launches")
 	for _, c := range []struct {
 		to, from string
 		launches int64
@@ -202,6 +204,87 @@ func TestLongRowWithRaggedEnd(t *testing.T) {
 		const n = 1<<18 + 4099
 		for _, name := range []string{"mx4:32:stochastic=1", "e4m3fn:4096", "int8:row", "rot6"} {
 			try(trial{spec: parse(name), pieces: row(n), values: n})
+		}
+	})
+}
+
+// Rows of one scale that exceed a tile, from every alignment, with the largest value at either edge too.
+func TestLongRowsOfOneScale(t *testing.T) {
+	everywhere(t, func(t *testing.T, d *Device) {
+		r := rand.New(rand.NewPCG(12, 12))
+		for i := range 30 {
+			p := format.Piece{Offset: i % 8, Rows: 4, Cols: 4097 + r.IntN(pick(r, 16, 5000, 20000))}
+			p.Stride = p.Cols + r.IntN(3)
+			tr := trial{spec: parse(scaledFormats[i%5] + ":row"), dtype: format.DType(i % 3), pieces: []format.Piece{p}}
+			tr.values = p.Offset + (p.Rows-1)*p.Stride + p.Cols
+			l := tr.layout()
+			memory, values := must(tr.fill(l, r)), make([]float32, tr.values)
+			// Awkward values would make nearly every row NaN.
+			fillOrdinary(values, r)
+			values[p.Offset], values[p.Offset+p.Stride+p.Cols-1] = -1000, 3000
+			values[p.Offset+2*p.Stride+r.IntN(p.Cols)] = float32(pick(r, -5000, math.Inf(-1), math.NaN()))
+			cast := kernel.Call{Spec: format.Exact(tr.dtype), Data: l.tensor.in(memory), Tensor: raw.Bytes(values), Factor: 1, Terms: 1}
+			check(kernel.Run(cast, row(tr.values)))
+			tryApart(t, d, tr, l, memory)
+		}
+	})
+}
+
+// Aligned rows with nothing between them take paths of their own, in whole tiles.
+func TestPlainTiles(t *testing.T) {
+	everywhere(t, func(t *testing.T, d *Device) {
+		try, r := trier(t, d), rand.New(rand.NewPCG(9, uint64(len(d.context.Platform))))
+		for range *trials / 3 {
+			tr := trial{spec: randomSpec(r), dtype: pick(r, format.BFloat16, format.DType(r.IntN(3))), skew: [4]int{2: r.IntN(16)}}
+			cols := pick(r, 8<<r.IntN(11), 4096+8*r.IntN(3000))
+			for range 1 + r.IntN(2) {
+				p := format.Piece{Offset: tr.values, Rows: 1 + (4096+r.IntN(9000))/max(cols, tr.spec.Group()), Cols: cols, Stride: cols}
+				tr.pieces, tr.values = append(tr.pieces, p), p.Offset+p.Rows*cols
+			}
+			try(tr)
+		}
+		// Blocks take several tiles, of which the last are not plain.
+		const n = 70*4096 + 200
+		try(trial{spec: parse("rot3"), dtype: format.BFloat16, pieces: row(n), values: n, multiprocessors: 1})
+	})
+}
+
+// Every way to end a rotated row, in pieces of more than a tile.
+func TestShortRotatedRows(t *testing.T) {
+	everywhere(t, func(t *testing.T, d *Device) {
+		try, r := trier(t, d), rand.New(rand.NewPCG(10, uint64(len(d.context.Platform))))
+		for i := range *trials / 3 {
+			tr := trial{spec: parse(pick(r, "rot2", "rot3", "rot4", "rot5", "rot6", "rot8")), dtype: format.DType(r.IntN(3)), skew: [4]int{2: r.IntN(16)}}
+			unit := pick(r, 1, 4, 8)
+			p := format.Piece{Cols: 16*(1+i%7) - unit*r.IntN(16/unit)}
+			p.Rows, p.Stride = 1+r.IntN(600/(1+i%7)), p.Cols+unit*r.IntN(2)
+			tr.pieces, tr.values = []format.Piece{p}, p.Rows*p.Stride
+			try(tr)
+		}
+	})
+}
+
+// A transform keeps a zero's sign only through a run of zeros from the group's first value on, which random values never have.
+func TestRotatedSignsOfZero(t *testing.T) {
+	everywhere(t, func(t *testing.T, d *Device) {
+		r := rand.New(rand.NewPCG(11, 11))
+		for _, cols := range []int{16, 32, 64, 128} {
+			tr := trial{spec: parse("rot4"), dtype: format.BFloat16, pieces: []format.Piece{{Rows: 128, Cols: cols, Stride: cols}}, values: 128 * cols}
+			l := tr.layout()
+			memory := must(tr.fill(l, r))
+			for row := range slices.Chunk(l.tensor.in(memory), 2*cols) {
+				// Zeros that the flips all make negative, and two ones that cancel in half the results.
+				for i := range cols {
+					row[2*i], row[2*i+1] = 0, 0x80
+					if (i&3 == 3) != (i&28 == 12) != (i&96 == 96) {
+						row[2*i+1] = 0
+					}
+				}
+				for range 2 {
+					copy(row[2*r.IntN(cols):], []byte{0x80, 0x3F})
+				}
+			}
+			tryApart(t, d, tr, l, memory)
 		}
 	})
 }

@@ -33,13 +33,14 @@ func (d *Device) selfTest(id gpukernel.Module, m *module) error {
 // selfTrials lists a codec's trials. Each turn pairs the paths with other types.
 func selfTrials(spec format.Spec, turn int) []trial {
 	pieces := []format.Piece{
-		{Offset: 0, Rows: 3, Cols: 600, Stride: 704},
-		{Offset: 604, Rows: 3, Cols: 36, Stride: 704},
-		{Offset: 641, Rows: 3, Cols: 13, Stride: 704},
+		{Offset: 0, Rows: 3, Cols: 600, Stride: 768},
+		{Offset: 604, Rows: 3, Cols: 36, Stride: 768},
+		{Offset: 641, Rows: 3, Cols: 13, Stride: 768},
+		{Offset: 656, Rows: 3, Cols: 70, Stride: 768},
 	}
 	// Those are decoded as one wide row, and these are not. The last is longer
 	// than a block holds at once.
-	long := append(slices.Clip(pieces), format.Piece{Offset: 2112, Rows: 1, Cols: 4104})
+	long := append(slices.Clip(pieces), format.Piece{Offset: 2304, Rows: 1, Cols: 4104})
 	short, wide := []format.Piece{{Offset: 3, Rows: 1, Cols: 1030}}, []format.Piece{{Rows: 2, Cols: 4096, Stride: 4104}}
 	trials := []trial{
 		{pieces: pieces},
@@ -49,6 +50,9 @@ func selfTrials(spec format.Spec, turn int) []trial {
 		// More terms than two batches of shared memory hold.
 		{pieces: short, sum: format.Sum{Spec: spec, Terms: 45, Factor: 0.3, Limit: 300}, skew: [4]int{3: 5}, terms: 45},
 		{pieces: wide, sum: format.Sum{Spec: spec, Terms: 3, Factor: 1}, feedback: 1, terms: 3, multiprocessors: 1},
+	}
+	for range 2 { // So at least one has 16-bit values.
+		trials = append(trials, trial{pieces: long[len(pieces):]})
 	}
 	if gpukernel.ScratchBytes(spec, format.Spec{}, 1) == 0 { // Else another module would add the terms.
 		for _, dtype := range []format.DType{format.Float32, format.BFloat16 + format.DType(turn%2)} {

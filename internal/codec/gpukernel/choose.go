@@ -3,7 +3,7 @@ package gpukernel
 import "github.com/mxcomm/mxcomm/internal/codec/format"
 
 // choose picks the kernel for the call's pieces. A launch of long rows may still
-// have to take the general encoder.
+// have to take another encoder.
 func (p *plan) choose(pieces []format.Piece) Kernel {
 	switch {
 	case p.sums() && fuses(p.Spec, p.Sum.Spec):
@@ -20,6 +20,19 @@ func (p *plan) choose(pieces []format.Piece) Kernel {
 		return decodeWide
 	}
 	return decode
+}
+
+// longRowEncoder picks the kernel for a launch that has a row longer than a tile.
+func (p *plan) longRowEncoder() Kernel {
+	if p.kernel != encode {
+		return encodeGeneral
+	}
+	for _, piece := range p.arguments.pieces[:p.arguments.count] {
+		if piece.tileSlots != 0 {
+			return encodeGeneral
+		}
+	}
+	return encodeLong
 }
 
 func sumEncoder(terms format.Spec) Kernel {

@@ -9,6 +9,9 @@ import (
 // Threads is the number of threads in a block, as in src/base.h.
 const Threads = 128
 
+// rotatedTileGroups is how many whole rotated groups a block holds, four lanes to each.
+const rotatedTileGroups = Threads / 4
+
 // These were tuned on an H200. The first three are for each multiprocessor.
 const (
 	// A block decodes one more tile for every this many in the launch.
@@ -21,6 +24,9 @@ const (
 	// On average. Wider pieces share too few lines for weaving to pay.
 	maxWovenCols = 1024
 )
+
+// A block encodes up to so many rotated tiles, whose bytes must fit the stage of src/rotated/encode.h.
+const maxRotatedRounds, rotatedStageBytes = 12, 26 << 10
 
 // These were tuned on an H100. A sum is shared among as many blocks as a
 // multiprocessor holds, because each fetches its next tile while it adds one.
@@ -59,7 +65,7 @@ func (p *plan) grid() (blocks, bands int) {
 // scatter the stores, which pays where instructions are the limit.
 func (p *plan) rounds() int {
 	if p.rotated() {
-		return 1
+		return p.rotatedRounds()
 	}
 	switch p.kernel {
 	case encode, encodeGeneral, decodeWide:
@@ -77,6 +83,20 @@ func (p *plan) rounds() int {
 		most = 8
 	}
 	return min(max(p.tiles/(tilesPerRound*p.Multiprocessors), 1), most)
+}
+
+// rotatedRounds is more than 1 only where whole groups of bfloat16 values are encoded.
+func (p *plan) rotatedRounds() int {
+	if p.kernel != encode || p.DType != format.BFloat16 {
+		return 1
+	}
+	for _, piece := range p.arguments.pieces[:p.arguments.count] {
+		if piece.tileSlots != rotatedTileGroups || piece.vector != 8 {
+			return 1
+		}
+	}
+	fit := rotatedStageBytes / (rotatedTileGroups * p.Spec.GroupBytes(format.RotatedGroup))
+	return min(max(p.tiles/(tilesPerRound*p.Multiprocessors), 1), maxRotatedRounds, fit)
 }
 
 // weave joins the pieces into one wide row, if they are narrow and lie side by

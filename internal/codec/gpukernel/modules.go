@@ -84,6 +84,7 @@ type Kernel int
 const (
 	encode Kernel = iota
 	encodeGeneral
+	encodeLong
 	decode
 	decodeAdd
 	decodeWide
@@ -102,6 +103,7 @@ var kernels = [KernelCount]struct {
 }{
 	encode:        {"encode", 8, 4},
 	encodeGeneral: {"encode_general", 8, 4},
+	encodeLong:    {"encode_long", 8, 4},
 	decode:        {"decode", 4, 4},
 	decodeAdd:     {"decode_add", 4, 4},
 	decodeWide:    {"decode_wide", 8, 4},
@@ -118,7 +120,11 @@ func (m Module) Kernels() []Kernel {
 	if m == rotated {
 		return []Kernel{encode, encodeGeneral, decode, decodeWide, sumEncode, sumDecode}
 	}
-	return []Kernel{encode, encodeGeneral, decode, decodeAdd, decodeWide, sumEncode, sumEncode16, sumEncode32, sumDecode}
+	list := []Kernel{encode, encodeGeneral, decode, decodeAdd, decodeWide, sumEncode, sumEncode16, sumEncode32, sumDecode}
+	if m == fp8 || m == signedByte {
+		list = append(list, encodeLong)
+	}
+	return list
 }
 
 // KernelName is the symbol of a kernel in the module.

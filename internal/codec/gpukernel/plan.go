@@ -91,9 +91,28 @@ func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 	case c.Saturate && c.DType != format.Float32:
 		snap = c.DType.Saturation()
 	}
+	if group == 0 && !c.sums() {
+		c.Spec = rowsAsGroups(c.Spec, pieces)
+	}
 	p.Call = c
 	p.run(pieces, snap)
 	return p.err
+}
+
+// rowsAsGroups replaces one scale a row by the group that gives the same bytes,
+// if there is one. Groups lie evenly, which is quicker.
+func rowsAsGroups(s format.Spec, pieces []format.Piece) format.Spec {
+	cols := 0
+	for _, piece := range pieces {
+		if piece.Empty() {
+			continue
+		}
+		if cols != 0 && cols != piece.Cols {
+			return s
+		}
+		cols = piece.Cols
+	}
+	return s.ForRows(cols)
 }
 
 // run launches the plan's Call with one kernel.
@@ -132,7 +151,7 @@ func (p *plan) run(pieces []format.Piece, snap format.Snap) {
 // cut adds a piece, in parts if it is too large or would be slower whole.
 func (p *plan) cut(piece format.Piece) {
 	group := p.Spec.Group()
-	if group == 1 && piece.Stride == piece.Cols {
+	if group > 0 && piece.Stride == piece.Cols && piece.Cols%group == 0 { // The kernels are quickest in a long row.
 		piece = format.Piece{Offset: piece.Offset, Rows: 1, Cols: piece.Rows * piece.Cols}
 	}
 	if piece.Rows > 1 && piece.Stride <= maxCols {
@@ -191,9 +210,14 @@ func (p *plan) alignedBytes(rowBytes int) bool {
 
 // slots lays out a row: how many slots it has, and how many a block takes.
 func (p *plan) slots(cols int) (row, tile int) {
-	if p.rotated() { // These count groups, four lanes to each.
+	if p.rotated() { // These count groups.
 		row, short := format.RotatedGroups(cols)
-		return row + min(short[0], 1) + min(short[1], 1), Threads / 4
+		tile = rotatedTileGroups
+		// The kernels without options pack short groups closer, if there are no whole ones.
+		if row == 0 && (p.kernel == encode || p.kernel == decode || p.kernel == decodeWide) {
+			tile *= format.RotatedGroup / short[0]
+		}
+		return row + min(short[0], 1) + min(short[1], 1), tile
 	}
 	group, values, tile := p.Spec.Group(), kernels[p.kernel].values, p.kernel.tileSlots()
 	if p.Decode && p.Terms == 1 {
@@ -260,7 +284,7 @@ func (p *plan) flush() {
 	if p.tiles > 0 && p.err == nil {
 		k := p.kernel
 		if p.longRows {
-			k = encodeGeneral
+			k = p.longRowEncoder()
 		}
 		blocks, bands := p.grid()
 		p.err = p.launcher.Launch(p.stream, ModuleOf(p.Spec), k, blocks, bands, unsafe.Pointer(&p.arguments))

@@ -28,6 +28,10 @@ struct Piece {
   u8 aligned_bytes; // in decoding, whether a slot's bytes can be loaded at once
 };
 
+// Where a block has little to do until its data comes, the block this many tiles
+// earlier asks for it. Much further ahead, the stores in between would evict it.
+constexpr u32 tiles_ahead = 320;
+
 // As many as fit in the 4 KiB of parameters that every driver takes.
 constexpr u32 max_pieces = 80;
 

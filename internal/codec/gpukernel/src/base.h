@@ -39,16 +39,18 @@ template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 //   multiply_add(a, b, c)     the 64-bit c + a*b
 //   exchange(x, mask)         x of lane ^ mask; mask < 32, and the whole wave calls it
 //   max_of_32(x)              the largest x in each run of 32 lanes, likewise
+//   any_in_wave(x)            whether x holds for any lane of the wave, likewise
 //   pick_bytes<S>(a, b)       byte i is byte (S >> 4*i) & 15 of b:a; 8 gives 0, if a's first is below 128
 //   look_up(a, b, s)          the same for an s that varies, whose nibbles are below 8
 //   funnel(low, high, n)      the low word of high:low >> (n % 32)
 //   max_magnitude(m, x)       bits of the larger magnitude; a NaN is the largest
+//   max_of_halves<N>(words)   the same among packed 16-bit values of either type, in the high half
 //   clamped_fma(x, a, b)      min(|x|*a + b, 1) for a power of two a; it may lose what lies
 //                             below x's first three fraction bits, but never gains
 //   clamped_product(x, a)     min(|x|*a, 1) for a positive a
 //   from_float16, to_float16, to_bfloat16
 //                             IEEE casts, two at a time on the way down; any NaN may result
-//   load<Bytes, Use>(wanted, address, words), store<Bytes>(wanted, address, words)
+//   load<Bytes, Use>(wanted, address, words), store<Bytes, Use>(wanted, address, words)
 //                             aligned accesses to device memory; unwanted words are zero
 //   prefetch(address)         a hint that a load will follow
 //   copy_line(wanted, to, address)
@@ -59,6 +61,7 @@ template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 // It may also define HAS_FP8_CASTS, as nvidia.h does.
 enum class Use {
   read,    // nothing writes it while this kernel runs
+  last,    // no access follows, so no cache need keep it
   update,  // this kernel also writes it
 };
 

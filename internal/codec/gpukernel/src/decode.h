@@ -11,7 +11,7 @@ template <class F, u32 V, bool Add> struct Decoder : Writer<F, V, decode_depth, 
   using Base::a, Base::format, Base::piece, Base::places, Base::wanted, Base::sums;
 
   const Place woven;  // the lane's first row in a band, and its slot in the wide row
-  Place ahead;        // in the next tile: neighbouring lanes cover it between them
+  Place ahead;        // in a later tile: neighbouring lanes cover it between them
 
   DEVICE Decoder(const Arguments &a) : Decoder(a, weave(a)) {}
   DEVICE Decoder(const Arguments &a, Place woven) : Base(a, woven.col), woven(woven) {}
@@ -28,11 +28,11 @@ template <class F, u32 V, bool Add> struct Decoder : Writer<F, V, decode_depth, 
     if (!weaves(a) && piece.within >= piece.share) return;
     // Blocks that run together store neighbouring tiles, which memory takes fastest.
     u32 tile = weaves(a) ? band_index() * a.rounds : piece.band_start * a.rounds + piece.within;
-    const u32 step = weaves(a) ? 1 : piece.share;
+    const u32 step = V == 8 ? tiles_ahead : weaves(a) ? 1 : piece.share;
     KEEP_LOOP for (u32 left = V == 4 ? a.rounds : 1; left; left--, tile += step) {
       if (weaves(a)) locate<true>(tile, tile + step);
       else locate<false>(tile, tile + step);
-      decode(left > 1);
+      decode(V == 8 ? tile + step < piece.blocks : left > 1);
       this->write();
     }
   }

@@ -26,10 +26,11 @@ template <int Depth> DEVICE void share_maxima(u32 (&m)[Depth], u32 lanes) {
   }
 }
 
-// General adds error feedback, packed values and rows longer than a tile, which
+// General adds error feedback, packed values and any row longer than a tile, which
 // cost registers. A lane has Depth slots.
 template <class F, bool General, int Depth = 4> struct Encoder {
   static constexpr u32 tile = Depth * block_threads;
+  typedef Stage<tile * (F::bits + F::scale_bytes)> TileStage;
 
   const Arguments &a;
   const F format;
@@ -50,6 +51,7 @@ template <class F, bool General, int Depth = 4> struct Encoder {
     const bool long_row = General && F::long_groups && piece.tile_slots == 0;
     const u32 span = long_row ? piece.row_slots : F::long_groups ? piece.tile_slots : tile;
     u32 first = (piece.band_start + piece.within) * span;
+    if (!General && F::scale_bytes > 0 && piece.vector == 8 && !piece.whole_rows() && first + tile <= piece.cols / 8) return run_plain(first);
     const u32 end = lesser(first + span, piece.slots);
     u32 maxima[Depth] = {};
     if (long_row) {
@@ -71,6 +73,22 @@ template <class F, bool General, int Depth = 4> struct Encoder {
       if (!long_row || first == end) return;
       barrier();  // before the stage is filled again
     }
+  }
+
+  // 16-bit values leave little time for finding their places. A tile that lies
+  // within a long first row has no need to.
+  DEVICE void run_plain(u32 first) {
+    const u64 address = a.values + 2 * piece.first_value + 16ull * first;
+    u32 words[Depth][8], maxima[Depth] = {};
+    UNROLL for (int k = 0; k < Depth; k++) {
+      places[k] = {0, 8 * (first + lane_slot(k))};
+      load<16, Use::read>(true, address + 16 * thread_index() + 16 * k * block_threads, words[k]);
+    }
+    if (first + (tiles_ahead + 1) * tile <= piece.cols / 8) prefetch(address + 16 * (tiles_ahead * tile + Depth * thread_index()));
+    widen(words);
+    include_maxima(maxima);
+    share_group_maxima(maxima, (a.group_mask + 1) / 8);
+    write<true>(first, tile, maxima);
   }
 
   DEVICE void read(u32 first, u32 count) {
@@ -129,6 +147,10 @@ template <class F, bool General, int Depth = 4> struct Encoder {
         UNROLL for (int i = 0; i < 4; i++) words[k][i] = pick_bytes<0x5410>(words[k][2 * i], words[k][2 * i + 1]);
       }
     }
+    widen(words);
+  }
+
+  DEVICE void widen(const u32 (&words)[Depth][8]) {
     if (a.dtype == bfloat16) {
       UNROLL for (int i = 0; i < 8 * Depth; i++) x[i / 8][i % 8] = value_at<bfloat16>(words[i / 8], i % 8);
     } else {
@@ -165,30 +187,24 @@ template <class F, bool General, int Depth = 4> struct Encoder {
     }
   }
 
-  DEVICE void write(u32 first, u32 count, const u32 (&maxima)[Depth]) const {
+  template <bool Plain = false> DEVICE void write(u32 first, u32 count, const u32 (&maxima)[Depth]) const {
     // Groups are filled with zeros, so their bytes lie evenly. Whole rows are not.
-    const bool ragged = piece.whole_rows();
+    const bool ragged = !Plain && piece.whole_rows();
     auto even = [&](u32 slot) { return slot * F::bits + (slot >> (a.group_shift - 3)) * F::scale_bytes; };
     const u32 start = ragged ? piece.data_offset(piece.place(first)) : even(first);
     const u32 size = ragged ? piece.data_offset(piece.place(first + count)) - start : even(count);
-    const Stage<tile * (F::bits + F::scale_bytes)> stage(a.bytes + piece.first_byte + start);
+    const TileStage stage(a.bytes + piece.first_byte + start);
     // MX4's groups have an odd number of bytes.
     const bool whole_words = ragged ? piece.row_bytes % 4 == 0 : F::bits >= 8;
 
     UNROLL for (int k = 0; k < Depth; k++) {
-      u32 words[F::bits / 4], scale = 0;
-      if constexpr (F::scale_bytes > 0) scale = format.scale(maxima[k]);
-      format.encode(x[k], scale, piece.index(places[k]), words);
-      if constexpr (F::scale_bytes > 0) {
-        if (maxima[k] >= infinity_bits) {
-          scale = F::nan_scale;
-          UNROLL for (u32 i = 0; i < F::bits / 4; i++) words[i] = 0;
-        }
-      }
+      u32 words[F::bits / 4];
+      const u32 scale = encode_slot(k, maxima[k], piece.index(places[k]), words);
       if (feedback) write_residual(k, words, scale);
 
       if (ragged && left[k] <= 0) continue;
-      const u32 at = ragged ? piece.data_offset(places[k]) - start : even(lane_slot(k));
+      // The column comes from left, which saves registers.
+      const u32 at = ragged ? piece.data_offset({places[k].row, piece.cols - left[k]}) - start : even(lane_slot(k));
       const u32 bytes = ragged ? piece.data_bytes(lesser(left[k], 8)) : F::bits;
       const bool ends_group = ragged ? left[k] <= 8 : (8 * (lane_slot(F::long_groups ? k : 0) + 1) & a.group_mask) == 0;
       stage.template put<F::bits>(at, words, bytes, whole_words);
@@ -196,6 +212,20 @@ template <class F, bool General, int Depth = 4> struct Encoder {
     }
     barrier();
     stage.flush(size);
+  }
+
+  // Returns the scale.
+  DEVICE u32 encode_slot(int k, u32 maximum, u32 index, u32 *words) const {
+    u32 scale = 0;
+    if constexpr (F::scale_bytes > 0) scale = format.scale(maximum);
+    format.encode(x[k], scale, index, words);
+    if constexpr (F::scale_bytes > 0) {
+      if (maximum >= infinity_bits) {
+        scale = F::nan_scale;
+        UNROLL for (u32 i = 0; i < F::bits / 4; i++) words[i] = 0;
+      }
+    }
+    return scale;
   }
 
   DEVICE void write_residual(int k, const u32 *words, u32 scale) const {

@@ -17,7 +17,8 @@
 //                         a shortcut for adding a term, to sums that count in sum_unit and
 //                         start at +0; it serves scales up to largest_quick_scale
 //
-// The rotated formats do not fit this, and have their own kernels in rotated/.
+// A format with long_groups has one more kernel: see formats/scaled.h. The rotated
+// formats do not fit this, and have their own kernels in rotated/.
 #pragma once
 #include "decode.h"
 #include "sum.h"

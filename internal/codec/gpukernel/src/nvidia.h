@@ -12,6 +12,7 @@ DEVICE void barrier() { __syncthreads(); }
 DEVICE void wave_barrier() { __nvvm_bar_warp_sync(~0u); }
 DEVICE u32 exchange(u32 x, u32 mask) { return __nvvm_shfl_sync_bfly_i32(~0u, x, mask, 31); }
 DEVICE u32 max_of_32(u32 x) { return __nvvm_redux_sync_umax(x, ~0u); }
+DEVICE bool any_in_wave(bool x) { return __nvvm_vote_any_sync(~0u, x); }
 template <u32 S> DEVICE u32 pick_bytes(u32 a, u32 b) { return __nvvm_prmt(a, b, S); }
 DEVICE u32 look_up(u32 a, u32 b, u32 s) { return __nvvm_prmt(a, b, s); }
 DEVICE u32 max_magnitude(u32 m, float x) { return bits_of(__nvvm_fmax_nan_f(float_of(m), __builtin_fabsf(x))); }
@@ -20,6 +21,15 @@ DEVICE float from_float16(u16 h) { return __builtin_bit_cast(_Float16, h); }
 DEVICE u32 narrow(u32 x) {
   asm("" : "+r"(x));
   return x;
+}
+
+// A float16 magnitude is ordered as the bfloat16 with its bits, which is NaN only if it is NaN itself.
+// Taking signs off first would cost more than following both extremes.
+template <int N> DEVICE u32 max_of_halves(const u32 *words) {
+  u32 high = words[0], low = words[0];
+  UNROLL for (int i = 1; i < N; i++) asm("max.NaN.bf16x2 %0, %0, %2; min.NaN.bf16x2 %1, %1, %2;" : "+&r"(high), "+&r"(low) : "r"(words[i]));
+  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(high) : "r"(low ^ 0x80008000));
+  return greater(high << 16 & ~sign_bit, high & 0x7FFF0000);
 }
 
 DEVICE u32 funnel(u32 low, u32 high, u32 n) {
@@ -57,12 +67,15 @@ DEVICE u32 to_bfloat16(float low, float high) {
 #if __CUDA_ARCH__ >= 900
 #define HAS_FP8_CASTS
 
-// Casts to and from e4m3fn or e5m2, two values at a time.
-template <bool E4M3> DEVICE u32 to_fp8(float low, float high) {
-  u16 pair;
-  if constexpr (E4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  return pair;
+// Casts four values to e4m3fn or e5m2, and two back.
+template <bool E4M3> DEVICE u32 to_fp8(float a, float b, float c, float d) {
+  u32 word;
+#define TO_FP8(form) \
+  asm("{.reg .b16 low, high; cvt.rn.satfinite." form ".f32 low, %2, %1; cvt.rn.satfinite." form ".f32 high, %4, %3; mov.b32 %0, {low, high};}" \
+      : "=r"(word) : "f"(a), "f"(b), "f"(c), "f"(d))
+  if constexpr (E4M3) TO_FP8("e4m3x2");
+  else TO_FP8("e5m2x2");
+  return word;
 }
 
 template <bool E4M3> DEVICE u32 fp8_to_float16(u16 codes) {
@@ -97,17 +110,21 @@ DEVICE void await_earlier_copies() { asm volatile("cp.async.wait_group 1;" : : :
 template <int Bytes, Use use> DEVICE void load(bool wanted, u64 address, u32 *w) {
   UNROLL for (int i = 0; 4 * i < Bytes; i++) w[i] = 0;
   if constexpr (use == Use::read) { LOAD(".nc") }
+  if constexpr (use == Use::last) { LOAD(".cs.nc") }
   if constexpr (use == Use::update) { LOAD("") }
 }
 
-#define STORE(store, ...) \
+#define STORE_IF(store, ...) \
   asm volatile("{.reg .pred p; setp.ne.u32 p, %[wanted], 0; @p st.global" store ";}" \
                : : "l"(address), __VA_ARGS__, [wanted] "r"(u32(wanted)))
+#define STORE(cache) \
+  if constexpr (Bytes == 1) STORE_IF(cache ".u8 [%0], %1", "r"(w[0])); \
+  if constexpr (Bytes == 2) STORE_IF(cache ".u16 [%0], %1", "r"(w[0])); \
+  if constexpr (Bytes == 4) STORE_IF(cache ".u32 [%0], %1", "r"(w[0])); \
+  if constexpr (Bytes == 8) STORE_IF(cache ".v2.u32 [%0], {%1, %2}", "r"(w[0]), "r"(w[1])); \
+  if constexpr (Bytes == 16) STORE_IF(cache ".v4.u32 [%0], {%1, %2, %3, %4}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
 
-template <int Bytes> DEVICE void store(bool wanted, u64 address, const u32 *w) {
-  if constexpr (Bytes == 1) STORE(".u8 [%0], %1", "r"(w[0]));
-  if constexpr (Bytes == 2) STORE(".u16 [%0], %1", "r"(w[0]));
-  if constexpr (Bytes == 4) STORE(".u32 [%0], %1", "r"(w[0]));
-  if constexpr (Bytes == 8) STORE(".v2.u32 [%0], {%1, %2}", "r"(w[0]), "r"(w[1]));
-  if constexpr (Bytes == 16) STORE(".v4.u32 [%0], {%1, %2, %3, %4}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+template <int Bytes, Use use = Use::update> DEVICE void store(bool wanted, u64 address, const u32 *w) {
+  if constexpr (use == Use::last) { STORE(".cs") }
+  else { STORE("") }
 }

@@ -6,9 +6,20 @@ DEVICE u64 multiply_add(u32 a, u32 b, u64 c) { return u64(a) * b + c; }
 DEVICE u32 funnel(u32 low, u32 high, u32 n) { return u32((u64(high) << 32 | low) >> n % 32); }
 DEVICE u32 max_magnitude(u32 m, float x) { return greater(m, bits_of(x) & ~sign_bit); }
 
+template <int N> DEVICE u32 max_of_halves(const u32 *words) {
+  u32 m = 0;
+  UNROLL for (int i = 0; i < N; i++) m = greater(m, greater(words[i] << 16 & ~sign_bit, words[i] & 0x7FFF0000));
+  return m;
+}
+
 DEVICE u32 max_of_32(u32 x) {
   UNROLL for (u32 mask = 1; mask < 32; mask *= 2) x = greater(x, exchange(x, mask));
   return x;
+}
+
+DEVICE bool any_in_wave(bool x) {
+  const u32 half = max_of_32(x);
+  return half | exchange(half, 32);
 }
 
 // With so few bits left, the sum is exact unless the product is far below b.
@@ -38,7 +49,7 @@ template <int Bytes, Use> DEVICE void load(bool wanted, u64 address, u32 *w) {
   else __builtin_memcpy(w, &x, Bytes);
 }
 
-template <int Bytes> DEVICE void store(bool wanted, u64 address, const u32 *w) {
+template <int Bytes, Use = Use::update> DEVICE void store(bool wanted, u64 address, const u32 *w) {
   typedef typename Words<Bytes>::type T;
   T x;
   if constexpr (Bytes < 4) x = T(w[0]);

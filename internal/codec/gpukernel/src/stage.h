@@ -29,7 +29,7 @@ template <u32 Capacity> struct Stage {
   }
 
   // Writes the first size bytes, and not one beside them. A barrier comes first.
-  DEVICE void flush(u32 size) const {
+  template <Use use = Use::update> DEVICE void flush(u32 size) const {
     const u32 start = lead + odd, end = start + size;
     const u32 lines_start = lesser((start + 15) & ~15u, end), lines_end = greater(end & ~15u, lines_start);
     KEEP_LOOP for (u32 at = lines_start + 16 * thread_index(); at < lines_end; at += 16 * block_threads) {
@@ -37,14 +37,14 @@ template <u32 Capacity> struct Stage {
       const u32 in[5] = {*(const Word *)(bytes + at - 4), line[0], line[1], line[2], line[3]};
       u32 out[4];
       UNROLL for (int i = 0; i < 4; i++) out[i] = u32((u64(in[i + 1]) << 32 | in[i]) << 8 * odd >> 32);
-      store<16>(true, base + at, out);
+      store<16, use>(true, base + at, out);
     }
     if (thread_index() < 32) {
       const bool head = thread_index() < 16;
       const u32 at = (head ? start : lines_end) + thread_index() % 16;
       if (at < (head ? lines_start : end)) {
         const u32 byte = bytes[at - odd];
-        store<1>(true, base + at, &byte);
+        store<1, use>(true, base + at, &byte);
       }
     }
   }

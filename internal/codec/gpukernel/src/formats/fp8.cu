@@ -24,8 +24,7 @@ struct FP8 : Scaled {
 
 #ifdef HAS_FP8_CASTS
   template <bool E4M3> static DEVICE void cast_down(const float *x, float inverse, u32 *words) {
-    auto pair = [&](int i) { return to_fp8<E4M3>(x[i] * inverse, x[i + 1] * inverse); };
-    UNROLL for (int i = 0; i < 8; i += 4) words[i / 4] = pick_bytes<0x5410>(pair(i), pair(i + 2));
+    UNROLL for (int i = 0; i < 8; i += 4) words[i / 4] = to_fp8<E4M3>(x[i] * inverse, x[i + 1] * inverse, x[i + 2] * inverse, x[i + 3] * inverse);
   }
 
   template <bool E4M3, int V> static DEVICE void cast_up(const u32 *words, u32 scale, float *values) {
@@ -77,4 +76,4 @@ struct FP8 : Scaled {
   }
 };
 
-FORMAT_KERNELS(fp8, FP8)
+SCALED_KERNELS(fp8, FP8)

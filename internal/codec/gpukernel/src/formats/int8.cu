@@ -19,4 +19,4 @@ struct Int8 : Scaled {
   }
 };
 
-FORMAT_KERNELS(int8, Int8)
+SCALED_KERNELS(int8, Int8)

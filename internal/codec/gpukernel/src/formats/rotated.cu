@@ -2,7 +2,7 @@
 // and plain terms reach them through memory, as sums.
 #include "../rotated/encode.h"
 
-KERNEL(rotated_encode, 1024) { RotatedEncoder<false>(a).run<false>(); }
+KERNEL(rotated_encode, 768) { RotatedEncoder<false>(a).run<false>(); }
 KERNEL(rotated_encode_general, 512) { RotatedEncoder<true>(a).run<false>(); }
 KERNEL(rotated_decode, 896) { RotatedDecoder<4, false>(a).run(); }
 KERNEL(rotated_decode_wide, 1024) { RotatedDecoder<8, false>(a).run(); }

@@ -1,6 +1,7 @@
 // What FP8 and int8 share: a byte a value, under a float32 scale.
 #pragma once
 #include "../kernels.h"
+#include "../long_rows.h"
 
 struct Scaled {
   static constexpr u32 bits = 8, scale_bytes = 4, nan_scale = nan_bits;
@@ -18,3 +19,7 @@ struct Scaled {
     return bits_of(__builtin_fmaf(__builtin_fmaf(-estimate, largest, peak), reciprocal, estimate));
   }
 };
+
+#define SCALED_KERNELS(name, F) \
+  FORMAT_KERNELS(name, F) \
+  KERNEL(name##_encode_long, 512) { LongRowEncoder<F>(a).run(); }

@@ -3,14 +3,19 @@
 #include "../writer.h"
 #include "groups.h"
 
-template <u32 V, bool Many> struct TermReader {
+template <u32 Bytes> DEVICE u8 *tile_rooms() {
+  SHARED u8 bytes[Bytes];
+  return bytes;
+}
+
+template <u32 V, bool Many, class Tile = GroupTile<V>> struct TermReader {
   const Arguments &a;
-  const GroupTile<V> &tile;
+  const Tile &tile;
 
   // Decodes the lane's values of the piece at an address. With Many, it adds the launch's terms.
   DEVICE void run(u64 piece, float *sums) const {
     fetch(piece, 0);
-    tile.format.list_levels();
+    tile.format.list_levels(tile.repeats());
     if constexpr (!Many) {
       commit_copies();
       return decode(piece, 0, sums);
@@ -31,19 +36,13 @@ template <u32 V, bool Many> struct TermReader {
  private:
   // One term is read while the next is on its way, and a slow wave may still have the one before.
   static constexpr u32 rooms = Many ? 3 : 1, room = most_tile_bytes + 32;
-  // A block has nothing to do until its bytes come, so an earlier one asks for
-  // them. Much further ahead, the stores in between would evict them.
-  static constexpr int tiles_ahead = 384;
 
-  static DEVICE u8 *memory() {
-    SHARED u8 bytes[rooms * room];
-    return bytes;
-  }
+  static DEVICE u8 *memory() { return tile_rooms<rooms * room>(); }
 
   // Starts to copy the tile, and no byte from outside the piece.
   DEVICE void fetch(u64 piece, u32 to) const {
-    const int size = tile.offset_of(tile.piece.slots) - tile.start, lead = u32(piece + tile.start) % 16;
-    const int whole_tile = tile_groups * tile.format.group_bytes(), end = lesser(size, whole_tile), before = lesser(tile.start, 16u);
+    const int size = tile.rest(), lead = u32(piece + tile.start) % 16;
+    const int whole_tile = tile.most(), end = lesser(size, whole_tile), before = lesser(tile.start, 16u);
     const int ahead = tiles_ahead * whole_tile;
     KEEP_LOOP for (int at = 16 * thread_index() - lead; at < end; at += 16 * block_threads) {
       u8 *line = memory() + to + lead + at;
@@ -62,10 +61,15 @@ template <u32 V, bool Many> struct TermReader {
   }
 
   DEVICE void decode(u64 piece, u32 at, float *values) const {
-    const u32 group = 8 * (at + u32(piece + tile.start) % 16 + tile.own.offset - tile.start);
+    const u32 origin = at + u32(piece + tile.start) % 16 - tile.start;
     await_earlier_copies();
     barrier();
-    tile.format.template decode<V>(memory(), group, tile.own.sent, values);
+    tile.in_frames([&]<u32 N>() __attribute__((always_inline)) {
+      UNROLL for (u32 n = 0; n < lane_values; n += Frame<V, N>::values) {
+        const Group group = tile.group_of(n / V);
+        tile.format.template decode<V, N>(memory(), 8 * (origin + group.offset), group.sent, values + n);
+      }
+    });
   }
 };
 
@@ -78,9 +82,16 @@ template <u32 V, bool Many> struct RotatedDecoder : Writer<Rotated, V, 4, Many> 
 
   DEVICE void run() {
     if (piece.within >= piece.share) return;
-    const GroupTile<V> tile(piece, format);
+    const u32 number = piece.band_start + piece.within;
+    if constexpr (!Many) {
+      if (piece.tile_slots > tile_groups) return run(ShortTile<V>(piece, format, number));
+    }
+    run(GroupTile<V>(piece, format, number));
+  }
+
+  template <class Tile> DEVICE void run(const Tile &tile) {
     float values[lane_values];
-    TermReader<V, Many>{a, tile}.run(a.bytes + piece.first_byte, values);
+    TermReader<V, Many, Tile>{a, tile}.run(a.bytes + piece.first_byte, values);
     conclude<lane_values>(a, a.factor, values);
     if constexpr (!Many) {
       if (tile.plain && V == 4 && a.dtype == float32 && piece.vector >= 4) return write_plain<float32, 4>(tile, values);
@@ -94,7 +105,7 @@ template <u32 V, bool Many> struct RotatedDecoder : Writer<Rotated, V, 4, Many> 
     }
   }
 
-  template <DType T, u32 Size> DEVICE void write_plain(const GroupTile<V> &tile, float *values) const {
+  template <DType T, u32 Size, class Tile> DEVICE void write_plain(const Tile &tile, float *values) const {
     constexpr u32 slots = lane_values / V;
     bool present[slots];
     u64 addresses[slots];
