@@ -1,6 +1,6 @@
 """Compressed collective communication for PyTorch."""
 
-from . import _released, ddp, fsdp  # noqa: F401
+from . import _released, ddp, fsdp, functional  # noqa: F401
 from ._core.feedback import ErrorFeedback
 from ._job.install import install
 from ._links.agreement import MismatchError
@@ -29,6 +29,7 @@ __all__ = [
     "decode",
     "encode",
     "fsdp",
+    "functional",
     "install",
     "kernel",
     "pooled_all_to_all",

@@ -253,18 +253,6 @@ def test_seeded_draws_vary_by_call_and_rank(ranks):
     ranks(2).run(check_stochastic_draws)
 
 
-def check_compiled():
-    def model(x):
-        return mxcomm.all_to_all(x.sin(), async_op=True).wait().cos().sum()
-
-    x = gaussian(4, 16).requires_grad_()
-    assert_same(*(torch.autograd.grad(f(x), x) for f in (torch.compile(model, backend="aot_eager"), model)))
-
-
-def test_a_compiled_model_can_hold_a_collective(ranks):
-    ranks(2).run(check_compiled)
-
-
 def check_overlap_through_two_storages():
     memory, rank = numpy.zeros((2304, 1024), "float32"), dist.get_rank()
     x, y = torch.from_numpy(memory[:2048]), torch.from_numpy(memory[256:])

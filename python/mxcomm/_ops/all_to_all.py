@@ -3,23 +3,25 @@
 from collections.abc import Sequence
 from typing import Literal, overload
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._compat import pytorch
 from .._compat.groups import AnyGroup
 from .._core import call
-from .._core.group import Group, find, member
+from .._core.group import Group, find
 from .._core.kind import Collective
 from .._native import layout
 from .._native.layout import Layout
 from .._native.plan import EXCHANGE, POOLED
 from .._policy import names, settings
-from . import passing
+from . import compiled, passing
 from .autograd import Pending, Route, Way
+from .graph import Call, Differentiable, rules
 
 
-@pytorch.not_compiled
 def all_to_all_single(
     output: Tensor,
     input: Tensor,
@@ -34,6 +36,22 @@ def all_to_all_single(
 
     Groups run along the input's last dimension. Other types of tensor pass unchanged.
     """
+    splits = output_split_sizes, input_split_sizes
+    if is_dynamo_compiling() and compiled.can_fill(output, input, group, *splits):
+        return compiled.fill(output, input, group, Call("all_to_all_single", codec, None, *splits), async_op)
+    return _all_to_all_single(output, input, *splits, group, async_op, codec)
+
+
+@pytorch.not_compiled
+def _all_to_all_single(
+    output: Tensor,
+    input: Tensor,
+    output_split_sizes: Sequence[int] | None,
+    input_split_sizes: Sequence[int] | None,
+    group: AnyGroup,
+    async_op: bool,
+    codec: str,
+) -> dist.Work | None:
     if (ranks := find(group)) is None:
         return None
     what = Collective("all_to_all_single", EXCHANGE, codec)
@@ -88,7 +106,6 @@ def all_to_all(
     backward_codec: str | None = ...,
     async_op: Literal[True],
 ) -> Pending: ...
-@pytorch.not_compiled
 def all_to_all(
     input: Tensor,
     output_split_sizes: Sequence[int] | None = None,
@@ -105,17 +122,23 @@ def all_to_all(
         backward_codec: for gradients; by default mx4:16 after mx4:8, and otherwise `codec`.
         async_op: return a `Pending`, so that both directions overlap with the work before its `wait`.
     """
-    ranks, shape = member(group), tuple(input.shape)
-    send = layout.split("input", shape, input_split_sizes, ranks.size)
-    if output_split_sizes is not None and len(output_split_sizes):
-        shape = (layout.per_rank("output_split_sizes", output_split_sizes, ranks.size)[1], *shape[1:])
-    recv = layout.split("output", shape, output_split_sizes, ranks.size)
-    there = Collective("all_to_all.forward", EXCHANGE, codec)
-    back = Collective("all_to_all.backward", EXCHANGE, names.backward_of(codec, backward_codec))
-    pending = Pending(
-        Route(ranks, Way(there, recv, input.dtype), Way(back, send, input.dtype), async_op), input
-    )
-    return pending if async_op else pending.wait()
+    arguments = Call("all_to_all", codec, backward_codec, output_split_sizes, input_split_sizes)
+    return compiled.differentiable(input, group, arguments, async_op)
+
+
+def _route(group: Group, given: Call, shape: tuple[int, ...], dtype: torch.dtype, async_op: bool) -> Route:
+    receives, sends = given.first, given.second
+    send = layout.split("input", shape, sends, group.size)
+    if receives is not None and len(receives):
+        shape = (layout.per_rank("output_split_sizes", receives, group.size)[1], *shape[1:])
+    recv = layout.split("output", shape, receives, group.size)
+    there = Collective("all_to_all.forward", EXCHANGE, given.codec)
+    back = Collective("all_to_all.backward", EXCHANGE, names.backward_of(given.codec, given.backward_codec))
+    return Route(group, Way(there, recv, dtype), Way(back, send, dtype), async_op)
+
+
+def _result_shape(rank: int, size: int, given: Call, shape: Sequence[int]) -> Sequence[int]:
+    return (sum(given.first), *shape[1:]) if given.first else shape
 
 
 @overload
@@ -142,7 +165,6 @@ def pooled_all_to_all(
     average_gradients: bool = ...,
     async_op: Literal[True],
 ) -> Pending: ...
-@pytorch.not_compiled
 def pooled_all_to_all(
     input: Tensor,
     batch: Sequence[int],
@@ -163,12 +185,29 @@ def pooled_all_to_all(
         average_gradients: divide gradients by the number of ranks, as TorchRec does.
         async_op: return a `Pending`, so that both directions overlap with the work before its `wait`.
     """
-    ranks = member(group)
-    send, recv = layout.pooled(batch, dims, ranks.rank, ranks.size)
-    factor = 1 / ranks.size if average_gradients else 1.0
-    there = Collective("pooled_all_to_all.forward", POOLED, codec)
-    back = Collective("pooled_all_to_all.backward", POOLED, names.backward_of(codec, backward_codec), factor)
-    pending = Pending(
-        Route(ranks, Way(there, recv, input.dtype), Way(back, send, input.dtype), async_op), input
-    )
-    return pending if async_op else pending.wait()
+    op = "AVG" if average_gradients else "SUM"
+    arguments = Call("pooled_all_to_all", codec, backward_codec, batch, dims, op)
+    return compiled.differentiable(input, group, arguments, async_op)
+
+
+def _pooled_route(group: Group, given: Call, _: tuple[int, ...], dtype: torch.dtype, async_op: bool) -> Route:
+    send, recv = layout.pooled(given.first, given.second, group.rank, group.size)
+    factor = 1 / group.size if given.op == "AVG" else 1.0
+    there = Collective("pooled_all_to_all.forward", POOLED, given.codec)
+    codec = names.backward_of(given.codec, given.backward_codec)
+    back = Collective("pooled_all_to_all.backward", POOLED, codec, factor)
+    return Route(group, Way(there, recv, dtype), Way(back, send, dtype), async_op)
+
+
+def _pooled_shape(rank: int, size: int, given: Call, _: Sequence[int]) -> Sequence[int]:
+    # A list that is too short gets its error when the graph runs.
+    return sum(given.first[rank : rank + 1]), sum(given.second)
+
+
+rules.update(
+    all_to_all_single=lambda dst, src, given, group, async_op: _all_to_all_single(
+        dst, src, given.first, given.second, group, async_op, given.codec
+    ),
+    all_to_all=Differentiable(_route, _result_shape),
+    pooled_all_to_all=Differentiable(_pooled_route, _pooled_shape),
+)

@@ -1,5 +1,6 @@
 """Makes a collective differentiable, with each direction in flight between two nodes of the graph."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from .._core.group import Group
 from .._core.kind import Collective
 from .._native import layout, memory, tensors
 from .._native.layout import Layout
-from .._native.plan import EXCHANGE, POOLED
+from .._native.plan import ALL_GATHER, ALL_REDUCE, EXCHANGE, POOLED, REDUCE_SCATTER
 from .._policy import settings
 from . import passing
 
@@ -23,6 +24,10 @@ class Way(NamedTuple):
     what: Collective
     layout: Layout
     dtype: torch.dtype
+    stock: Callable[..., dist.Work | None] | None = None
+    """A reduction's namesake in PyTorch, from a flat destination and source, for where no codec applies."""
+    dim: int = 0
+    """Along which a reduction's shards are joined or cut."""
 
 
 class Route(NamedTuple):
@@ -43,12 +48,7 @@ class Pending:
 
     def __init__(self, route: Route, src: Tensor) -> None:
         tensors.check_memory(values := pytorch.arrived(src))
-        if src.shape != route.back.layout.shape:
-            raise ValueError(
-                f"mxcomm: {route.there.what.name} needs an input of shape {list(route.back.layout.shape)} "
-                f"on rank {route.group.rank}, not {list(src.shape)}"
-            )
-        self._flight = _Flight(route, values.detach())
+        self._flight = Flight(route, values.detach())
         self._result: Tensor | None = None
         # Peers wait for this rank in backward even if its own input, being empty, needs no gradient.
         anchor = torch.empty(0, dtype=torch.float32, device=src.device, requires_grad=True)
@@ -58,26 +58,44 @@ class Pending:
     @pytorch.not_compiled
     def wait(self) -> Tensor:
         """Returns the result. On a GPU it makes the current stream wait, not the host."""
+        return self._wait()
+
+    def _wait(self) -> Tensor:
         if self._result is None:
             self._result = _Arrive.apply(self._token, self._flight)
         return self._result
 
 
-class _Flight:
+class Flight:
     """One direction's call, from its start to its arrival."""
 
     def __init__(self, route: Route, src: Tensor) -> None:
+        if src.shape != route.back.layout.shape:
+            raise ValueError(
+                f"mxcomm: {route.there.what.name} needs an input of shape {list(route.back.layout.shape)} "
+                f"on rank {route.group.rank}, not {list(src.shape)}"
+            )
         self.route = route
         self.returning: Pending | None = None
-        group, (what, recv, dtype), send = route.group, route.there, route.back.layout
+        group, (what, recv, dtype, stock, dim), send = route.group, route.there, route.back.layout
         enabled, encodable = settings.current().enabled, passing.is_encodable(src, what.codec)
         self._flat = what.pattern in (EXCHANGE, POOLED) and not (enabled and encodable)
         self._dst: Tensor | None = memory.empty(recv.shape, src.dtype if self._flat else dtype, src.device)
         self._work: dist.Work | None
         if not self._flat:
-            self._work = call.start(
-                group, what, send, recv, self._dst, src, route.async_op, forward=route.forward
-            )
+            dst = self._dst
+            if what.pattern == ALL_REDUCE:  # It works in place.
+                src = dst.copy_(src)
+            elif what.pattern == REDUCE_SCATTER and dim:
+                src = torch.stack(src.tensor_split(group.size, dim))
+            if stock is None or (enabled and encodable):
+                self._work = call.start(
+                    group, what, send, recv, dst, src, route.async_op, forward=route.forward, stock=stock
+                )
+                return
+            if encodable:
+                call.observe(group, what, send, recv, src)
+            self._work = stock(dst.view(-1), tensors.packed(src).view(-1), async_op=route.async_op)
             return
         # Without the kernels, each rank's values must lie together.
         flat = src.reshape(-1)
@@ -96,9 +114,12 @@ class _Flight:
     def arrive(self) -> Tensor:
         if self._work is not None:
             self._work.wait()
-        dst, (what, recv, dtype) = self._dst, self.route.there
+        dst, (what, recv, dtype, _, dim) = self._dst, self.route.there
         assert dst is not None
         self._dst = self._work = None  # The graph keeps the flight, and must not keep the tensor.
+        if what.pattern == ALL_GATHER and dim:
+            shards = dst.view(self.route.group.size, *self.route.back.layout.shape)
+            return torch.cat(shards.unbind(), dim)
         if not self._flat:
             return dst
         if recv.kind == layout.COLUMNS:
@@ -111,7 +132,7 @@ class _Flight:
 
 class _Depart(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, src: Tensor, anchor: Tensor, flight: _Flight) -> Tensor:
+    def forward(ctx: Any, src: Tensor, anchor: Tensor, flight: Flight) -> Tensor:
         ctx.flight = flight
         return torch.empty(0, dtype=src.dtype, device=src.device)
 
@@ -123,11 +144,12 @@ class _Depart(torch.autograd.Function):
 
 class _Arrive(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, token: Tensor, flight: _Flight) -> Tensor:
+    def forward(ctx: Any, token: Tensor, flight: Flight) -> Tensor:
         ctx.flight = flight
         return flight.arrive()
 
     @staticmethod
+    @pytorch.not_compiled  # Compiled autograd would trace it.
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         # The way back is differentiable in its turn, for a second derivative.
         flight = ctx.flight

@@ -20,6 +20,6 @@ def is_encodable(tensor: Tensor, codec: str) -> bool:
     wide = tensor.is_complex() or tensor.dtype is torch.float64
     if names.spelling(codec) != "none" and wide and settings.current().enabled:
         warnings.warn(
-            f"mxcomm sends {tensor.dtype} uncompressed: cast the tensor, or pass codec='none'", stacklevel=5
+            f"mxcomm sends {tensor.dtype} uncompressed: cast the tensor, or pass codec='none'", stacklevel=6
         )
     return False

@@ -4,6 +4,7 @@ import functools
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._compat import groups, pytorch
 from .._compat.groups import AnyGroup
@@ -15,12 +16,12 @@ from .._core.run import Residual
 from .._native.layout import RUNS, SEGMENTS, Layout
 from .._native.plan import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 from .._policy import names, settings
-from . import passing
+from . import compiled, passing
+from .graph import Call, rules
 
 Op = dist.ReduceOp | dist.ReduceOp.RedOpType
 
 
-@pytorch.not_compiled
 def all_reduce(
     tensor: Tensor,
     op: Op = dist.ReduceOp.SUM,
@@ -40,6 +41,21 @@ def all_reduce(
         feedback: keeps what rounding leaves out, and adds it to the next call with the same key.
         key: names the tensor in `feedback`, as a parameter's name does.
     """
+    if is_dynamo_compiling() and compiled.can_fill(tensor, tensor, group, op=op):
+        return compiled.fill(tensor, tensor, group, _traced("all_reduce", op, codec, feedback, key), async_op)
+    return _all_reduce(tensor, group, async_op, codec, op, feedback, key)
+
+
+@pytorch.not_compiled
+def _all_reduce(
+    tensor: Tensor,
+    group: AnyGroup,
+    async_op: bool,
+    codec: str,
+    op: Op,
+    feedback: ErrorFeedback | None,
+    key: str | None,
+) -> dist.Work | None:
     if (ranks := find(group)) is None:
         return None
     residual = _residual(feedback, key, tensor)
@@ -54,7 +70,6 @@ def all_reduce(
     return call.start(ranks, what, whole, whole, tensor, tensor, async_op, residual=residual, stock=stock)
 
 
-@pytorch.not_compiled
 def reduce_scatter_tensor(
     output: Tensor,
     input: Tensor,
@@ -71,6 +86,23 @@ def reduce_scatter_tensor(
     Each rank's part is rounded once, and the parts are added in float32, in rank order. The rest is as for
     `all_reduce`.
     """
+    if is_dynamo_compiling() and compiled.can_fill(output, input, group, op=op):
+        given = _traced("reduce_scatter_tensor", op, codec, feedback, key)
+        return compiled.fill(output, input, group, given, async_op)
+    return _reduce_scatter(output, input, group, async_op, codec, op, feedback, key)
+
+
+@pytorch.not_compiled
+def _reduce_scatter(
+    output: Tensor,
+    input: Tensor,
+    group: AnyGroup,
+    async_op: bool,
+    codec: str,
+    op: Op,
+    feedback: ErrorFeedback | None,
+    key: str | None,
+) -> dist.Work | None:
     if (ranks := find(group)) is None:
         return None
     residual, scale = _residual(feedback, key, input), factor(op, ranks.size)
@@ -82,7 +114,6 @@ def reduce_scatter_tensor(
     return call.start(ranks, what, shards, shards, output, input, async_op, residual=residual, stock=stock)
 
 
-@pytorch.not_compiled
 def all_gather_into_tensor(
     output_tensor: Tensor,
     input_tensor: Tensor,
@@ -95,15 +126,38 @@ def all_gather_into_tensor(
 
     A rank's own part is rounded too, so every rank ends with the same bits. Other types go to PyTorch.
     """
+    dst, src = output_tensor, input_tensor
+    if is_dynamo_compiling() and compiled.can_fill(dst, src, group):
+        return compiled.fill(dst, src, group, Call("all_gather_into_tensor", codec), async_op)
+    return _all_gather(dst, src, group, async_op, codec)
+
+
+@pytorch.not_compiled
+def _all_gather(dst: Tensor, src: Tensor, group: AnyGroup, async_op: bool, codec: str) -> dist.Work | None:
     if (ranks := find(group)) is None:
         return None
-    dst, src = output_tensor, input_tensor
     what = collective("all_gather_into_tensor", ALL_GATHER, codec, src, 1.0)
     shards = Layout((), RUNS, [src.numel()] * ranks.size)
     stock = functools.partial(groups.all_gather, group=ranks.process_group)
     if what is None or not _is_shard(src, dst, ranks) or left_to_pytorch(ranks, what, shards, src):
         return stock(dst, src, async_op=async_op)  # type: ignore[no-any-return]
     return call.start(ranks, what, shards, shards, dst, src, async_op, stock=stock)
+
+
+def _traced(name: str, op: Op, codec: str, feedback: ErrorFeedback | None, key: str | None) -> Call:
+    return Call(name, codec, op=compiled.op_name(op), feedback=compiled.feedback_number(feedback), key=key)
+
+
+def _from_graph(dst: Tensor, src: Tensor, given: Call, group: AnyGroup, async_op: bool) -> dist.Work | None:
+    if given.name == "all_gather_into_tensor":
+        return _all_gather(dst, src, group, async_op, given.codec)
+    op, feedback = compiled.OPS[given.op], compiled.feedbacks[given.feedback] if given.feedback else None
+    if given.name == "all_reduce":
+        return _all_reduce(dst.copy_(src), group, async_op, given.codec, op, feedback, given.key)
+    return _reduce_scatter(dst, src, group, async_op, given.codec, op, feedback, given.key)
+
+
+rules.update(all_reduce=_from_graph, reduce_scatter_tensor=_from_graph, all_gather_into_tensor=_from_graph)
 
 
 def factor(op: Op, ranks: int) -> float | None:
