@@ -1,10 +1,12 @@
 """Trains a byte-level GPT on a text file once for each codec and seed, and records the validation loss.
 
-    python benchmarks/train_gpt.py TEXT RESULTS.jsonl [--codecs none rot3 rot2+feedback]
-    python benchmarks/train_chart.py RESULTS.jsonl CHART.svg
+    python benchmarks/train_gpt.py TEXT RESULTS.jsonl [--codecs none rot2+feedback mx4:16/int8:128]
+    python benchmarks/train_chart.py RESULTS.jsonl CHART.svg [--curves]
 
 One GPU stands for four hosts. Each has a batch of its own, and their gradients are averaged with
-the roundings of the DDP hook. Runs with the same seed start from the same weights and see the same batches.
+the roundings of the DDP hook. A codec after a slash rounds the weights that the hosts compute with, as
+FSDP's all-gather does; the optimizer and the validation keep the exact ones. Runs with the same seed start
+from the same weights and see the same batches.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +28,7 @@ HOSTS, BATCH, CONTEXT = 4, 8, 256  # BATCH is each host's
 LAYERS, WIDTH, HEADS, VOCABULARY = 6, 384, 6, 256
 PEAK_RATE, WARMUP_STEPS = 1e-3, 100
 HELD_OUT = 4096  # windows of CONTEXT bytes
+VALIDATE_EVERY = 100
 CODECS, FEEDBACK = ["mx4:16", "rot4", "rot3", "rot2"], "+feedback"
 
 # All parameters lie in one vector. Each is whole groups long, so each starts a new group, as in the hook.
@@ -33,6 +37,19 @@ BLOCK = [(1, WIDTH), (WIDTH, 3 * WIDTH), (WIDTH, WIDTH), (1, WIDTH), (WIDTH, 4 *
 SHAPES = [(VOCABULARY, WIDTH), (CONTEXT, WIDTH), *BLOCK * LAYERS, (1, WIDTH), (WIDTH, VOCABULARY)]
 SIZES = [rows * cols for rows, cols in SHAPES]
 assert all(size % GROUP == 0 for size in SIZES)
+
+
+class Scheme(NamedTuple):
+    """What a run rounds."""
+
+    gradients: str
+    feedback: bool
+    weights: str
+
+    @staticmethod
+    def parse(name: str) -> "Scheme":
+        gradients, _, weights = name.partition("/")
+        return Scheme(gradients.removesuffix(FEEDBACK), gradients.endswith(FEEDBACK), weights or "none")
 
 
 def host_losses(weights: Tensor, windows: Tensor) -> Tensor:
@@ -59,6 +76,14 @@ def host_losses(weights: Tensor, windows: Tensor) -> Tensor:
 
 def rounded(values: Tensor, codec: str) -> Tensor:
     return mxcomm.decode(mxcomm.encode(values, codec), codec, values.shape)
+
+
+def gathered(weights: Tensor, codec: str) -> Tensor:
+    """Rounds each host's shard of each matrix as one row. A norm's gains stay exact."""
+    parts = zip(weights.split(SIZES), SHAPES, strict=True)
+    return torch.cat(
+        [rounded(part.view(HOSTS, -1), codec).view(-1) if rows > 1 else part for part, (rows, _) in parts]
+    )
 
 
 def average(gradients: Tensor, codec: str) -> Tensor:
@@ -99,33 +124,35 @@ def graphed(step: Callable[[], None]) -> Callable[[], None]:
     return graph.replay
 
 
-def train(windows: Tensor, codec: str, feedback: bool, seed: int, steps: int) -> Tensor:
-    """Returns the weights after so many steps of AdamW. No window is seen twice."""
+def train(windows: Tensor, held_out: Tensor, scheme: Scheme, seed: int, steps: int) -> dict[int, float]:
+    """Takes so many steps of AdamW, and returns the validation loss by step. No window is seen twice."""
     torch.manual_seed(seed)
     initial = [torch.randn(rows * cols) * (0.02 if rows > 1 else 0) for rows, cols in SHAPES]
     weights = torch.cat(initial).cuda()
     batches = windows[torch.randperm(len(windows))[: steps * HOSTS * BATCH]].split(HOSTS * BATCH)
     batch, rate = batches[0].clone(), torch.tensor(learning_rate(0, steps), device="cuda")
     optimizer = torch.optim.AdamW([weights], rate, (0.9, 0.95), weight_decay=0.1, fused=True, capturable=True)
-    residuals = weights.new_zeros(HOSTS, len(weights)) if feedback else None
+    residuals = weights.new_zeros(HOSTS, len(weights)) if scheme.feedback else None
 
     def step() -> None:
-        replicas = weights.expand(HOSTS, -1).requires_grad_()
+        seen = weights if scheme.weights == "none" else gathered(weights, scheme.weights)
+        replicas = seen.expand(HOSTS, -1).requires_grad_()
         (gradients,) = torch.autograd.grad(host_losses(replicas, batch).sum(), replicas)
         if residuals is None:
-            weights.grad = average(gradients, codec)
+            weights.grad = average(gradients, scheme.gradients)
         else:
-            weights.grad = average_with_feedback(gradients, codec, residuals)
+            weights.grad = average_with_feedback(gradients, scheme.gradients, residuals)
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
 
-    replay = graphed(step)
+    replay, curve = graphed(step), {}
     for index in range(1, steps):
+        if index % VALIDATE_EVERY == 0:
+            curve[index] = validation_loss(weights, held_out)
         batch.copy_(batches[index])
         rate.fill_(learning_rate(index, steps))
         replay()
-    torch.cuda.synchronize()
-    return weights
+    return curve | {steps: validation_loss(weights, held_out)}
 
 
 def validation_loss(weights: Tensor, windows: Tensor) -> float:
@@ -144,20 +171,23 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("results", type=Path, help="gets a line of JSON as each run ends")
     parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument(
         "--codecs",
         nargs="+",
         default=["none", *(codec + option for option in ("", FEEDBACK) for codec in CODECS)],
-        help=f"with groups of up to {GROUP} values; {FEEDBACK} after a name adds error feedback",
+        help=f"groups of up to {GROUP} values; {FEEDBACK} adds error feedback, and /CODEC rounds weights",
     )
     args = parser.parse_args()
-    if min(args.steps, args.seeds) < 1:
-        parser.error("--steps and --seeds must be at least 1")
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    schemes = {name: Scheme.parse(name) for name in args.codecs}
     try:
         text = args.text.read_bytes()
         gradient = torch.zeros(sum(SIZES))
-        encoded = {name: len(mxcomm.encode(gradient, name.removesuffix(FEEDBACK))) for name in args.codecs}
+        encoded = {name: len(mxcomm.encode(gradient, scheme.gradients)) for name, scheme in schemes.items()}
+        for scheme in schemes.values():
+            gathered(gradient, scheme.weights)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if len(text) < (needed := (HELD_OUT + args.steps * HOSTS * BATCH) * (CONTEXT + 1)):
@@ -168,17 +198,18 @@ def main() -> None:
     windows = shuffled_windows(text).cuda()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {sum(SIZES):,} parameters")
     with args.results.open("w") as results:
-        for seed in range(args.seeds):
-            for name in args.codecs:
-                start, codec = time.perf_counter(), name.removesuffix(FEEDBACK)
-                weights = train(windows[HELD_OUT:], codec, codec != name, seed, args.steps)
+        for seed in args.seeds:
+            for name, scheme in schemes.items():
+                start = time.perf_counter()
+                curve = train(windows[HELD_OUT:], windows[:HELD_OUT], scheme, seed, args.steps)
                 run = {
                     "codec": name,
                     "seed": seed,
                     "steps": args.steps,
                     "bits": 8 * encoded[name] / sum(SIZES),
                     "bytes_a_host": args.steps * encoded[name] * 2 * (HOSTS - 1) // HOSTS,
-                    "loss": validation_loss(weights, windows[:HELD_OUT]),
+                    "loss": curve[args.steps],
+                    "curve": list(curve.items()),
                     "seconds": round(time.perf_counter() - start, 2),
                 }
                 print(json.dumps(run), file=results, flush=True)
