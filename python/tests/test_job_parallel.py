@@ -68,6 +68,15 @@ def test_losses_norms_and_checkpoints_pass_through_no_codec(kind, device, tmp_pa
     assert ended.compressed() == COMPRESSED[kind]
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("way", ["tensor", "resharded"])
+def test_mixed_precision_recomputation_compiling_and_accumulation_go_together(way, device):
+    where = device.replace("cuda", "cuda:0")
+    ended = jobs.run(SCRIPTS / "mixed.py", way, where, options=ACTIVATIONS, ranks=4, env=place(device))
+    assert 0.05 < float(ended.find(r"error (\S+)")) < 0.15
+    assert ended.compressed() == COMPRESSED["fsdp2"] | COMPRESSED.get(way, set())
+
+
 @pytest.mark.parametrize("kind", ["ddp", "replicate", "fsdp1", "nosh1", "hsdp1", "fsdp2", "hsdp2"])
 def test_vectors_and_named_parameters_stay_exact(kind):
     options = ["--exact", "head", "--exact", "body.*1.w*", "--exact", "lm_head", "--min-bytes", "1KiB"]

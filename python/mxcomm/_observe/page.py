@@ -8,7 +8,7 @@ from . import text
 
 _STYLE = """
 :root { color-scheme: light dark; --quiet: #8a94a0; --loud: #1f77b4 }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 68em; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 78em; margin: 2em auto; padding: 0 1em }
 h2 { font-size: 1.15em; margin-top: 1.8em } h3 { font-size: 1em; margin-bottom: .2em }
 div { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .2em 1em .2em 0; border-bottom: 1px solid #8884; white-space: nowrap }
