@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 import mxcomm
+from mxcomm._native.codec import Coder
+from mxcomm._native.library import library
 
 # Takes the embeddings and the output's gradient; returns the output and the embeddings' gradient.
 Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -73,10 +75,21 @@ def ours(rows: int, cols: int) -> Step:
 
 
 def kernels(rows: int, cols: int) -> Step:
-    def round_trip(values: Tensor, codec: str) -> Tensor:
-        return mxcomm.decode(mxcomm.encode(values, codec), codec, values.shape, values.dtype)
+    """The step's encodes and decodes alone, each in one call, with kept buffers."""
+    world, lib = dist.get_world_size(), library()
 
-    return lambda embeddings, gradient: (round_trip(gradient, "mx4:8"), round_trip(embeddings, "mx4:16"))
+    def round_trip(codec: str, *shape: int) -> Callable[[Tensor], Tensor]:
+        coder, result = Coder(codec, shape, torch.float32, torch.device("cpu")), torch.zeros(shape)
+        data = coder.encode(result, 0, 0)
+
+        def run(values: Tensor) -> Tensor:
+            coder._call(lib.mxcomm_encode, values.data_ptr(), data.data_ptr(), 0, 0)
+            return coder.decode(data, 0, result)
+
+        return run
+
+    forward, backward = round_trip("mx4:8", rows, world * cols), round_trip("mx4:16", world * rows, cols)
+    return lambda embeddings, gradient: (forward(gradient), backward(embeddings))
 
 
 def torchrec(rows: int, cols: int) -> Step:
