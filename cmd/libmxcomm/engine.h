@@ -96,8 +96,8 @@ typedef struct {
 
 /* Maps the shared memory of this rank's host, and flags each rank that is among
  * its `members`. `lag` is that of the link between hosts. All ranks call it together. */
-char *mxcomm_shared(const char *route, int32_t rank, int32_t ranks, int32_t lag, mxcomm_ask ask,
-                    mxcomm_shared_answer *answer, int64_t *members);
+char *mxcomm_shared(const char *route, int32_t rank, int32_t ranks, int32_t lag, int32_t threads,
+                    mxcomm_ask ask, mxcomm_shared_answer *answer, int64_t *members);
 
 /* A group on one host may AGREE on a call, and then RUN it. Otherwise a call is
  * a BIND, and then the three parts of each peer.Step. */

@@ -46,11 +46,11 @@ func (p *hostPeers) Agreed() error {
 }
 
 //export mxcomm_shared
-func mxcomm_shared(route *C.const_shared_char, rank, ranks, lag C.int32_t, ask C.mxcomm_ask, answer *C.mxcomm_shared_answer, members *C.int64_t) *C.char {
+func mxcomm_shared(route *C.const_shared_char, rank, ranks, lag, threads C.int32_t, ask C.mxcomm_ask, answer *C.mxcomm_shared_answer, members *C.int64_t) *C.char {
 	return guard(func() error {
 		r := &callerRanks{rank: int(rank), size: int(ranks), callback: ask}
 		link, err := shm.Connect(shm.Config{
-			Rank: r.rank, Choice: peer.Choice(C.GoString(route)), Host: survey.HostID(""), OuterLag: int(lag),
+			Rank: r.rank, Choice: peer.Choice(C.GoString(route)), Host: survey.HostID(""), OuterLag: int(lag), Threads: int(threads),
 			Share: func(data []byte) ([][]byte, error) { return r.Share(context.Background(), data, nil) },
 			Warn:  func(err error) { r.logger().Warn("ranks of one host use the network", "error", err) },
 		})

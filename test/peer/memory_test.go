@@ -72,7 +72,7 @@ func contained(t *testing.T, setup string, namespaces ...string) *exec.Cmd {
 // The memory is in no file system, so nothing can be left of it, and none can be too small.
 func TestMemoryIsPrivateNamelessAndCapped(t *testing.T) {
 	for _, h := range holdings(ranks.Job(t, "held", 4, porttest.Free(t))) {
-		if h.Route != "shared memory" || h.Mode != 0o600 || h.Links != 0 || h.Bytes < 1<<20 || h.Bytes > 4*(6<<20+128<<10) {
+		if h.Route != "shared memory" || h.Mode != 0o600 || h.Links != 0 || h.Bytes < 1<<20 || h.Bytes > 4*(24<<20+128<<10) {
 			t.Errorf("%+v", h)
 		}
 	}

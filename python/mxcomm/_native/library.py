@@ -64,7 +64,7 @@ def _load(path: Path) -> ctypes.CDLL:
         "mxcomm_gpu_peers_run": [pointer, handle, handle, handle, text, Ask],
         "mxcomm_gpu_peers_greet": [pointer, handle, handle],
         "mxcomm_gpu_peers_check": [pointer, handle, i32],
-        "mxcomm_shared": [pointer, text, i32, i32, i32, Ask, pointer, pointer],
+        "mxcomm_shared": [pointer, text, i32, i32, i32, i32, Ask, pointer, pointer],
         "mxcomm_shared_do": [pointer, handle, handle, i32, i64, text, pointer],
         "mxcomm_shared_hang_up": [None, handle],
         "mxcomm_release": [None, pointer, i64],

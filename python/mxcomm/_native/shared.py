@@ -3,6 +3,8 @@
 import array
 import ctypes
 
+import torch
+
 from .choices import Answer, asking
 from .library import Handle, check, library, take_text
 from .plan import Plan
@@ -28,9 +30,9 @@ class SharedMemory(Handle):
     def __init__(self, route: str, rank: int, ranks: int, lag: int, answer: Answer) -> None:
         """Takes the lag of the link between hosts. All ranks call it together."""
         out = array.array("q", bytes(8 * (3 + ranks)))
-        start = out.buffer_info()[0]
+        start, threads = out.buffer_info()[0], torch.get_num_threads()
         with asking(answer) as ask:
-            check(library().mxcomm_shared(route.encode(), rank, ranks, lag, ask, start, start + 24))
+            check(library().mxcomm_shared(route.encode(), rank, ranks, lag, threads, ask, start, start + 24))
         self.handle, self.cell, self.lag, *flags = out
         self.members = frozenset(peer for peer, flag in enumerate(flags) if flag)
         self.state = State()

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"slices"
 
 	"github.com/mxcomm/mxcomm/internal/engine/peer"
@@ -20,6 +21,8 @@ type Config struct {
 	Host string
 	// OuterLag is that of the link between hosts.
 	OuterLag int
+	// Threads, unless 0, limits those of the kernels.
+	Threads int
 	// Share returns every rank's data, in rank order.
 	Share func([]byte) ([][]byte, error)
 	// Warn is told why this rank does not share memory with another of its host.
@@ -34,6 +37,8 @@ type card struct {
 	// Insists is set if it must share memory with all ranks of its host.
 	Insists bool `json:",omitempty"`
 	PID     int  `json:",omitempty"`
+	// Cores are open to the process, and Threads to its kernels.
+	Cores, Threads int `json:",omitempty"`
 	// The first rank of a realm has the file, under a name that tells it from any other.
 	FD   int    `json:",omitempty"`
 	Name string `json:",omitempty"`
@@ -44,7 +49,8 @@ type card struct {
 // Connect maps the memory that this rank shares with others. It returns nil if there
 // are none. All ranks call it together.
 func Connect(c Config) (_ *Link, err error) {
-	own := card{Host: c.Host, PID: os.Getpid(), Insists: c.Choice == peer.Always}
+	own := card{Host: c.Host, PID: os.Getpid(), Insists: c.Choice == peer.Always, Cores: runtime.GOMAXPROCS(0)}
+	own.Threads = cmp.Or(c.Threads, own.Cores)
 	if c.Choice != peer.Network {
 		own.Realm = c.Host + " " + realm()
 	}
@@ -84,7 +90,11 @@ func Connect(c Config) (_ *Link, err error) {
 	if whole {
 		c.OuterLag = 0
 	}
-	l := newLink(m.file, m.memory, c.Rank, members, locks, geometry(len(members), c.OuterLag))
+	threads := own.Threads
+	for _, rank := range members {
+		threads = min(threads, cards[rank].Threads, cards[rank].Cores/len(members))
+	}
+	l := newLink(m.file, m.memory, c.Rank, members, locks, geometry(len(members), c.OuterLag, threads))
 	l.Whole, m = whole, &mapping{}
 	return l, nil
 }

@@ -16,13 +16,13 @@ import (
 )
 
 const (
-	// aloneWindow caps a rank's receive buffer in a group on one host. Its rounds
-	// are cut to fit, and stay in the last cache.
-	aloneWindow = 6 << 20
-	// sharedWindow caps it in a group that spans hosts, whose rounds suit the network.
-	sharedWindow = 24 << 20
-	aloneCell    = 256 << 10
-	sharedCell   = 1 << 20
+	// maxWindow caps a rank's receive buffer.
+	maxWindow = 24 << 20
+	// A group on one host cuts its rounds to fit the cells. On one thread they are
+	// small, and stay in the caches. On more, each thread needs a share that repays waking it.
+	cachedCell, cachedRound, threadRound = 256 << 10, 1536 << 10, 768 << 10
+	// outerCell holds the chunks of a group that spans hosts, whose rounds suit the network.
+	outerCell = 1 << 20
 
 	maxSlots = 8
 	// maxText holds the description of a pooled exchange among 4096 ranks.
@@ -32,13 +32,18 @@ const (
 	page          = 64 << 10 // the largest of any host
 )
 
-// geometry is that of so many members, beside an outer link of some lag, or with 0 alone.
-func geometry(members, outerLag int) peer.Geometry {
-	g, window, cell := peer.Geometry{Members: members, Lag: cmp.Or(outerLag, 1)}, aloneWindow, aloneCell
-	if outerLag > 0 {
-		window, cell = sharedWindow, sharedCell
+// geometry is that of so many members beside an outer link of some lag; or, with
+// no lag, of a whole group whose kernels have so many threads a rank.
+func geometry(members, outerLag, threads int) peer.Geometry {
+	g := peer.Geometry{Members: members, Cell: outerCell, Lag: cmp.Or(outerLag, 1)}
+	switch {
+	case outerLag > 0:
+	case threads > 1:
+		g.Cell = threads * threadRound / members
+	default:
+		g.Cell = min(cachedCell, cachedRound/members)
 	}
-	g.Cell = min(cell, window/g.Slots()/members) &^ 255
+	g.Cell = min(g.Cell, maxWindow/g.Slots()/members) &^ 255
 	return g
 }
 
@@ -80,7 +85,7 @@ func signalBytes(members int) int {
 }
 
 // fileBytes is enough for any geometry. Only the pages that calls touch take memory.
-func fileBytes(members int) int { return signalBytes(members) + members*sharedWindow }
+func fileBytes(members int) int { return signalBytes(members) + members*maxWindow }
 
 // Link is one rank's part in its host's shared memory. One call uses it at a time.
 type Link struct {

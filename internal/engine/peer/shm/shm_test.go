@@ -138,9 +138,19 @@ func TestOnlyTheGroupsFileIsOpened(t *testing.T) {
 
 func TestWindowsAreCapped(t *testing.T) {
 	for _, members := range []int{2, 8, 72, 4096} {
-		alone, shared := geometry(members, 0), geometry(members, 2)
-		if alone.Window() > 6<<20 || shared.Window() > 24<<20 || alone.Cell < 256 || shared.Cell < 256 || shared.Slots() > maxSlots {
-			t.Errorf("%+v, %+v", alone, shared)
+		for g, most := range map[peer.Geometry]int{geometry(members, 0, 1): 6 << 20, geometry(members, 0, 64): 24 << 20, geometry(members, 2, 1): 24 << 20} {
+			if g.Window() > most || g.Cell < 256 || g.Slots() > maxSlots {
+				t.Errorf("%+v", g)
+			}
+		}
+	}
+}
+
+// The kernels give a thread 2^19 values or more, and mx4:8 takes 5 bits for one.
+func TestARoundHasWorkForEveryThread(t *testing.T) {
+	for _, threads := range []int{2, 4, 8} {
+		if g := geometry(2, 0, threads); g.Link().RoundBytes*8/5 < threads<<19 {
+			t.Errorf("%d threads get %+v", threads, g)
 		}
 	}
 }
