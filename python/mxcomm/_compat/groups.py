@@ -104,12 +104,22 @@ def find(name: str, ranks: list[int] | None) -> dist.ProcessGroup:
     return next((group for group in groups if group.group_name == name), groups[-1])
 
 
-def watch_default(changed: Callable[[dist.Store | None], None]) -> None:
-    """Gives `changed` the default group's store whenever there is a new one, and None when it goes."""
+class World(NamedTuple):
+    store: dist.Store
+    rank: int
+    size: int
+
+
+def watch_default(changed: Callable[[World | None], None]) -> None:
+    """Tells `changed` of each new default group, and gives it None when that goes."""
 
     def tell(*_: object) -> None:
-        world = c10d._world.default_pg
-        changed(None if world is None or dist.get_backend() == "fake" else c10d._get_default_store())
+        if (group := c10d._world.default_pg) is None:
+            changed(None)
+        elif dist.get_backend() == "fake":  # In a dry run this process is all there is.
+            changed(World(dist.HashStore(), 0, 1))
+        else:
+            changed(World(c10d._get_default_store(), group.rank(), group.size()))
 
     patch.after(c10d, "_update_default_pg", tell)
     tell()

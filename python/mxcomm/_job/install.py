@@ -7,8 +7,6 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch.distributed as dist
-
 from .._compat import fsdp, fsdp1, groups, meshes, patch, tap
 from .._core import call
 from .._observe import text
@@ -71,16 +69,16 @@ class _Job:
         self._occasions, self._ranks = 0, 0
         self._accounts: list[dict[str, Any]] = []
 
-    def changed(self, store: dist.Store | None) -> None:
+    def changed(self, world: groups.World | None) -> None:
         router = self._router
         if router.roll is not None:
             # After a failure the peers may never come, and the GPU may never answer.
             well = sys.exc_info()[0] is None and not hasattr(sys, "last_value")
             ending, router.roll = router.roll, None
             self._accounts = ending.gather(self._account(ending.rank, well), patient=well)
-        if store is not None:
+        if world is not None:
             self._occasions += 1
-            router.roll = roll.Roll(store, self._occasions, router.options.shared())
+            router.roll = roll.Roll(world, self._occasions, router.options.shared())
             self._ranks = router.roll.size
 
     def _account(self, rank: int, well: bool) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._compat.groups import World
 from .._native import choices
 from .._policy import auto, hardware, settings
 
@@ -21,11 +22,11 @@ _GRACE = 20.0  # for ranks to end
 class Roll:
     """Lasts as long as one default group."""
 
-    def __init__(self, store: dist.Store, occasion: int, options: str) -> None:
+    def __init__(self, world: World, occasion: int, options: str) -> None:
         """Raises if another rank has other options, since its calls would not match ours."""
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The launcher's store outlives a job.
-        self._store = dist.PrefixStore(f"mxcomm/job/{restarts}/{occasion}", store)
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._store = dist.PrefixStore(f"mxcomm/job/{restarts}/{occasion}", world.store)
+        self.rank, self.size = world.rank, world.size
         self._complete = False
         first = self._store.compare_set("options", "", json.dumps([self.rank, options]))
         if (other := json.loads(first))[1] != options:
@@ -44,12 +45,14 @@ class Roll:
             )
         self._complete = True
 
-    def domains(self, ranks: list[int], device: torch.device) -> set[bytes]:
-        """Returns the labels of a group's domains. All its ranks call it together."""
+    def is_one_domain(self, ranks: list[int] | None, device: torch.device) -> bool:
+        """All of a group's ranks call it together."""
+        if ranks is None or len(ranks) > self.size:
+            return False
         self._store.set(f"domain/{device.type}/{self.rank}", label(device))
         keys = [f"domain/{device.type}/{rank}" for rank in ranks]
         self._store.wait(keys, dist.constants.default_pg_timeout)
-        return set(self._store.multi_get(keys))
+        return len(set(self._store.multi_get(keys))) == 1
 
     def gather(self, account: dict[str, Any], patient: bool) -> list[dict[str, Any]]:
         """Gives rank 0 the accounts of the ranks that have ended."""

@@ -131,10 +131,8 @@ class Router:
 
     def _in_one_domain(self, call: Call) -> bool:
         if call.group not in self._alone:
-            ranks, roll = groups.global_ranks(call.group), self.roll
-            self._alone[call.group] = bool(
-                roll and ranks and len(roll.domains(ranks, call.first.device)) == 1
-            )
+            ranks = groups.global_ranks(call.group)
+            self._alone[call.group] = bool(self.roll and self.roll.is_one_domain(ranks, call.first.device))
         return self._alone[call.group]
 
     def _dimension(self, group: dist.ProcessGroup, unnamed: str = "") -> str:
