@@ -244,8 +244,14 @@ func TestPlainTiles(t *testing.T) {
 			try(tr)
 		}
 		// Blocks take several tiles, of which the last are not plain.
-		const n = 70*4096 + 200
-		try(trial{spec: parse("rot3"), dtype: format.BFloat16, pieces: row(n), values: n, multiprocessors: 1})
+		for _, n := range []int{70*4096 + 200, 70*4096 + 37} {
+			try(trial{spec: parse("rot3"), dtype: format.BFloat16, pieces: row(n), values: n, multiprocessors: 1})
+		}
+		// Each team steps from row to row, unless short groups need a block for each tile.
+		pieces := []format.Piece{{Rows: 700, Cols: 384, Stride: 392}, {Offset: 384, Rows: 700, Cols: 8, Stride: 392}}
+		for _, pieces := range [][]format.Piece{pieces[:1], pieces} {
+			try(trial{spec: parse("rot8"), dtype: format.BFloat16, pieces: pieces, values: 700 * 392, multiprocessors: 1})
+		}
 	})
 }
 

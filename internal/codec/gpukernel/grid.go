@@ -91,7 +91,8 @@ func (p *plan) rotatedRounds() int {
 		return 1
 	}
 	for _, piece := range p.arguments.pieces[:p.arguments.count] {
-		if piece.tileSlots != rotatedTileGroups || piece.vector != 8 {
+		// A block takes only one tile of short groups. The end that cut takes off a long row is no more.
+		if piece.blocks > 1 && (piece.tileSlots != rotatedTileGroups || piece.vector != 8) {
 			return 1
 		}
 	}
