@@ -80,7 +80,8 @@ def run(*program, options=(), ranks=2, env=lambda rank: {}, fails=False):
 
 def on_one_gpu(rank):
     """NCCL accepts two ranks on one GPU if it takes them for different hosts."""
-    return {"LOCAL_RANK": 0, "NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+    alone = {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "NCCL_HOSTID": f"rank{rank}"}
+    return alone | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 
 
 def two_hosts(rank):

@@ -47,7 +47,7 @@ _slots: weakref.WeakKeyDictionary[dist.Reducer, _Slot] = weakref.WeakKeyDictiona
 def watch_groups(used: Callable[[dist.ProcessGroup], None]) -> None:
     """Gives `used` the group of each model, which is left as it is."""
     patch.after(
-        DistributedDataParallel, "_ddp_init_helper", lambda _, model, *a, **k: used(model.process_group)
+        DistributedDataParallel, "_ddp_init_helper", lambda _, model, *args: used(model.process_group)
     )
 
 
@@ -59,7 +59,7 @@ def hook_all(
     """`named` learns the parameters of each model. The hooks leave no trace in a pickle."""
     register = dist._register_comm_hook
 
-    def made(_: None, model: Any, *args: Any, **kwargs: Any) -> None:
+    def made(_: None, model: Any, *args: Any) -> None:
         if named is not None:
             named(model.module.named_parameters(remove_duplicate=False))
         _slots[model.reducer] = slot = _Slot(hook_for(model.process_group), model.process_group)
@@ -73,11 +73,11 @@ def hook_all(
         slot.given = functools.partial(hook, state)
         return note(f"the script has its own DDP hook, {hook.__qualname__}, which is used in place of ours")
 
-    def regrouped(_: None, model: Any, *args: Any, **kwargs: Any) -> None:
+    def regrouped(_: None, model: Any, *args: Any) -> None:
         if slot := _slots.get(model.reducer):
             slot.hook, slot.group = hook_for(model.process_group), weakref.ref(model.process_group)
 
-    def joins(_: None, join: Any, *args: Any, **kwargs: Any) -> None:
+    def joins(_: None, join: Any, *args: Any) -> None:
         for model in join._joinables:
             if isinstance(model, DistributedDataParallel) and (slot := _slots.get(model.reducer)):
                 slot.counts_ranks = model._join_config.enable and not model._divide_by_initial_world_size
@@ -89,7 +89,7 @@ def hook_all(
     def watch_replicate() -> None:
         from torch.distributed._composable.replicate import _ReplicateState
 
-        def started(_: None, state: Any, *args: Any, **kwargs: Any) -> None:
+        def started(_: None, state: Any, *args: Any) -> None:
             if named is not None:  # Its DDP has only numbers.
                 named(zip(state._param_names, state._param_list, strict=True))
 

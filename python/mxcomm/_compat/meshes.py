@@ -15,9 +15,9 @@ pipelines: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 def watch() -> None:
     """Notes the meshes and pipeline stages that are made from now on. A script need not keep them."""
-    patch.after(DeviceMesh, "__init__", lambda _, mesh, *args, **kwargs: _note(mesh))
+    patch.after(DeviceMesh, "__init__", lambda _, mesh, *args: _note(mesh))
     for maker in "from_group", "_unflatten":
-        patch.after(DeviceMesh, maker, lambda mesh, *args, **kwargs: _note(mesh))
+        patch.after(DeviceMesh, maker, lambda mesh, *args: _note(mesh))
     patch.on_import("torch.distributed.pipelining", _watch_stages)
     for group in c10d._world.pg_names:  # These were made before.
         if group.group_desc.startswith("mesh_") and not group.group_desc.startswith("mesh_dim_"):
@@ -34,7 +34,7 @@ def _note(mesh: Any) -> None:
 def _watch_stages() -> None:
     from torch.distributed.pipelining.stage import _PipelineStageBase
 
-    def note(_: None, stage: Any, *args: Any, **kwargs: Any) -> None:
+    def note(_: None, stage: Any, *args: Any) -> None:
         if (group := stage.group or dist.group.WORLD) is not None:
             pipelines.add(group)
 

@@ -26,10 +26,10 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def after(owner: Any, name: str, then: Callable[..., object]) -> None:
-    """Gives `then` the result and the arguments of each call."""
+    """Gives `then` the result and the positional arguments of each call."""
 
     def wrapper(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        then(result := stock(*args, **kwargs), *args, **kwargs)
+        then(result := stock(*args, **kwargs), *args)
         return result
 
     wrap(owner, name, wrapper)

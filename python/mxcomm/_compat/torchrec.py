@@ -83,8 +83,8 @@ def divert(name: str, when: type, ours: Callable[..., Any]) -> None:
 def watch(sharded: Callable[[nn.Module], None]) -> None:
     """Gives `sharded` each model that is sharded from now on, or sharded anew."""
     for method in "__init__", "reshard":
-        patch.after(DistributedModelParallel, method, lambda _, model, *args, **kwargs: sharded(model))
-    patch.after(shard, "_shard_modules", lambda model, *args, **kwargs: sharded(model))
+        patch.after(DistributedModelParallel, method, lambda _, model, *args: sharded(model))
+    patch.after(shard, "_shard_modules", lambda model, *args: sharded(model))
 
 
 class Request(comm_ops.Request):  # type: ignore[misc]

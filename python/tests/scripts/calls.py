@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 device = torch.device(sys.argv[1])
 dist.init_process_group("gloo" if device.type == "cpu" else "nccl")
 rank, peer = dist.get_rank(), 1 - dist.get_rank()
-group = init_device_mesh(device.type, (2,), mesh_dim_names=("cp",)).get_group()
+group = DeviceMesh(device_type=device.type, mesh=[0, 1], mesh_dim_names=("cp",)).get_group()
 other = dist.new_group()
 torch.manual_seed(0)
 both = torch.randn(2, 256, 128).to(device)

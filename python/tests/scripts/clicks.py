@@ -25,7 +25,7 @@ registry = (
 )
 sharder = EmbeddingBagCollectionSharder(qcomm_codecs_registry=registry)
 placement = {config.name: sharding_plan.table_wise(i % 2) for i, config in enumerate(configs)}
-plan = sharding_plan.construct_module_sharding_plan(tables, placement, sharder, 2, 2, device.type)
+plan = sharding_plan.construct_module_sharding_plan(tables, placement, sharder, 1, 2, device.type)
 model = DLRM(tables, 2, [32], [256, 128, 1], device)
 parts = {
     "device": device,
@@ -37,7 +37,7 @@ if kind == "collection":
         model, world_size=4, sharding_group_size=2, global_pg=dist.group.WORLD, **parts
     )
 else:
-    model = model_parallel.DistributedModelParallel(model, **parts)
+    model = model_parallel.DistributedModelParallel(module=model, **parts)
 
 optimizer = torch.optim.Adam([p for _, p in in_backward_optimizer_filter(model.named_parameters())], 3e-3)
 losses = []
