@@ -7,6 +7,8 @@ import gc
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -22,7 +24,7 @@ import mxcomm.ddp
 from mxcomm._links.shared import SharedLink
 from mxcomm._links.staged import StagedTransfer
 from mxcomm._native.shared import SharedMemory
-from support import Ranks, assert_same, gaussian
+from support import ROOT, Ranks, assert_same, gaussian
 
 CODECS = [
     "none",
@@ -214,6 +216,23 @@ def check_culprit(how):
 def test_a_rank_that_ends_in_the_middle_of_a_call_is_named(how):
     with contextlib.closing(Ranks(4)) as job:
         job.run(check_culprit, how, without=1)
+
+
+def test_a_process_exits_while_its_call_waits(tmp_path):
+    script = """
+import sys, time, torch, torch.distributed as dist, mxcomm
+dist.init_process_group("gloo", "file://" + sys.argv[2], rank=int(sys.argv[1]), world_size=2)
+mxcomm.all_reduce(x := torch.ones(64))
+if dist.get_rank():
+    sys.stdin.read()
+else:
+    mxcomm.all_reduce(x, async_op=True)
+    time.sleep(0.3)
+"""
+    env = os.environ | {"PYTHONPATH": str(ROOT / "python"), "GLOO_SOCKET_IFNAME": "lo"}
+    commands = [[sys.executable, "-c", script, rank, tmp_path / "store"] for rank in "01"]
+    with subprocess.Popen(commands[1], env=env, stdin=subprocess.PIPE):
+        subprocess.run(commands[0], env=env, check=True, timeout=120)
 
 
 def files():
