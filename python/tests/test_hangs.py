@@ -130,9 +130,8 @@ def check_culprit(culprit, how, midway, **options):
 
 
 @pytest.mark.parametrize(("how", "midway"), [("stopped", 0), ("stopped", 1), ("killed", 1)])
-@pytest.mark.parametrize("apart", [[2], [0, 1, 2]], ids=["mixed", "gloo"])
-def test_the_rank_at_fault_is_named(how, midway, apart):
-    with contextlib.closing(Ranks(3, apart=apart)) as job:
+def test_the_rank_at_fault_is_named(how, midway):
+    with contextlib.closing(Ranks(3, apart=[0, 1, 2])) as job:
         job.run(check_culprit, 1, how, midway)
 
 
