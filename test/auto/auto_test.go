@@ -92,7 +92,9 @@ func BenchmarkAuto(b *testing.B) {
 	}
 	for _, size := range []string{"4KiB", "256KiB", "4MiB", "32MiB"} {
 		b.Run("1gbit/"+size, func(b *testing.B) { compare(b, onTwoHosts[[]report](b, 1e9, sweep(size)...)) })
-		b.Run("loopback/"+size, func(b *testing.B) { compare(b, clitest.JSON[[]report](b, append(sweep(size), "--local", "4", "--route", "network")...)) })
+		b.Run("loopback/"+size, func(b *testing.B) {
+			compare(b, clitest.JSON[[]report](b, append(sweep(size), "--local", "4", "--route", "network")...))
+		})
 	}
 }
 
