@@ -345,3 +345,17 @@ def check_small_reductions():
 
 def test_what_encoding_would_not_shrink_is_exact(ranks):
     ranks(2).run(check_small_reductions)
+
+
+def check_gather_in_place(collectives, domain):
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    mxcomm.configure(domain=str(rank // domain))
+    shards, whole = gaussian(ranks, 20_001), torch.zeros(ranks, 20_001)
+    with route(collectives):
+        mxcomm.all_gather_into_tensor(whole.view(-1), whole[rank].copy_(shards[rank]), codec="rot4")
+    assert_same(whole, round_trip(shards, "rot4"))
+
+
+@pytest.mark.parametrize(("collectives", "domain"), [(False, 4), (False, 2), (True, 1), (True, 2)])
+def test_a_shard_is_gathered_from_its_own_place_in_many_rounds(ranks, collectives, domain):
+    ranks(4).run(check_gather_in_place, collectives, domain)

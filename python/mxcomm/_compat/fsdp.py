@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -77,6 +78,13 @@ def serve(server: Server, group: Any = None) -> None:
     else:
         for record in group.fsdp_params:
             record._mxcomm_server = server
+
+
+def allocate_with(empty: Callable[[Sequence[int], torch.dtype, torch.device], Tensor]) -> None:
+    """Makes `empty` the source of the buffers of FSDP's default comms."""
+    from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllocMixin
+
+    patch.wrap(DefaultAllocMixin, "allocate", lambda _, comm, size, dtype, device: empty(size, dtype, device))
 
 
 _others: Server | None = None

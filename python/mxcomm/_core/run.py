@@ -9,7 +9,7 @@ from torch import Tensor
 from .._compat import pytorch
 from .._links.link import Check
 from .._native import memory, tensors
-from .._native.plan import ALL_REDUCE, MEMORY, Plan
+from .._native.plan import ALL_GATHER, ALL_REDUCE, MEMORY, Plan
 from .._observe import stats
 from .kind import Kind
 
@@ -39,7 +39,7 @@ class Run(NamedTuple):
     def go(self, agreed: Callable[[], None] | None = None) -> None:
         """Calls `agreed`, if any, as soon as the ranks have."""
         kind, plan, result, src, check, counted, draws, seed, residual, stock = self
-        dst, src = _apart(result, src, kind.what.pattern >= ALL_REDUCE)
+        dst, src = _apart(result, src, kind)
         if kind.verbatim:
             incoming, outgoing = (tensor.detach().reshape(-1).view(torch.uint8) for tensor in (dst, src))
         else:
@@ -84,14 +84,18 @@ class Run(NamedTuple):
             raise transfer.interruption
 
 
-def _apart(dst: Tensor, src: Tensor, in_place: bool) -> tuple[Tensor, Tensor]:
+def _apart(dst: Tensor, src: Tensor, kind: Kind) -> tuple[Tensor, Tensor]:
     """Returns packed tensors in which no round overwrites what a later one sends, copying where it must."""
     src = tensors.packed(src)
-    if in_place:
+    if kind.what.pattern >= ALL_REDUCE:
         return src, src
     if tensors.is_packed(dst):
         gap = dst.data_ptr() - src.data_ptr()
         if not -dst.nbytes < gap < src.nbytes:
+            return dst, src
+        # As in FSDP, a shard lies in its own place. Each chunk of it is read before it is written.
+        own_place = -gap == kind.group.rank * src.nbytes and dst.nbytes == kind.group.size * src.nbytes
+        if own_place and kind.what.pattern == ALL_GATHER and dst.dtype is src.dtype:
             return dst, src
         if src.nbytes <= dst.nbytes:
             return dst, src.detach().clone()

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._compat import fsdp, fsdp1, groups, meshes, patch, tap
 from .._core import call
+from .._native import memory
 from .._observe import text
 from .._policy import names, targets
 from . import frameworks, options, roll
@@ -50,6 +51,8 @@ def install(
     def watch_fsdp() -> None:
         fsdp.serve(router.serve_fsdp)
         fsdp1.serve(router.serve_fsdp)
+        if not chosen.observe:
+            fsdp.allocate_with(memory.empty)
 
     call.watcher = router.meter.around
     tap.take_all(router.serve)
