@@ -16,8 +16,8 @@ from typing import Any
 from ._job import options
 from ._job.install import install
 
-_USAGE = """mxcomm [--compress TARGET=CODEC] [--exact PATTERN] [--min-bytes SIZE] [--observe] [--report FILE]
-              (script | -m module) [argument ...]"""
+_USAGE = """%(prog)s [--compress TARGET=CODEC] [--exact PATTERN] [--min-bytes SIZE] [--observe]
+                        [--report FILE] (script | -m module) [argument ...]"""
 
 
 def _parse(words: list[str]) -> tuple[dict[str, Any], bool, list[str]]:

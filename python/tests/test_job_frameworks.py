@@ -48,3 +48,11 @@ def test_the_scripts_own_hook_wins_and_ours_leaves_no_trace(way, least, most, no
     assert least < float(ended.find(r"error (\S+)")) < most
     assert [note in text for text in ended.report["notes"]] == [True] * bool(note)
     assert not note or note in ended.outputs[0].partition("error")[0]
+
+
+@pytest.mark.parametrize("options", [["--observe"], ["--min-bytes", "0"]])
+def test_odd_tensors_and_every_other_call_pass_as_they_are(options):
+    ended = jobs.run(SCRIPTS / "odd.py", options=options)
+    assert not ended.compressed()
+    sent = {row["call"]: row["sent_inside"] for row in ended.rows(reason="no target has this call")}
+    assert [sent[call] for call in ("reduce", "gather", "scatter")] == [400] * 3

@@ -42,7 +42,7 @@ class Options:
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
-        super().__init__(prog="mxcomm", allow_abbrev=False, **settings)
+        super().__init__(prog="python -m mxcomm", allow_abbrev=False, **settings)
         defaults = ", ".join(f"{target}={codec}" for target, codec in targets.DEFAULTS.items())
         self.add_argument(
             "--compress",
