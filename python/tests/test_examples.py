@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import mxcomm
-from mxcomm._ops.autograd import _Flight
+from mxcomm._ops.autograd import Flight
 from support import need_module
 
 CPU = torch.device("cpu")
@@ -16,13 +16,13 @@ def dlrm_aucs(seeds):
     aucs = dlrm.compare(data, "mx4:8", seeds, 1, CPU)
     assert mxcomm.stats()["torchrec.pooled.backward"].rel_error > 0.05
 
-    arrive = _Flight.arrive
+    arrive = Flight.arrive
 
     def zero_gradients(flight):
         return arrive(flight).mul_(flight.route.forward)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_Flight, "arrive", zero_gradients)
+        patch.setattr(Flight, "arrive", zero_gradients)
         return aucs, dlrm.train(data, "mx4:8", 0, 1, CPU)
 
 

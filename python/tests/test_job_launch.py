@@ -53,6 +53,11 @@ def test_a_script_under_torchrun_sees_what_it_would_alone(tmp_path):
     assert json.loads(done.stdout) == ["__main__", str(tmp_path / "job/train.py"), own, "gloo"]
     assert done.stderr.count("mxcomm: 2 ranks sent") == 1
     report = json.loads((tmp_path / "my reports/r.JSON").read_text())
+    counts = ["stock_inside", "stock_between", "sent_inside", "sent_between"]
+    lists = ["traffic", "advice", "unmatched_targets", "unmatched_patterns", "notes"]
+    fields = ["target", "group", "call", "codec", "reason", "device", "calls", *counts, "seconds", "errors"]
+    assert list(report) == ["version", "mode", "ranks", "total", *lists]
+    assert (report["version"], list(report["total"]), list(report["traffic"][0])) == (1, counts, fields)
     assert [report["traffic"][0][field] for field in ("target", "codec", "calls")] == ["gradients", "rot4", 1]
 
 

@@ -92,8 +92,12 @@ _rounded: weakref.WeakSet[object] = weakref.WeakSet()  # the groups whose gather
 
 
 def _shard(record: Any) -> Shard:
-    name = record._param_fqn or record._module_info.param_name  # The first pass gives it the whole name.
-    return Shard(record, record.padded_sharded_param_size.numel(), name, len(record._orig_size))
+    if (shard := getattr(record, "_mxcomm_shard", None)) is None:
+        name = record._param_fqn or record._module_info.param_name
+        shard = Shard(record, record.padded_sharded_param_size.numel(), name, len(record._orig_size))
+        if record._param_fqn:  # The first pass gives it the whole name.
+            record._mxcomm_shard = shard
+    return shard
 
 
 def _unshard(stock: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
@@ -131,13 +135,15 @@ def _reduce(stock: Callable[..., Any], records: list[Any], *args: Any, **kwargs:
             comm.shards = shards
     if (server := getattr(records[0], "_mxcomm_server", _others)) is None:
         return stock(records, *args, **kwargs)
-    divisor = _signature(stock).bind(records, *args, **kwargs).arguments["gradient_divide_factor"]
+    divisor = dict(zip(_parameters(stock)[1:], args, strict=False), **kwargs)["gradient_divide_factor"]
     buffer = Buffer([shards], premultiplier=divisor and 1 / divisor)
     with tap.claim(lambda call: server(call, buffer)):
         return stock(records, *args, **kwargs)
 
 
-_signature = functools.cache(inspect.signature)
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
 
 
 @functools.cache

@@ -197,7 +197,9 @@ def _kernel(op: Any, shape: _Op) -> Callable[..., Any]:
         given, results = dict(zip(names, args, strict=False), **kwargs), []
 
         def stock(**changes: Any) -> dist.Work | None:
-            result = op.redispatch(keys, **(given | changes))
+            result = (
+                op.redispatch(keys, **(given | changes)) if changes else op.redispatch(keys, *args, **kwargs)
+            )
             results.append((result, work := dist.Work.unbox(result[1] if returns_tensors else result)))
             return work
 

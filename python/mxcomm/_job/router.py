@@ -80,7 +80,9 @@ class Router:
             return self.meter.stock(call, "", Reason.KEPT)
         if buffer.shares is None:
             return self.meter.stock(call, WEIGHTS, Reason.TYPE)
-        shares = buffers.shares_of(buffer.shares, lambda shard: self.patterns.match(shard.name), gathers)
+        shares = None
+        if self.options.exact or not self.options.observe:
+            shares = buffers.shares_of(buffer.shares, lambda shard: self.patterns.match(shard.name), gathers)
         return self.carry(
             call, WEIGHTS if gathers else GRADIENTS, shares, buffer.premultiplier, forward=False
         )
@@ -150,9 +152,7 @@ class Router:
 
     def _of_collective(self, call: Call) -> tuple[str, str]:
         origin = frames.origin()
-        if (
-            Origin.EMBEDDINGS in origin
-        ):  # With compression on, only the exchanges that we have left come here.
+        if Origin.EMBEDDINGS in origin:  # Compressed exchanges do not come here.
             return EMBEDDINGS, self.switched_off(EMBEDDINGS) or Reason.HOOK
         if Origin.TORCHREC in origin:
             return "", Reason.TORCHREC
