@@ -50,7 +50,7 @@ type DecodeOptions struct {
 // of their sizes. With a Residual, the pieces must not overlap. After an error
 // nothing has been written.
 func (c Codec) EncodePieces(dst []byte, src Tensor, pieces []Piece, o EncodeOptions) error {
-	call := kernel.Call{Spec: format.Spec(c), Data: dst, Tensor: src.bytes(), DType: src.DType(), Factor: 1, Terms: 1}
+	call := kernel.Job{Spec: format.Spec(c), Data: dst, Tensor: src.bytes(), DType: src.DType(), Factor: 1, Terms: 1}
 	if o.Residual != nil {
 		if len(o.Residual) != src.Len() {
 			return fmt.Errorf("encode %v: the residual has %d values, but the tensor has %d", c, len(o.Residual), src.Len())
@@ -73,7 +73,7 @@ func (c Codec) DecodePieces(dst Tensor, src []byte, pieces []Piece, o DecodeOpti
 	if err := format.Spec(c).Check(pieces, dst.Len(), len(src), o.Terms); err != nil {
 		return fmt.Errorf("decode %v: %w", c, err)
 	}
-	return kernel.Run(kernel.Call{
+	return kernel.Run(kernel.Job{
 		Spec: format.Spec(c), Decode: true, Data: src, Tensor: dst.bytes(), DType: dst.DType(),
 		Factor: orOne(o.Factor), Terms: max(o.Terms, 1), Add: o.Add,
 	}, pieces)

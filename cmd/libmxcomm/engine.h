@@ -10,7 +10,7 @@
 
 enum { MXCOMM_EXCHANGE, MXCOMM_POOLED, MXCOMM_REDUCE_SCATTER, MXCOMM_ALL_GATHER, MXCOMM_ALL_REDUCE, MXCOMM_BUCKET };
 
-/* What plan.Call and plan.Link describe. */
+/* What plan.Params and plan.Link describe. */
 typedef struct {
   int64_t collective, rank, ranks;
   uint64_t policy; /* a handle */

@@ -28,7 +28,7 @@ type planned struct {
 
 func newPlanned(call *C.mxcomm_call, sendWords, recvWords []int) (*planned, error) {
 	p := &planned{collective: int(call.collective), rank: int(call.rank), ranks: int(call.ranks), source: format.DType(call.source), target: format.DType(call.target)}
-	c := plan.Call{
+	c := plan.Params{
 		Rank: p.rank, Ranks: p.ranks, Policy: value[plan.Policy](call.policy), Salt: uint64(call.salt),
 		Exact: format.Exact(p.source), Source: p.source, Target: p.target, MinBytes: int(call.min_bytes), Factor: float32(call.factor), Feedback: call.feedback != 0,
 		Link: plan.Link{
@@ -58,7 +58,7 @@ func newPlanned(call *C.mxcomm_call, sendWords, recvWords []int) (*planned, erro
 	return p, nil
 }
 
-func (p *planned) lay(c plan.Call, send, recv layout) {
+func (p *planned) lay(c plan.Params, send, recv layout) {
 	switch p.collective {
 	case C.MXCOMM_EXCHANGE:
 		p.Plan = plan.Exchange(c, send.Layout, recv.Layout)

@@ -37,8 +37,8 @@ func (d *Device) Decode(s Stream, c compress.Codec, dst Tensor, src Buffer, piec
 	return nil
 }
 
-func encodeCall(c compress.Codec, dst Buffer, src Tensor, o EncodeOptions) gpukernel.Call {
-	call := gpukernel.Call{Spec: format.Spec(c), Bytes: dst.Ptr, Values: src.Ptr, DType: src.DType, Factor: 1, Terms: 1}
+func encodeCall(c compress.Codec, dst Buffer, src Tensor, o EncodeOptions) gpukernel.Job {
+	call := gpukernel.Job{Spec: format.Spec(c), Bytes: dst.Ptr, Values: src.Ptr, DType: src.DType, Factor: 1, Terms: 1}
 	if o.Residual != 0 {
 		call.Residual, call.Factor = o.Residual, orOne(o.ResidualFactor)
 	}
@@ -48,9 +48,9 @@ func encodeCall(c compress.Codec, dst Buffer, src Tensor, o EncodeOptions) gpuke
 	return call
 }
 
-func decodeCall(c compress.Codec, dst Tensor, src Buffer, o compress.DecodeOptions) gpukernel.Call {
+func decodeCall(c compress.Codec, dst Tensor, src Buffer, o compress.DecodeOptions) gpukernel.Job {
 	terms := cmp.Or(o.Terms, 1)
-	return gpukernel.Call{
+	return gpukernel.Job{
 		Spec: format.Spec(c), Decode: true, Bytes: src.Ptr, Values: dst.Ptr, DType: dst.DType,
 		Factor: orOne(o.Factor), Terms: terms, TermBytes: src.Len / terms, Add: o.Add,
 	}
@@ -64,7 +64,7 @@ func orOne(factor float32) float32 {
 	return factor
 }
 
-func (d *Device) run(s Stream, call gpukernel.Call, b Buffer, t Tensor, pieces []compress.Piece) error {
+func (d *Device) run(s Stream, call gpukernel.Job, b Buffer, t Tensor, pieces []compress.Piece) error {
 	if err := call.Spec.Check(pieces, t.Len, b.Len, call.Terms); err != nil {
 		return err
 	}

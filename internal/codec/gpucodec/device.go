@@ -92,7 +92,7 @@ func (d *Device) Kernel() string { return d.context.Platform + " " + d.context.A
 // Run enqueues a call on pieces that would pass format's Check. It allocates
 // nothing and does not wait, once the call's codecs have been prepared. After an
 // error in the addresses, nothing has been enqueued.
-func (d *Device) Run(stream uintptr, call gpukernel.Call, pieces []format.Piece) error {
+func (d *Device) Run(stream uintptr, call gpukernel.Job, pieces []format.Piece) error {
 	if err := checkAddresses(&call, pieces); err != nil {
 		return err
 	}
@@ -105,7 +105,7 @@ func (d *Device) Run(stream uintptr, call gpukernel.Call, pieces []format.Piece)
 
 // checkAddresses looks for what would make a stray access, which ruins the
 // context for the whole process.
-func checkAddresses(call *gpukernel.Call, pieces []format.Piece) error {
+func checkAddresses(call *gpukernel.Job, pieces []format.Piece) error {
 	values := 0
 	for _, p := range pieces {
 		values += p.Rows * p.Cols

@@ -223,7 +223,7 @@ func TestLongRowsOfOneScale(t *testing.T) {
 			fillOrdinary(values, r)
 			values[p.Offset], values[p.Offset+p.Stride+p.Cols-1] = -1000, 3000
 			values[p.Offset+2*p.Stride+r.IntN(p.Cols)] = float32(pick(r, -5000, math.Inf(-1), math.NaN()))
-			cast := kernel.Call{Spec: format.Exact(tr.dtype), Data: l.tensor.in(memory), Tensor: raw.Bytes(values), Factor: 1, Terms: 1}
+			cast := kernel.Job{Spec: format.Exact(tr.dtype), Data: l.tensor.in(memory), Tensor: raw.Bytes(values), Factor: 1, Terms: 1}
 			check(kernel.Run(cast, row(tr.values)))
 			tryApart(t, d, tr, l, memory)
 		}

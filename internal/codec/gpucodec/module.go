@@ -28,7 +28,7 @@ func (m *module) Launch(stream uintptr, id gpukernel.Module, k gpukernel.Kernel,
 	return m.device.context.Launch(driver.Stream(stream), m.functions[k], blocks, bands, gpukernel.Threads, parameter)
 }
 
-func (m *module) run(stream uintptr, call gpukernel.Call, pieces []format.Piece) error {
+func (m *module) run(stream uintptr, call gpukernel.Job, pieces []format.Piece) error {
 	call.Multiprocessors = cmp.Or(call.Multiprocessors, m.device.context.Multiprocessors, 1)
 	return call.Run(m, stream, pieces)
 }

@@ -85,12 +85,12 @@ func (t trial) fill(l layout, random *rand.Rand) ([]byte, error) {
 		memory[i] = byte(random.Uint32())
 	}
 	floats := floatsOf(l.residual.in(memory))
-	convert := func(c kernel.Call, pieces []format.Piece) error {
+	convert := func(c kernel.Job, pieces []format.Piece) error {
 		c.Factor, c.Terms = 1, 1
 		return kernel.Run(c, pieces)
 	}
 	fillAwkward(floats, random)
-	err := convert(kernel.Call{Decode: true, Data: l.residual.in(memory), Tensor: l.tensor.in(memory), DType: t.dtype},
+	err := convert(kernel.Job{Decode: true, Data: l.residual.in(memory), Tensor: l.tensor.in(memory), DType: t.dtype},
 		[]format.Piece{{Rows: 1, Cols: t.values}})
 	// A sum of many awkward terms would nearly always be NaN, or one term alone.
 	fillTerms := func(spec format.Spec, data []byte, terms int) {
@@ -99,7 +99,7 @@ func (t trial) fill(l layout, random *rand.Rand) ([]byte, error) {
 				fillAwkward(floats[:len(floats)/2], random)
 			}
 			size := len(data) / terms
-			err = errors.Join(err, convert(kernel.Call{Spec: spec, Data: data[term*size:][:size], Tensor: l.residual.in(memory)}, t.pieces))
+			err = errors.Join(err, convert(kernel.Job{Spec: spec, Data: data[term*size:][:size], Tensor: l.residual.in(memory)}, t.pieces))
 		}
 	}
 	fillTerms(t.sum.Spec, l.summands.in(memory), t.sum.Terms)
@@ -146,8 +146,8 @@ func (t trial) run(d *Device, m *module, address uintptr, size int, random *rand
 }
 
 // calls is the trial's encoding and decoding, on the CPU.
-func (t trial) calls(l layout, memory []byte, key uint64) [2]kernel.Call {
-	encode := kernel.Call{
+func (t trial) calls(l layout, memory []byte, key uint64) [2]kernel.Job {
+	encode := kernel.Job{
 		Spec: t.spec, Data: l.data.in(memory), Tensor: l.tensor.in(memory), DType: t.dtype, Factor: 1, Terms: 1, Offsets: l.offsets,
 	}
 	decode := encode
@@ -162,18 +162,18 @@ func (t trial) calls(l layout, memory []byte, key uint64) [2]kernel.Call {
 	if t.sum.Terms > 0 {
 		encode.Tensor, encode.Sum, encode.Summands = nil, t.sum, l.summands.in(memory)
 	}
-	return [...]kernel.Call{encode, decode}
+	return [...]kernel.Job{encode, decode}
 }
 
 // onDevice is the same call on the memory at a device address.
-func (l layout) onDevice(c kernel.Call, address uintptr) gpukernel.Call {
+func (l layout) onDevice(c kernel.Job, address uintptr) gpukernel.Job {
 	at := func(r region, used bool) uintptr {
 		if !used {
 			return 0
 		}
 		return address + uintptr(r.at)
 	}
-	return gpukernel.Call{
+	return gpukernel.Job{
 		Spec: c.Spec, Decode: c.Decode, DType: c.DType, Factor: c.Factor, Terms: c.Terms, TermBytes: len(c.Data) / c.Terms,
 		Add: c.Add, Saturate: c.Saturate, Key: c.Key, Offsets: c.Offsets, Sum: c.Sum,
 		Bytes: at(l.data, true), Values: at(l.tensor, c.Tensor != nil), Residual: at(l.residual, c.Residual != nil),

@@ -17,8 +17,8 @@ const (
 	maxTiles = 1 << 23
 )
 
-// Call is one checked request to encode or decode. Its addresses are the device's.
-type Call struct {
+// Job is one checked request to encode or decode. Its addresses are the device's.
+type Job struct {
 	Spec      format.Spec
 	Decode    bool
 	Bytes     uintptr // The encoded side.
@@ -54,7 +54,7 @@ type Launcher interface {
 
 // plan gathers pieces into launches.
 type plan struct {
-	Call
+	Job
 	launcher Launcher
 	stream   uintptr
 	err      error
@@ -71,7 +71,7 @@ var plans = sync.Pool{New: func() any { return new(plan) }}
 
 // Run carries out the call on pieces that have passed format's Check, with one
 // launch for every 80 of them: 79 of a rotated codec, and 64 where it encodes sums.
-func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
+func (c Job) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 	group := c.Spec.Group()
 	for i, piece := range pieces {
 		if group == 0 && piece.Cols > maxCols && !piece.Empty() {
@@ -94,7 +94,7 @@ func (c Call) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 	if group == 0 && !c.sums() {
 		c.Spec = rowsAsGroups(c.Spec, pieces)
 	}
-	p.Call = c
+	p.Job = c
 	p.run(pieces, snap)
 	return p.err
 }
@@ -115,7 +115,7 @@ func rowsAsGroups(s format.Spec, pieces []format.Piece) format.Spec {
 	return s.ForRows(cols)
 }
 
-// run launches the plan's Call with one kernel.
+// run launches the plan's Job with one kernel.
 func (p *plan) run(pieces []format.Piece, snap format.Snap) {
 	p.kernel, p.nextByte, p.nextSummand = p.choose(pieces), 0, 0
 	a := &p.arguments

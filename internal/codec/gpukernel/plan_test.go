@@ -55,9 +55,9 @@ func TestHugePiecesAreCut(t *testing.T) {
 			{Rows: 9, Cols: maxCols, Stride: maxCols},
 			{Rows: 3, Cols: maxCols + 1, Stride: 1 << 33},
 		} {
-			calls := []Call{{Terms: 1}, {Terms: 1, DType: format.BFloat16}, {Decode: true, Terms: 1}, {Decode: true, Terms: 1, DType: format.BFloat16}, {Decode: true, Terms: 2}}
+			calls := []Job{{Terms: 1}, {Terms: 1, DType: format.BFloat16}, {Decode: true, Terms: 1}, {Decode: true, Terms: 1, DType: format.BFloat16}, {Decode: true, Terms: 2}}
 			if fuses(spec, format.Spec{}) {
-				calls = append(calls, Call{Terms: 1, Sum: format.Sum{Terms: 2}})
+				calls = append(calls, Job{Terms: 1, Sum: format.Sum{Terms: 2}})
 			}
 			for _, call := range calls {
 				a := &audit{T: t}

@@ -10,7 +10,7 @@ func fuses(to, from format.Spec) bool {
 	return 0 < to.Group() && to.Group() <= maxFusedGroup && (from == to || !to.Kind().Rotated())
 }
 
-// ScratchBytes is the size of Call.Scratch for a sum of terms in one codec that
+// ScratchBytes is the size of Job.Scratch for a sum of terms in one codec that
 // is encoded with another, where the pieces have that many values in all.
 func ScratchBytes(to, from format.Spec, values int) int {
 	if fuses(to, from) {
@@ -21,21 +21,21 @@ func ScratchBytes(to, from format.Spec, values int) int {
 
 // addIntoScratch is the first of a sum's two launches. It leaves the sums back
 // to back, as one float32 term.
-func (p *plan) addIntoScratch(c *Call, pieces []format.Piece) {
+func (p *plan) addIntoScratch(c *Job, pieces []format.Piece) {
 	p.packed = p.packed[:0]
 	values := 0
 	for _, piece := range pieces {
 		p.packed = append(p.packed, format.Piece{Offset: values, Rows: piece.Rows, Cols: piece.Cols, Stride: piece.Cols})
 		values += piece.Rows * piece.Cols
 	}
-	p.Call = Call{
+	p.Job = Job{
 		Spec: c.Sum.Spec, Decode: true, Bytes: c.Summands, Values: c.Scratch, Factor: c.Sum.Factor,
 		Terms: c.Sum.Terms, TermBytes: c.summandBytes(pieces), Multiprocessors: c.Multiprocessors,
 	}
 	p.run(p.packed, c.Sum.Overflow())
 }
 
-func (c *Call) sums() bool { return c.Sum.Terms > 0 }
+func (c *Job) sums() bool { return c.Sum.Terms > 0 }
 
 // describeSum tells the kernel where the terms are, and what they are.
 func (p *plan) describeSum(pieces []format.Piece) {
@@ -52,7 +52,7 @@ func (p *plan) describeSum(pieces []format.Piece) {
 }
 
 // summandBytes is the distance from one term of a sum to the next.
-func (c *Call) summandBytes(pieces []format.Piece) (bytes int) {
+func (c *Job) summandBytes(pieces []format.Piece) (bytes int) {
 	for _, p := range pieces {
 		bytes += c.Sum.Spec.Size(p.Rows, p.Cols)
 	}

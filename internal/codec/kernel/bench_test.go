@@ -20,7 +20,7 @@ func BenchmarkKernels(b *testing.B) {
 	for _, name := range []string{"mx4:8", "mx4:16", "mx4:32", "e4m3fn:32", "int8:32", "bf16", "rot4"} {
 		b.Run(name, func(b *testing.B) {
 			s, best := mustParse(name), map[string]float64{}
-			encode := Call{Spec: s, Data: data[:sizeOf(s, pieces)], Tensor: tensor, Factor: 1, Terms: 1}
+			encode := Job{Spec: s, Data: data[:sizeOf(s, pieces)], Tensor: tensor, Factor: 1, Terms: 1}
 			decode := encode
 			decode.Decode, decode.Tensor = true, decoded
 			timed := func(unit string, job func()) {

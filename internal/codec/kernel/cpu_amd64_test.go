@@ -36,7 +36,7 @@ func TestZen4EncodesMX4WithAVX2(t *testing.T) {
 		k := kernel{simd: counting(newAVX512(), &wide)}
 		k.simd.narrow, k.simd.narrowMX4 = counting(newAVX2(), &narrow), c.zen4
 		s, p := mustParse(c.codec), format.Piece{Rows: 1, Cols: 4096}
-		k.run(&Call{Spec: s, Decode: c.decode, Data: make([]byte, s.Size(1, p.Cols)), Tensor: make([]byte, 4*p.Cols), Factor: 1, Terms: 1}, []format.Piece{p})
+		k.run(&Job{Spec: s, Decode: c.decode, Data: make([]byte, s.Size(1, p.Cols)), Tensor: make([]byte, 4*p.Cols), Factor: 1, Terms: 1}, []format.Piece{p})
 		if (narrow > 0) != c.narrow || (wide > 0) == c.narrow {
 			t.Errorf("%+v: %d calls of AVX2 and %d of AVX-512", c, narrow, wide)
 		}

@@ -12,7 +12,7 @@ func (w *worker) decodesInPlace(t *tile) bool {
 		w.Terms == 1 && w.fits(decodeBlock) && magnitude(w.Factor) < infBits && !dst.peels(t.Rows, t.Cols))
 }
 
-func (c *Call) saturates() bool {
+func (c *Job) saturates() bool {
 	return c.Saturate && c.DType != format.Float32
 }
 

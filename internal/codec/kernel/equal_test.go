@@ -67,7 +67,7 @@ func (ch *checker) roundTrip(r *rand.Rand, s format.Spec, dtype format.DType, pi
 		randomValues(r, b, dtype)
 		return b
 	}
-	c := Call{Spec: s, Data: randomBytes(r, size), Tensor: tensor(dtype), DType: dtype, Factor: 1, Terms: 1, Key: r.Uint64(), Offsets: offsets}
+	c := Job{Spec: s, Data: randomBytes(r, size), Tensor: tensor(dtype), DType: dtype, Factor: 1, Terms: 1, Key: r.Uint64(), Offsets: offsets}
 	if maybe() {
 		c.Residual, c.Factor = floatsOf(tensor(format.Float32)), factor()
 	}
@@ -86,7 +86,7 @@ func (ch *checker) roundTrip(r *rand.Rand, s format.Spec, dtype format.DType, pi
 			sum.Sum.Limit = []float32{2, 65520}[r.IntN(2)]
 		}
 		for range sum.Sum.Terms {
-			term := Call{Spec: sum.Sum.Spec, Data: randomBytes(r, sizeOf(sum.Sum.Spec, pieces)), Tensor: tensor(format.Float32), Factor: 1, Terms: 1}
+			term := Job{Spec: sum.Sum.Spec, Data: randomBytes(r, sizeOf(sum.Sum.Spec, pieces)), Tensor: tensor(format.Float32), Factor: 1, Terms: 1}
 			if r.IntN(4) > 0 { // Else even the fill is noise.
 				specified(&term, pieces)
 			}
@@ -232,13 +232,13 @@ func FuzzKernels(f *testing.F) {
 		s, cols := mustParse(codecNames[int(codec)%len(codecNames)]), 1+int(width)%5000
 		dtype, terms := format.DType(options%3), 1+int(options>>2&1)
 		p := format.Piece{Rows: len(input) / terms / s.Size(1, cols), Cols: cols, Stride: cols + int(options>>3&1)}
-		ch.check(&Call{
+		ch.check(&Job{
 			Spec: s, Decode: true, Data: bytes.Clone(input[:terms*s.Size(p.Rows, cols)]), DType: dtype,
 			Tensor: make([]byte, p.Rows*p.Stride*dtype.Size()), Factor: 1, Terms: terms, Add: options&16 != 0,
 		}, []format.Piece{p})
 
 		p.Rows = min(len(input)/dtype.Size()/p.Stride, 1024)
-		ch.check(&Call{
+		ch.check(&Job{
 			Spec: s, Data: make([]byte, s.Size(p.Rows, cols)), DType: dtype,
 			Tensor: bytes.Clone(input[:p.Rows*p.Stride*dtype.Size()]), Factor: 1, Terms: 1, Key: uint64(width),
 		}, []format.Piece{p})

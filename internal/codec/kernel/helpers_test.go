@@ -52,14 +52,14 @@ func eachCodec(t *testing.T, test func(t *testing.T, s format.Spec, r *rand.Rand
 }
 
 func (k kernel) encodeRow(s format.Spec, values []float32, key uint64) []byte {
-	c := Call{Spec: s, Data: make([]byte, s.Size(1, len(values))), Tensor: raw.Bytes(values), Factor: 1, Terms: 1, Key: key}
+	c := Job{Spec: s, Data: make([]byte, s.Size(1, len(values))), Tensor: raw.Bytes(values), Factor: 1, Terms: 1, Key: key}
 	k.run(&c, []format.Piece{{Rows: 1, Cols: len(values)}})
 	return c.Data
 }
 
 func (k kernel) decodeRow(s format.Spec, data []byte, n int) []float32 {
 	values := make([]float32, n)
-	k.run(&Call{Spec: s, Decode: true, Data: data, Tensor: raw.Bytes(values), Factor: 1, Terms: 1},
+	k.run(&Job{Spec: s, Decode: true, Data: data, Tensor: raw.Bytes(values), Factor: 1, Terms: 1},
 		[]format.Piece{{Rows: 1, Cols: n}})
 	return values
 }
@@ -179,7 +179,7 @@ func newChecker(t testing.TB, bytes int) *checker {
 }
 
 // specified runs the reference on one piece after another.
-func specified(c *Call, pieces []format.Piece) {
+func specified(c *Job, pieces []format.Piece) {
 	at := 0
 	for i, p := range pieces {
 		if c.Offsets != nil {
@@ -193,9 +193,9 @@ func specified(c *Call, pieces []format.Piece) {
 }
 
 // twoPasses is what a sum must equal: its terms decoded to float32, and those values encoded.
-func twoPasses(c *Call, pieces []format.Piece) {
+func twoPasses(c *Job, pieces []format.Piece) {
 	sums := make([]float32, extent(pieces))
-	decode := Call{Spec: c.Sum.Spec, Decode: true, Data: c.Summands, Tensor: raw.Bytes(sums), Factor: c.Sum.Factor, Terms: c.Sum.Terms}
+	decode := Job{Spec: c.Sum.Spec, Decode: true, Data: c.Summands, Tensor: raw.Bytes(sums), Factor: c.Sum.Factor, Terms: c.Sum.Terms}
 	if c.Sum.Spec.Kind() == format.MX4 && c.DType == format.Float16 {
 		decode.Spec, decode.Data = format.Spec{}, asFloat16Terms(c, pieces)
 	}
@@ -214,16 +214,16 @@ func twoPasses(c *Call, pieces []format.Piece) {
 }
 
 // asFloat16Terms is the call's MX4 summands in float32, with 65504 for 65536.
-func asFloat16Terms(c *Call, pieces []format.Piece) (terms []byte) {
+func asFloat16Terms(c *Job, pieces []format.Piece) (terms []byte) {
 	for term := range c.Sum.Terms {
 		values, size := make([]float32, extent(pieces)), c.summandBytes()
-		specified(&Call{Spec: c.Sum.Spec, Decode: true, Data: c.Summands[term*size:][:size], Tensor: raw.Bytes(values), Factor: 1, Terms: 1}, pieces)
+		specified(&Job{Spec: c.Sum.Spec, Decode: true, Data: c.Summands[term*size:][:size], Tensor: raw.Bytes(values), Factor: 1, Terms: 1}, pieces)
 		for i, x := range values {
 			if x == 65536 || x == -65536 {
 				values[i] = x / 65536 * 65504
 			}
 		}
-		packed := Call{Data: make([]byte, sizeOf(format.Spec{}, pieces)), Tensor: raw.Bytes(values), Factor: 1, Terms: 1}
+		packed := Job{Data: make([]byte, sizeOf(format.Spec{}, pieces)), Tensor: raw.Bytes(values), Factor: 1, Terms: 1}
 		specified(&packed, pieces)
 		terms = append(terms, packed.Data...)
 	}
@@ -239,7 +239,7 @@ func extent(pieces []format.Piece) (values int) {
 }
 
 // check leaves the reference's result in c.
-func (ch *checker) check(c *Call, pieces []format.Piece) {
+func (ch *checker) check(c *Job, pieces []format.Piece) {
 	ch.t.Helper()
 	data, tensor, residual := bytes.Clone(c.Data), bytes.Clone(c.Tensor), bytes.Clone(raw.Bytes(c.Residual))
 	if c.sums() {

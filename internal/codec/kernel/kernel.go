@@ -17,8 +17,8 @@ import (
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 )
 
-// Call is one checked request to encode or decode.
-type Call struct {
+// Job is one checked request to encode or decode.
+type Job struct {
 	Spec   format.Spec
 	Decode bool
 	Data   []byte // The encoded side.
@@ -47,7 +47,7 @@ type Call struct {
 }
 
 // written is the size in bytes of the call's destination.
-func (c *Call) written(pieces []format.Piece) (size int) {
+func (c *Job) written(pieces []format.Piece) (size int) {
 	if c.Decode {
 		return len(c.Tensor)
 	}
@@ -93,7 +93,7 @@ func Name() (string, error) {
 }
 
 // Run carries out a call on pieces that have passed format's Check.
-func Run(c Call, pieces []format.Piece) error {
+func Run(c Job, pieces []format.Piece) error {
 	k, err := chosen()
 	if err == nil {
 		k.run(&c, pieces)

@@ -95,7 +95,7 @@ func TestEveryCodecIsTunedWhereTheDocsSaySo(t *testing.T) {
 			for _, decode := range []bool{false, true} {
 				s, p := mustParse(name), format.Piece{Rows: 2, Cols: 4096, Stride: 8192}
 				calls = 0
-				k.run(&Call{
+				k.run(&Job{
 					Spec: s, Decode: decode, Data: make([]byte, s.Size(p.Rows, p.Cols)), Tensor: make([]byte, 4*2*p.Stride), Factor: 1, Terms: 1,
 				}, []format.Piece{p})
 				if calls == 0 {

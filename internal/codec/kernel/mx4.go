@@ -26,7 +26,7 @@ var (
 )
 
 // encodeMX4Group encodes the n values from an index on into a zeroed group.
-func (c *Call) encodeMX4Group(group []byte, index, n int) {
+func (c *Job) encodeMX4Group(group []byte, index, n int) {
 	peak := c.peak(index, n)
 	if peak >= infBits {
 		group[len(group)-1] = mx4NaN

@@ -4,4 +4,4 @@ package kernel
 
 import "github.com/mxcomm/mxcomm/internal/codec/format"
 
-func (*Call) tellRaceDetector(format.Piece, int) {}
+func (*Job) tellRaceDetector(format.Piece, int) {}

@@ -37,7 +37,7 @@ func TestOneRoundTripNeverOverflows(t *testing.T) {
 				// Each value is a group's largest, and then lies among its neighbours.
 				for _, p := range []format.Piece{{Rows: n, Cols: 1, Stride: 1}, {Rows: 1, Cols: n}} {
 					s, pieces := mustParse(name), []format.Piece{p}
-					c := Call{Spec: s, Data: make([]byte, sizeOf(s, pieces)), Tensor: values, DType: dtype, Factor: 1, Terms: 1, Key: *seed}
+					c := Job{Spec: s, Data: make([]byte, sizeOf(s, pieces)), Tensor: values, DType: dtype, Factor: 1, Terms: 1, Key: *seed}
 					k.run(&c, pieces)
 					c.Decode, c.Tensor = true, make([]byte, len(values))
 					k.run(&c, pieces)
@@ -82,7 +82,7 @@ func TestOnlyRealOverflowsReachInfinityInFloat16(t *testing.T) {
 			{[]float32{-98304}, format.Float16, 1, true, -65504},
 		} {
 			got := make([]byte, n*c.dtype.Size())
-			k.run(&Call{
+			k.run(&Job{
 				Spec: s, Decode: true, Data: terms(c.terms...), Tensor: got, DType: c.dtype,
 				Factor: c.factor, Terms: len(c.terms), Saturate: c.saturate,
 			}, pieces)
@@ -94,7 +94,7 @@ func TestOnlyRealOverflowsReachInfinityInFloat16(t *testing.T) {
 			terms []float32
 			want  float32
 		}{{[]float32{65504, 0}, 65536}, {[]float32{40000, 40000}, nan}} {
-			sum := Call{
+			sum := Job{
 				Spec: s, Data: make([]byte, s.Size(1, n)), DType: format.Float16, Factor: 1, Terms: 1,
 				Sum: format.Sum{Spec: s, Terms: 2, Factor: 1, Limit: 65520}, Summands: terms(c.terms...),
 			}

@@ -20,7 +20,7 @@ const (
 // team is a call that several goroutines share.
 type team struct {
 	kernel  kernel
-	call    Call
+	call    Job
 	pieces  []format.Piece // A copy, so that the caller's list can stay on its stack.
 	helpers sync.WaitGroup
 
@@ -42,7 +42,7 @@ var (
 	invitations = make(chan *team, maxHelpers)
 )
 
-func (k kernel) run(c *Call, pieces []format.Piece) {
+func (k kernel) run(c *Job, pieces []format.Piece) {
 	values := 0
 	for _, p := range pieces {
 		values += p.Rows * p.Cols * max(c.Terms, c.Sum.Terms)
@@ -65,7 +65,7 @@ func (k kernel) run(c *Call, pieces []format.Piece) {
 	if t.panicked != nil {
 		panic(t.panicked)
 	}
-	t.call = Call{}
+	t.call = Job{}
 	teams.put(t)
 }
 

@@ -10,7 +10,7 @@ import (
 )
 
 // tellRaceDetector reports the bytes of a piece, which assembly touches unseen.
-func (c *Call) tellRaceDetector(p format.Piece, at int) {
+func (c *Job) tellRaceDetector(p format.Piece, at int) {
 	onData, onTensor := runtime.RaceWriteRange, runtime.RaceReadRange
 	if c.Decode {
 		onData, onTensor = onTensor, onData

@@ -42,7 +42,7 @@ func castType(k format.Kind) format.DType {
 
 // copiesBits reports whether the call has nothing to compute, so that even the
 // payload of a NaN is kept.
-func (c *Call) copiesBits() bool {
+func (c *Job) copiesBits() bool {
 	if c.Spec.Kind() != format.None || c.Residual != nil {
 		return false
 	}
@@ -53,17 +53,17 @@ func (c *Call) copiesBits() bool {
 }
 
 // plainDecode reports whether decoded values are only to be stored.
-func (c *Call) plainDecode() bool { return c.Factor == 1 && !c.Add && c.Terms == 1 }
+func (c *Job) plainDecode() bool { return c.Factor == 1 && !c.Add && c.Terms == 1 }
 
 // input is the value to encode at an index of the tensor.
-func (c *Call) input(index int) float32 {
+func (c *Job) input(index int) float32 {
 	if c.sums() {
 		return c.withResidual(c.summed(index), index)
 	}
 	return c.withResidual(load(c.Tensor, c.DType, index), index)
 }
 
-func (c *Call) withResidual(x float32, index int) float32 {
+func (c *Job) withResidual(x float32, index int) float32 {
 	if c.Residual != nil {
 		x += float32(c.Factor * c.Residual[index])
 	}
@@ -71,7 +71,7 @@ func (c *Call) withResidual(x float32, index int) float32 {
 }
 
 // peak is the largest magnitude among n inputs.
-func (c *Call) peak(index, n int) (m uint32) {
+func (c *Job) peak(index, n int) (m uint32) {
 	for i := range n {
 		m = max(m, magnitude(c.input(index+i)))
 	}
@@ -87,7 +87,7 @@ func residue(x, decoded float32) float32 {
 	return 0
 }
 
-func (c *Call) encodeGroup(group []byte, index, n int) {
+func (c *Job) encodeGroup(group []byte, index, n int) {
 	switch kind := c.Spec.Kind(); {
 	case kind == format.MX4:
 		clear(group)
@@ -117,7 +117,7 @@ func decodeValue(kind format.Kind, group []byte, i int) float32 {
 }
 
 // addTerms adds value i of the group of size bytes that lies at the same place in each term of data.
-func (c *Call) addTerms(kind format.Kind, data []byte, terms, at, size, i int) float32 {
+func (c *Job) addTerms(kind format.Kind, data []byte, terms, at, size, i int) float32 {
 	termBytes, amend := len(data)/terms, amendment(kind, c.DType)
 	sum := amend.Apply(decodeValue(kind, data[at:][:size], i))
 	for term := 1; term < terms; term++ {
@@ -127,14 +127,14 @@ func (c *Call) addTerms(kind format.Kind, data []byte, terms, at, size, i int) f
 }
 
 // decodeGroup decodes n values from the group of size bytes at c.Data[at:].
-func (c *Call) decodeGroup(at, size, index, n int) {
+func (c *Job) decodeGroup(at, size, index, n int) {
 	for i := range n {
 		c.output(index+i, c.addTerms(c.Spec.Kind(), c.Data, c.Terms, at, size, i))
 	}
 }
 
 // output stores a sum of decoded terms at an index of the tensor.
-func (c *Call) output(index int, sum float32) {
+func (c *Job) output(index int, sum float32) {
 	v := float32(c.Factor * sum)
 	if c.Saturate {
 		v = c.DType.Saturation().Apply(v)
@@ -146,7 +146,7 @@ func (c *Call) output(index int, sum float32) {
 }
 
 // reference encodes or decodes a piece whose bytes start at c.Data[at].
-func (c *Call) reference(p format.Piece, at int) {
+func (c *Job) reference(p format.Piece, at int) {
 	if c.Spec.Kind().Rotated() {
 		c.referenceRotated(p, at)
 		return

@@ -188,7 +188,7 @@ func addRotatedTerms(r *format.Rotation, data []byte, terms, at, size int) rotat
 }
 
 // referenceRotated encodes or decodes a piece whose bytes start at c.Data[at].
-func (c *Call) referenceRotated(p format.Piece, at int) {
+func (c *Job) referenceRotated(p format.Piece, at int) {
 	whole, short := format.RotatedGroups(p.Cols)
 	for row := range p.Rows {
 		for g, col := 0, 0; col < p.Cols; g++ {
@@ -204,7 +204,7 @@ func (c *Call) referenceRotated(p format.Piece, at int) {
 }
 
 // rotatedGroup encodes or decodes n values, and the group of size bytes at c.Data[at:].
-func (c *Call) rotatedGroup(at, size, index, n int) {
+func (c *Job) rotatedGroup(at, size, index, n int) {
 	r := c.Spec.Kind().Rotation()
 	if c.Decode {
 		sums := addRotatedTerms(r, c.Data, c.Terms, at, size)

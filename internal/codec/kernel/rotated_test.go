@@ -29,7 +29,7 @@ func eachRotated(t *testing.T, test func(t *testing.T, s format.Spec, limit floa
 // thereAndBack is rows of a width after a round trip through the fastest kernel.
 func thereAndBack(s format.Spec, values []float32, cols int) []float32 {
 	pieces, got := []format.Piece{{Rows: len(values) / cols, Cols: cols, Stride: cols}}, make([]float32, len(values))
-	k, c := available()[0], Call{Spec: s, Data: make([]byte, sizeOf(s, pieces)), Tensor: raw.Bytes(values), Factor: 1, Terms: 1}
+	k, c := available()[0], Job{Spec: s, Data: make([]byte, sizeOf(s, pieces)), Tensor: raw.Bytes(values), Factor: 1, Terms: 1}
 	k.run(&c, pieces)
 	c.Decode, c.Tensor = true, raw.Bytes(got)
 	k.run(&c, pieces)
@@ -127,7 +127,7 @@ func TestRotatedZerosAndExtremes(t *testing.T) {
 					for i := range n {
 						store(tensor, dtype, i, sign(i)*largest)
 					}
-					c := Call{Spec: s, Data: data, Tensor: tensor, DType: dtype, Factor: 1, Terms: 1}
+					c := Job{Spec: s, Data: data, Tensor: tensor, DType: dtype, Factor: 1, Terms: 1}
 					k.run(&c, pieces)
 					c.Decode = true
 					k.run(&c, pieces)

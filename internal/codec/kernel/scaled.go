@@ -71,7 +71,7 @@ func scaleOf(kind format.Kind, peak uint32) float32 {
 }
 
 // encodeScaledGroup encodes the n values from an index on into a zeroed group.
-func (c *Call) encodeScaledGroup(group []byte, index, n int) {
+func (c *Job) encodeScaledGroup(group []byte, index, n int) {
 	peak := c.peak(index, n)
 	scale := scaleOf(c.Spec.Kind(), peak)
 	binary.LittleEndian.PutUint32(group[len(group)-4:], math.Float32bits(scale))

@@ -22,7 +22,7 @@ type span struct {
 }
 
 // each visits the span's part of each piece.
-func (s span) each(c *Call, visit func(part)) {
+func (s span) each(c *Job, visit func(part)) {
 	at, summedAt := s.at, s.summedAt
 	for i, p := range s.pieces {
 		if c.Offsets != nil {

@@ -22,12 +22,12 @@ func (p *part) place(index int) (row, col int) {
 	return (index - p.Offset) / p.Stride, (index - p.Offset) % p.Stride
 }
 
-func (c *Call) sums() bool { return c.Sum.Terms > 0 }
+func (c *Job) sums() bool { return c.Sum.Terms > 0 }
 
-func (c *Call) summandBytes() int { return len(c.Summands) / c.Sum.Terms }
+func (c *Job) summandBytes() int { return len(c.Summands) / c.Sum.Terms }
 
 // summed is the reference's sum for an index of the tensor, in the part in hand.
-func (c *Call) summed(index int) float32 {
+func (c *Job) summed(index int) float32 {
 	spec := c.Sum.Spec
 	row, col := c.part.place(index)
 	g := cmp.Or(spec.Group(), c.part.Cols)
@@ -37,7 +37,7 @@ func (c *Call) summed(index int) float32 {
 }
 
 // concluded is what to encode for a sum of terms.
-func (c *Call) concluded(sum float32) float32 { return c.Sum.Overflow().Apply(c.Sum.Factor * sum) }
+func (c *Job) concluded(sum float32) float32 { return c.Sum.Overflow().Apply(c.Sum.Factor * sum) }
 
 // stageSum writes a tile's sums to dst.
 func (w *worker) stageSum(dst *view, t *tile) {

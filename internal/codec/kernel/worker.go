@@ -21,7 +21,7 @@ type worker struct {
 	notes              rotatedNotes
 	scratch            [2 * maxTileValues]byte // Encoded bytes that a routine would overrun in Data.
 
-	Call
+	Job
 	simd *simd
 	mode mode // For the call's destination.
 	end  int  // Of the current piece in Data.
@@ -34,7 +34,7 @@ type worker struct {
 var workers freeList[worker]
 
 // work runs a worker on the pieces, or on its share of a team's.
-func (k kernel) work(c *Call, pieces []format.Piece, t *team) {
+func (k kernel) work(c *Job, pieces []format.Piece, t *team) {
 	// A host program may have left the thread flushing subnormals to zero, or
 	// rounding another way. Go does not switch that state with the goroutine.
 	runtime.LockOSThread()
@@ -45,7 +45,7 @@ func (k kernel) work(c *Call, pieces []format.Piece, t *team) {
 	}
 
 	w := workers.get()
-	w.Call, w.simd = *c, k.simd
+	w.Job, w.simd = *c, k.simd
 	if t != nil {
 		pieces = t.pieces
 	}
@@ -68,7 +68,7 @@ func (k kernel) work(c *Call, pieces []format.Piece, t *team) {
 	for s, ok := next(); ok; s, ok = next() {
 		s.each(c, w.piece)
 	}
-	w.Call = Call{}
+	w.Job = Job{}
 	workers.put(w)
 }
 

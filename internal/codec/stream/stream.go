@@ -77,7 +77,7 @@ func EncodePart(c compress.Codec, dst []byte, src []float32, pieces []compress.P
 	key := spec.Key(0)
 	key = key>>32<<32 | uint64(uint32(key)+uint32(base)*format.DrawStep)
 	tensor := raw.Bytes(src)
-	return kernel.Run(kernel.Call{Spec: spec, Data: dst, Tensor: tensor, Factor: 1, Terms: 1, Key: key}, pieces)
+	return kernel.Run(kernel.Job{Spec: spec, Data: dst, Tensor: tensor, Factor: 1, Terms: 1, Key: key}, pieces)
 }
 
 // Encode writes n values of src as one row.

@@ -29,15 +29,15 @@ type collective struct {
 
 // prepare resolves a call's codec, and returns what it is planned from and its
 // subject, which holds all that decides its bytes and results.
-func (g *Group) prepare(ctx context.Context, e Engine, name, shape string, s Settings) (plan.Call, subject, error) {
+func (g *Group) prepare(ctx context.Context, e Engine, name, shape string, s Settings) (plan.Params, subject, error) {
 	if s.BackwardCodec != "" {
-		return plan.Call{}, subject{}, g.Abort(name, errBackward)
+		return plan.Params{}, subject{}, g.Abort(name, errBackward)
 	}
 	policy, err := g.Policy(ctx, e, s.Codec)
 	if err != nil {
-		return plan.Call{}, subject{}, err
+		return plan.Params{}, subject{}, err
 	}
-	c := plan.Call{Rank: g.rank, Ranks: g.size, Domains: g.Domains(e.Route()), Policy: policy, Factor: 1, Feedback: s.Feedback != nil}
+	c := plan.Params{Rank: g.rank, Ranks: g.size, Domains: g.Domains(e.Route()), Policy: policy, Factor: 1, Feedback: s.Feedback != nil}
 	e.Fit(&c)
 	terms := "codec " + policy.String()
 	if s.Mean {

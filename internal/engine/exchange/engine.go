@@ -10,7 +10,7 @@ import (
 // Engine is what differs between host and device buffers.
 type Engine interface {
 	// Fit sets what a plan must know of the engine's link and kernels.
-	Fit(*plan.Call)
+	Fit(*plan.Params)
 	// Run takes the plan's steps, over c.Transport or after c.Agree.
 	Run(c *Call, p *plan.Plan, m *kernels.Memory) error
 	// Route is empty if Run uses c.Transport, and otherwise says what

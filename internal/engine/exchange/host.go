@@ -17,7 +17,7 @@ type Host struct{}
 var workspaces = sync.Pool{New: func() any { return new([]byte) }}
 
 // Fit implements Engine.
-func (Host) Fit(c *plan.Call) { c.Link = TransportLink }
+func (Host) Fit(c *plan.Params) { c.Link = TransportLink }
 
 // Run implements Engine.
 func (Host) Run(c *Call, p *plan.Plan, m *kernels.Memory) error {

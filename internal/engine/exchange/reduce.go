@@ -13,7 +13,7 @@ import (
 // ReduceScatter leaves in dst the sum over ranks of this rank's part of src.
 func (g *Group) ReduceScatter(ctx context.Context, e Engine, dst, src kernels.Buffer, s Settings) error {
 	values := dst.Len * g.size
-	return g.reduce(ctx, e, "reduce-scatter", values, dst, src, s, func(c plan.Call, op *collective) {
+	return g.reduce(ctx, e, "reduce-scatter", values, dst, src, s, func(c plan.Params, op *collective) {
 		op.plan = plan.ReduceScatter(c, g.equalShards(dst.Len), nil)
 	})
 }
@@ -21,7 +21,7 @@ func (g *Group) ReduceScatter(ctx context.Context, e Engine, dst, src kernels.Bu
 // AllGather fills dst with every rank's src.
 func (g *Group) AllGather(ctx context.Context, e Engine, dst, src kernels.Buffer, s Settings) error {
 	values := src.Len * g.size
-	return g.reduce(ctx, e, "all-gather", values, dst, src, s, func(c plan.Call, op *collective) {
+	return g.reduce(ctx, e, "all-gather", values, dst, src, s, func(c plan.Params, op *collective) {
 		op.plan = plan.AllGather(c, g.equalShards(src.Len), nil)
 	})
 }
@@ -32,7 +32,7 @@ func (g *Group) AllReduce(ctx context.Context, e Engine, dst, src kernels.Buffer
 	if dst.Len != src.Len {
 		return g.Abort(name, fmt.Errorf("the source has %d values and the destination %d", src.Len, dst.Len))
 	}
-	return g.reduce(ctx, e, name, src.Len, dst, src, s, func(c plan.Call, op *collective) {
+	return g.reduce(ctx, e, name, src.Len, dst, src, s, func(c plan.Params, op *collective) {
 		op.plan = plan.AllReduce(c, src.Len)
 		op.calls = 2
 	})
@@ -44,7 +44,7 @@ func (g *Group) equalShards(values int) plan.Layout {
 
 // reduce runs a collective on a sharded tensor of so many values, which complete plans.
 func (g *Group) reduce(ctx context.Context, e Engine, name string, values int, dst, src kernels.Buffer, s Settings,
-	complete func(plan.Call, *collective)) error {
+	complete func(plan.Params, *collective)) error {
 	s.Codec = cmp.Or(s.Codec, BackwardCodec)
 	shape := fmt.Sprintf("%d values", values)
 	if domains := g.Domains(e.Route()); domains != nil {

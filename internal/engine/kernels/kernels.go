@@ -36,7 +36,7 @@ func (m *Memory) OnMapped(op *plan.Op) error {
 
 func (m *Memory) onHost(op *plan.Op, encoded, summands []byte) error {
 	tensor := m.tensor(op)
-	call := kernel.Call{
+	call := kernel.Job{
 		Spec: op.Codec, Decode: op.Decode, Data: encoded, Offsets: op.Offsets,
 		Tensor: tensor.host, DType: tensor.DType, Factor: m.factor(op), Terms: max(op.Terms, 1), Saturate: op.Saturate,
 		Sum: op.Sum, Summands: summands, Key: m.key(op),
@@ -49,13 +49,13 @@ func (m *Memory) onHost(op *plan.Op, encoded, summands []byte) error {
 
 // GPU enqueues kernels.
 type GPU interface {
-	Run(stream uintptr, call gpukernel.Call, pieces []format.Piece) error
+	Run(stream uintptr, call gpukernel.Job, pieces []format.Piece) error
 }
 
 // OnGPU enqueues an op. Its plan was made with gpukernel.ScratchBytes.
 func (m *Memory) OnGPU(op *plan.Op, gpu GPU, stream, workspace uintptr) error {
 	tensor, terms := m.tensor(op), max(op.Terms, 1)
-	call := gpukernel.Call{
+	call := gpukernel.Job{
 		Spec: op.Codec, Decode: op.Decode, Bytes: workspace + uintptr(op.Encoded.At), Offsets: op.Offsets,
 		Values: tensor.Addr, DType: tensor.DType, Factor: m.factor(op), Terms: terms, TermBytes: op.Encoded.Bytes / terms, Saturate: op.Saturate,
 		Sum: op.Sum, Summands: workspace + uintptr(op.Summands.At), SummandBytes: op.Summands.Bytes / max(op.Sum.Terms, 1),

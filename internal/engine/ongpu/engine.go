@@ -30,7 +30,7 @@ func (e engine) Wait(ctx context.Context) error { return e.g.Wait(ctx) }
 // Device lets the codec auto find this rank's GPU in the topology.
 func (e engine) Device() *gpu.Device { return e.g.device }
 
-func (e engine) Fit(c *plan.Call) { c.Link, c.Scratch = e.g.route.link(), gpukernel.ScratchBytes }
+func (e engine) Fit(c *plan.Params) { c.Link, c.Scratch = e.g.route.link(), gpukernel.ScratchBytes }
 
 func (e engine) Run(c *exchange.Call, p *plan.Plan, m *kernels.Memory) error {
 	g, stream := e.g, driver.Stream(e.stream)

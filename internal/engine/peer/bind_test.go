@@ -14,7 +14,7 @@ func TestOnlyGathersAreCopied(t *testing.T) {
 	codec, _ := format.Parse("mx4:16")
 	g := Geometry{Members: ranks, Cell: 4096, Lag: 1}
 	link := NewLink(1, []int{0, 1, 2, 3}, []uintptr{1 << 30, 2 << 30, 3 << 30, 4 << 30}, g)
-	c := plan.Call{Rank: 1, Ranks: ranks, Link: g.Link(), Policy: plan.Fixed(codec), Factor: 1}
+	c := plan.Params{Rank: 1, Ranks: ranks, Link: g.Link(), Policy: plan.Fixed(codec), Factor: 1}
 	each := func(n int) []int { return slices.Repeat([]int{n}, ranks) }
 	gathered := (ranks - 1) * codec.Size(1, values/ranks)
 	for name, test := range map[string]struct {

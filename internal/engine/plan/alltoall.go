@@ -10,7 +10,7 @@ import (
 // cannot know how many rounds the others need, and a collective hangs unless all
 // ranks make it. So only the first round involves everyone; the rest are between
 // the pairs that have more.
-func Exchange(c Call, send, recv Layout) *Plan {
+func Exchange(c Params, send, recv Layout) *Plan {
 	return exchange(c, send, recv, limit{bytes: max(c.Link.chunk(c.Ranks), c.Link.PairChunk)}, 1)
 }
 
@@ -18,7 +18,7 @@ func Exchange(c Call, send, recv Layout) *Plan {
 // one side, and batch[r] rows on the other. Every rank knows all of it, and so
 // how many rounds there are. They take the same rows of every piece, so that the
 // kernels pass once over columns that lie side by side.
-func Pooled(c Call, send, recv Layout, batch, dims []int) *Plan {
+func Pooled(c Params, send, recv Layout, batch, dims []int) *Plan {
 	l, rounds := limit{bytes: c.Link.chunk(c.Ranks)}, 1
 	if rows, cols := slices.Max(batch), slices.Max(dims); rows > 0 && cols > 0 {
 		codec := c.codec(0, Everyone, rows*cols, cols)
@@ -30,8 +30,8 @@ func Pooled(c Call, send, recv Layout, batch, dims []int) *Plan {
 }
 
 // exchange plans an all-to-all in whose first shared rounds all ranks take part.
-func exchange(c Call, send, recv Layout, l limit, shared int) *Plan {
-	b := &builder{Call: c, plan: c.pair(send, recv)}
+func exchange(c Params, send, recv Layout, l limit, shared int) *Plan {
+	b := &builder{Params: c, plan: c.pair(send, recv)}
 	outs, ins := cut(&b.plan.Send, l), cut(&b.plan.Recv, l)
 	defer spareParts.give(outs.parts[0])
 	defer spareParts.give(ins.parts[0])
@@ -67,7 +67,7 @@ func exchange(c Call, send, recv Layout, l limit, shared int) *Plan {
 }
 
 // pair starts the plan of an all-to-all with its legs.
-func (c *Call) pair(send, recv Layout) *Plan {
+func (c *Params) pair(send, recv Layout) *Plan {
 	p := &Plan{Send: c.side(send, true), Recv: c.side(recv, false)}
 	largest, most := c.Rank, 0
 	for peer := range c.Ranks {
@@ -92,9 +92,9 @@ func (c *Call) pair(send, recv Layout) *Plan {
 // Verbatim plans an all-to-all of values that no kernel reads, each of so many
 // bytes. Its one round goes straight from the source to the destination, where
 // each rank's pieces must lie together, in rank order. It includes the rank's own.
-func Verbatim(c Call, send, recv Layout, valueBytes int) *Plan {
+func Verbatim(c Params, send, recv Layout, valueBytes int) *Plan {
 	c.Policy = Fixed{}
-	b := &builder{Call: c, plan: c.pair(send, recv), chunks: 1}
+	b := &builder{Params: c, plan: c.pair(send, recv), chunks: 1}
 	r := &Round{Shape: b.shape(AllToAll)}
 	lay := func(l Layout, whole *Span) (messages []Message) {
 		for peer := range c.Ranks {

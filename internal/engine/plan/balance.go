@@ -7,7 +7,7 @@ import "github.com/mxcomm/mxcomm/internal/codec/format"
 // every pair agrees, although a split is known only to its two ends.
 
 // weigh hashes what travels between two ranks.
-func (c *Call) weigh(from, to int, digest uint64) uint64 {
+func (c *Params) weigh(from, to int, digest uint64) uint64 {
 	return mix(digest + c.Salt + (uint64(from)<<32|uint64(to))*golden)
 }
 

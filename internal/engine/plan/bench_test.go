@@ -17,7 +17,7 @@ func BenchmarkExchange(b *testing.B) {
 			for range 1024 {
 				counts[rng.IntN(ranks)]++
 			}
-			c := plan.Call{
+			c := plan.Params{
 				Ranks: ranks, Policy: plan.Fixed(compress.MustParse("mx4:8")), Factor: 1,
 				Link: plan.Link{PairChunk: 8 << 20, Lag: 1, Collectives: true},
 			}

@@ -9,7 +9,7 @@ const slotAlign = 256
 // A stage runs Link.Lag chunks behind the one before it, so that the kernels
 // have work while a round travels.
 type builder struct {
-	Call
+	Params
 	plan   *Plan
 	chunks int
 }

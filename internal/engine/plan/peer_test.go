@@ -138,7 +138,7 @@ func (o outerLink) Await(r *plan.Round) error {
 var draws = rand.New(rand.NewPCG(17, 0))
 
 // inPeerMemory is simulate with the ranks spread at random over hosts, on each of which they share memory.
-func inPeerMemory(t *testing.T, c plan.Call, f func(plan.Call) (*plan.Plan, []float32)) [][]float32 {
+func inPeerMemory(t *testing.T, c plan.Params, f func(plan.Params) (*plan.Plan, []float32)) [][]float32 {
 	t.Helper()
 	var mapped [][]byte
 	defer func() {

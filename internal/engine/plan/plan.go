@@ -9,8 +9,8 @@ package plan
 
 import "github.com/mxcomm/mxcomm/internal/codec/format"
 
-// Call is what a plan depends on, besides the collective and its layout.
-type Call struct {
+// Params are what a plan depends on, besides the collective and its layout.
+type Params struct {
 	Rank, Ranks int
 	Link        Link
 	Domains     *Domains

@@ -25,12 +25,12 @@ func draw(rng *rand.Rand, n int, choices ...int) []int {
 }
 
 // trials runs f on groups of many sizes, with links whose chunks are a few groups long.
-func trials(t *testing.T, f func(rng *rand.Rand, c plan.Call, codec string)) {
+func trials(t *testing.T, f func(rng *rand.Rand, c plan.Params, codec string)) {
 	for seed, ranks := range append(slices.Repeat([]int{1, 2, 3, 5}, 25), 256, 256) {
 		rng := rand.New(rand.NewPCG(uint64(seed), 0))
 		codec := pick(rng, codecs...)
 		link := plan.Link{MinChunk: pick(rng, 20, 100, 1000, 1<<20), Lag: 1 + rng.IntN(3), Ahead: rng.IntN(3), Collectives: seed%2 == seed/4%2}
-		f(rng, plan.Call{Ranks: ranks, Link: link, Policy: plan.Fixed(compress.MustParse(codec)), Factor: 1}, codec)
+		f(rng, plan.Params{Ranks: ranks, Link: link, Policy: plan.Fixed(compress.MustParse(codec)), Factor: 1}, codec)
 		if t.Failed() {
 			t.Fatalf("seed %d: %d ranks, %s, %+v", seed, ranks, codec, link)
 		}
@@ -45,7 +45,7 @@ func rows(codec string, values []float32, cols int) (out []float32) {
 }
 
 func TestExchangeWithPrivateSplits(t *testing.T) {
-	trials(t, func(rng *rand.Rand, c plan.Call, codec string) {
+	trials(t, func(rng *rand.Rand, c plan.Params, codec string) {
 		cols, hot := pick(rng, 1, 12, 40), rng.IntN(2*c.Ranks)
 		splits, sent := make([][]int, c.Ranks), make([][][]float32, c.Ranks)
 		for from := range splits {
@@ -57,7 +57,7 @@ func TestExchangeWithPrivateSplits(t *testing.T) {
 				sent[from] = append(sent[from], grouptest.Gaussian(from*1000+to, count*cols))
 			}
 		}
-		got := simulate(t, c, func(c plan.Call) (*plan.Plan, []float32) {
+		got := simulate(t, c, func(c plan.Params) (*plan.Plan, []float32) {
 			var counts []int
 			for _, row := range splits {
 				counts = append(counts, row[c.Rank])
@@ -75,17 +75,17 @@ func TestExchangeWithPrivateSplits(t *testing.T) {
 }
 
 func TestPooled(t *testing.T) {
-	trials(t, func(rng *rand.Rand, c plan.Call, codec string) {
+	trials(t, func(rng *rand.Rand, c plan.Params, codec string) {
 		l := grouptest.Layout(rng, c.Ranks, false)
 		if c.Ranks > 5 {
 			l.Batch, l.Dims = draw(rng, c.Ranks, 0, 1, 2), draw(rng, c.Ranks, 0, 8, 12)
 		}
 		m := grouptest.NewMatrix(1, l)
-		forward := simulate(t, c, func(c plan.Call) (*plan.Plan, []float32) {
+		forward := simulate(t, c, func(c plan.Params) (*plan.Plan, []float32) {
 			owned, joined := plan.Rows(l.Batch, 1, l.Dims[c.Rank]), plan.Columns(l.Dims, l.Batch[c.Rank])
 			return plan.Pooled(c, owned, joined, l.Batch, l.Dims), m.Columns(c.Rank, "none")
 		})
-		backward := simulate(t, c, func(c plan.Call) (*plan.Plan, []float32) {
+		backward := simulate(t, c, func(c plan.Params) (*plan.Plan, []float32) {
 			owned, joined := plan.Rows(l.Batch, 1, l.Dims[c.Rank]), plan.Columns(l.Dims, l.Batch[c.Rank])
 			return plan.Pooled(c, joined, owned, l.Batch, l.Dims), m.Rows(c.Rank, "none")
 		})
@@ -114,7 +114,7 @@ func everyones(ranks, values int) [][]float32 {
 }
 
 func TestBucketsRoundEachSegmentTwice(t *testing.T) {
-	trials(t, func(rng *rand.Rand, c plan.Call, codec string) {
+	trials(t, func(rng *rand.Rand, c plan.Params, codec string) {
 		if format.Spec(compress.MustParse(codec)).Group() == 0 {
 			return // Its scales follow the shards.
 		}
@@ -130,7 +130,7 @@ func TestBucketsRoundEachSegmentTwice(t *testing.T) {
 				return grouptest.RoundTrip(codec, grouptest.Sum(codec, parts))
 			})...)
 		}
-		got := simulate(t, c, func(c plan.Call) (*plan.Plan, []float32) { return plan.Bucket(c, segments, names), all[c.Rank] })
+		got := simulate(t, c, func(c plan.Params) (*plan.Plan, []float32) { return plan.Bucket(c, segments, names), all[c.Rank] })
 		for rank := range got {
 			if c.Feedback { // The owner's own error joins the sum.
 				grouptest.Equal(t, "between ranks", got[rank], got[0])
@@ -143,7 +143,7 @@ func TestBucketsRoundEachSegmentTwice(t *testing.T) {
 }
 
 func TestShardsWithFeatures(t *testing.T) {
-	trials(t, func(rng *rand.Rand, c plan.Call, codec string) {
+	trials(t, func(rng *rand.Rand, c plan.Params, codec string) {
 		counts, widths := draw(rng, c.Ranks, 0, 1, 5), []int{20, 32, 44}
 		if c.Ranks > 5 {
 			counts = draw(rng, c.Ranks, 0, 0, 0, 1)
@@ -157,9 +157,9 @@ func TestShardsWithFeatures(t *testing.T) {
 				sums, gathered = append(sums, sum...), append(gathered, grouptest.RoundTrip(codec, sum)...)
 			}
 		}
-		got := simulate(t, c, func(c plan.Call) (*plan.Plan, []float32) { return plan.ReduceScatter(c, shards, widths), all[c.Rank] })
+		got := simulate(t, c, func(c plan.Params) (*plan.Plan, []float32) { return plan.ReduceScatter(c, shards, widths), all[c.Rank] })
 		grouptest.Equal(t, "reduce-scatter", slices.Concat(got...), sums)
-		for _, whole := range simulate(t, c, func(c plan.Call) (*plan.Plan, []float32) { return plan.AllGather(c, shards, widths), got[c.Rank] }) {
+		for _, whole := range simulate(t, c, func(c plan.Params) (*plan.Plan, []float32) { return plan.AllGather(c, shards, widths), got[c.Rank] }) {
 			grouptest.Equal(t, "all-gather", whole, gathered)
 		}
 	})
@@ -167,7 +167,7 @@ func TestShardsWithFeatures(t *testing.T) {
 
 func TestTheWorkspaceDoesNotGrowWithTheTensor(t *testing.T) {
 	link := plan.Link{RoundBytes: 32 << 20, MaxChunk: 32 << 20, Lag: 1, Collectives: true}
-	c := plan.Call{Rank: 3, Ranks: 72, Link: link, Policy: plan.Fixed(compress.MustParse("mx4:16")), Factor: 1}
+	c := plan.Params{Rank: 3, Ranks: 72, Link: link, Policy: plan.Fixed(compress.MustParse("mx4:16")), Factor: 1}
 	for _, values := range []int{1 << 30, 1 << 34} {
 		splits := plan.Rows(slices.Repeat([]int{values / 72 / 7168}, 72), 1, 7168)
 		for _, p := range []*plan.Plan{plan.AllReduce(c, values), plan.Exchange(c, splits, splits)} {
@@ -181,7 +181,7 @@ func TestTheWorkspaceDoesNotGrowWithTheTensor(t *testing.T) {
 // A launch on a GPU takes a limited number of pieces.
 func TestEqualShardsAndAdjacentSplitsAreOnePiece(t *testing.T) {
 	link := plan.Link{RoundBytes: 32 << 20, MaxChunk: 32 << 20, Lag: 1, Collectives: true}
-	c := plan.Call{Ranks: 256, Link: link, Policy: plan.Fixed(compress.MustParse("mx4:16")), Factor: 1}
+	c := plan.Params{Ranks: 256, Link: link, Policy: plan.Fixed(compress.MustParse("mx4:16")), Factor: 1}
 	splits := plan.Rows(draw(rand.New(rand.NewPCG(1, 1)), 256, 0, 1, 4, 9), 1, 7168)
 	for _, p := range []*plan.Plan{plan.AllReduce(c, 1<<28), plan.AllReduce(c, 25<<19+3), plan.Exchange(c, splits, splits)} {
 		for _, step := range p.Steps {
@@ -200,7 +200,7 @@ func TestOneWrongSplitUpsetsTheBalance(t *testing.T) {
 			if rank == wrong/3 {
 				expected[wrong%3] = 1
 			}
-			c := plan.Call{Rank: rank, Ranks: 3, Link: plan.Link{MinChunk: 1000, Lag: 1}, Policy: plan.Fixed{}}
+			c := plan.Params{Rank: rank, Ranks: 3, Link: plan.Link{MinChunk: 1000, Lag: 1}, Policy: plan.Fixed{}}
 			p := plan.Exchange(c, plan.Rows([]int{2, 2, 2}, 1, 200), plan.Rows(expected, 1, 200))
 			// The first encode comes before the verdict.
 			if op := p.Steps[0].Ops[0]; op.Encoded.At+op.Encoded.Bytes > p.Workspace {

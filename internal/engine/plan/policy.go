@@ -21,7 +21,7 @@ func (f Fixed) Codec(_, _, _, _ int) format.Spec { return format.Spec(f) }
 func (f Fixed) String() string { return format.Spec(f).String() }
 
 // chosen returns a message's codec, or none if it is not to be encoded.
-func (c *Call) chosen(from, to, values, cols int) format.Spec {
+func (c *Params) chosen(from, to, values, cols int) format.Spec {
 	if values == 0 || c.Exact.GroupBytes(values) < c.MinBytes {
 		return format.Spec{}
 	}
@@ -29,7 +29,7 @@ func (c *Call) chosen(from, to, values, cols int) format.Spec {
 }
 
 // codec returns the codec in which a message travels.
-func (c *Call) codec(from, to, values, cols int) format.Spec {
+func (c *Params) codec(from, to, values, cols int) format.Spec {
 	if codec := c.chosen(from, to, values, cols); codec.Kind() != format.None {
 		return codec
 	}

@@ -9,7 +9,7 @@ import (
 // ReduceScatter plans to leave in the destination the sum of every rank's copy
 // of this rank's shard. Features, if any, are the widths of columns that no
 // group of the codec may span.
-func ReduceScatter(c Call, shards Layout, features []int) *Plan {
+func ReduceScatter(c Params, shards Layout, features []int) *Plan {
 	r := newReduction(c, shards.largest(), true, func(codec format.Spec) Layout { return shards.features(features, codec) })
 	r.plan.Send, r.plan.Recv = r.shards, r.ownSide()
 	r.plan.Values = count(shards.pieces) - r.shards.Count(c.Rank)
@@ -25,7 +25,7 @@ func ReduceScatter(c Call, shards Layout, features []int) *Plan {
 
 // AllGather plans to fill the destination with every rank's source, its shard.
 // Each is encoded once, so every rank decodes the same bytes.
-func AllGather(c Call, shards Layout, features []int) *Plan {
+func AllGather(c Params, shards Layout, features []int) *Plan {
 	r := newReduction(c, shards.largest(), true, func(codec format.Spec) Layout { return shards.features(features, codec) })
 	r.plan.Send, r.plan.Recv = r.ownSide(), r.shards
 	r.plan.Values = (c.Ranks - 1) * r.shards.Count(c.Rank)
@@ -36,14 +36,14 @@ func AllGather(c Call, shards Layout, features []int) *Plan {
 // AllReduce plans to leave in the destination the sum of all ranks' sources,
 // of so many values. Each rank sums a shard and spreads it, so a value is
 // rounded twice.
-func AllReduce(c Call, values int) *Plan {
+func AllReduce(c Params, values int) *Plan {
 	return allReduce(c, values, true, func(codec format.Spec) Layout { return balanced([]int{values}, c.Ranks, codec) })
 }
 
 // Bucket is AllReduce for segments of these lengths, such as the gradients of
 // several parameters. No value's result depends on the other segments. Names are
 // a hash for each, which only error feedback needs.
-func Bucket(c Call, segments, names []int) *Plan {
+func Bucket(c Params, segments, names []int) *Plan {
 	return allReduce(c, sum(segments), false, func(codec format.Spec) Layout {
 		if c.Feedback {
 			return pinned(segments, names, c.Ranks)
@@ -52,7 +52,7 @@ func Bucket(c Call, segments, names []int) *Plan {
 	})
 }
 
-func allReduce(c Call, values int, thrifty bool, layout func(format.Spec) Layout) *Plan {
+func allReduce(c Params, values int, thrifty bool, layout func(format.Spec) Layout) *Plan {
 	r := newReduction(c, ceilDiv(values, c.Ranks), thrifty, layout)
 	r.plan.Send, r.plan.Recv = r.shards, r.shards
 	r.plan.Values = values + (c.Ranks-2)*r.shards.Count(c.Rank)
@@ -83,7 +83,7 @@ type reduction struct {
 
 // newReduction chooses the codec for shards of so many values. With thrifty set
 // it is the exact one, in one level, if encoding would not shrink the tensor.
-func newReduction(c Call, values int, thrifty bool, layout func(format.Spec) Layout) *reduction {
+func newReduction(c Params, values int, thrifty bool, layout func(format.Spec) Layout) *reduction {
 	codec, encodes := c.codec(0, Everyone, values, values), c.chosen(0, Everyone, values, values).Kind() != format.None
 	shards := layout(codec)
 	nested := c.Domains.Nested()
@@ -92,7 +92,7 @@ func newReduction(c Call, values int, thrifty bool, layout func(format.Spec) Lay
 		shards = layout(codec)
 	}
 	r := &reduction{
-		builder: builder{Call: c, plan: &Plan{Codec: codec, Encodes: encodes, StockBetween: c.Domains.ringShare(c.Rank, shards.Values)}},
+		builder: builder{Params: c, plan: &Plan{Codec: codec, Encodes: encodes, StockBetween: c.Domains.ringShare(c.Rank, shards.Values)}},
 		codec:   codec, shards: Side{Layout: shards, codecs: []format.Spec{codec}}, origin: shards.Origin(c.Rank), nested: nested,
 	}
 	r.plan.Shards = shards.digest() + uint64(codec.Kind())

@@ -28,7 +28,7 @@ func (s *Side) index(rank int) uint8 {
 }
 
 // side gives every leg the codec that the policy has for it.
-func (c *Call) side(l Layout, sends bool) Side {
+func (c *Params) side(l Layout, sends bool) Side {
 	if _, fixed := c.Policy.(Fixed); fixed && c.MinBytes == 0 {
 		return Side{Layout: l, codecs: []format.Spec{c.codec(0, 0, 1, 1)}}
 	}

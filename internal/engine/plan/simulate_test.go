@@ -94,7 +94,7 @@ func (r *rank) collectives(t *testing.T) (shapes [][2]int) {
 }
 
 // simulate runs one collective on every rank, whose plan and source come from f, and returns the results.
-func simulate(t *testing.T, c plan.Call, f func(plan.Call) (*plan.Plan, []float32)) [][]float32 {
+func simulate(t *testing.T, c plan.Params, f func(plan.Params) (*plan.Plan, []float32)) [][]float32 {
 	t.Helper()
 	all, results := make([]*rank, c.Ranks), make([][]float32, c.Ranks)
 	var balance uint64

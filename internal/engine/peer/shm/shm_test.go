@@ -52,7 +52,7 @@ func exchange(l *Link) error {
 		return err
 	}
 	defer c.End()
-	p := plan.Exchange(plan.Call{Ranks: 2, Link: l.Geometry.Link(), Policy: plan.Fixed(format.Spec{}), Factor: 1}, plan.Runs([]int{8, 8}), plan.Runs([]int{8, 8}))
+	p := plan.Exchange(plan.Params{Ranks: 2, Link: l.Geometry.Link(), Policy: plan.Fixed(format.Spec{}), Factor: 1}, plan.Runs([]int{8, 8}), plan.Runs([]int{8, 8}))
 	workspace, err := c.Workspace(p.Workspace)
 	if err != nil {
 		return err
