@@ -1,6 +1,9 @@
 package plan
 
-import "fmt"
+import (
+	"fmt"
+	"slices"
+)
 
 // Domains divides a group into sets of ranks that a fast link joins. They are
 // numbered in the order of their first ranks. Nil stands for a single domain.
@@ -50,6 +53,21 @@ func (d *Domains) String() string {
 
 // Nested reports whether two levels send fewer bytes between the domains than one.
 func (d *Domains) Nested() bool { return d != nil && len(d.members) < len(d.of) }
+
+// Equal reports whether all domains have the same number of ranks, so that every rank has a rail.
+func (d *Domains) Equal() bool {
+	return d != nil && !slices.ContainsFunc(d.members, func(ranks []int) bool { return len(ranks) != len(d.members[0]) })
+}
+
+// Inner returns a rank's index in its communicator of the Domain or the Rail, and
+// that communicator's size. The domains must be Equal.
+func (d *Domains) Inner(level Level, rank int) (index, size int) {
+	if level == Rail {
+		return d.of[rank], len(d.members)
+	}
+	size = len(d.members[0])
+	return d.position[rank] % size, size
+}
 
 // consecutive reports whether the domains follow one another in rank order.
 func (d *Domains) consecutive() bool {

@@ -48,6 +48,9 @@ type Link struct {
 	// Apart is set where messages may be moved out of the workspace, one by one.
 	// No piece of an op then spans two of them.
 	Apart bool
+	// Inner is set where the link has a communicator for this rank's domain and one
+	// for its rail. Plans use them only if all domains have the same size.
+	Inner bool
 }
 
 func (l Link) chunk(ranks int) int { return max(min(l.RoundBytes/ranks, l.MaxChunk), l.MinChunk, 1) }
@@ -106,16 +109,33 @@ const (
 	Spread
 )
 
+// Level names the communicator that carries a round. In the shapes above, "all
+// ranks" and "rank order" are those of that communicator. A message's Peer is
+// always a rank of the whole group.
+type Level int
+
+const (
+	// Whole is the group's own communicator.
+	Whole Level = iota
+	// Domain joins the ranks of this rank's domain, in rank order.
+	Domain
+	// Rail joins the ranks that have this rank's place in their domains, in the order of the domains.
+	Rail
+)
+
 // Round is at most one message to and from each rank. Two ranks start the
 // rounds that they share in the same order.
 type Round struct {
 	Shape      Shape
+	Level      Level
 	Send, Recv []Message
 	Out, In    Span
 	// Stage counts the rounds that this Chunk has been through. Both are the same at a message's two ends.
 	Stage, Chunk int
 	// Scatters is set if the step's ops write each message for its receiver alone.
 	Scatters bool
+	// FromSource is set if Out and the messages sent are bytes of the source tensor, and not of the workspace.
+	FromSource bool
 }
 
 // Op is one call of a kernel. It encodes pieces of the source, or decodes into
