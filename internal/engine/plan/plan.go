@@ -24,6 +24,11 @@ type Params struct {
 	// Factor multiplies the result.
 	Factor   float32
 	Feedback bool
+	// Unrounded lists the values of a reduction or gather that travel in Exact,
+	// whatever the policy. They count from the start of the whole tensor: a bucket,
+	// a reduce-scatter's source or an all-gather's destination. The ranges are sorted
+	// and disjoint, and their bounds lie between segments, features or pieces.
+	Unrounded []Range
 	// Salt enters the balance, so that ranks with different salts disagree.
 	Salt uint64
 	// Scratch is the bytes that the kernels need to encode a sum of so many
@@ -74,6 +79,9 @@ type Plan struct {
 	// Bytes go to other ranks, and Between of them to other domains. Values and
 	// StockBetween count the values that a stock collective would send in their place.
 	Bytes, Between, Values, StockBetween int
+
+	// unrounded is Params.Unrounded, counted from the start of the source.
+	unrounded []Range
 }
 
 // Step is done in the order of its fields, any of which may be empty. Rounds

@@ -95,6 +95,7 @@ func newReduction(c Params, values int, thrifty bool, layout func(format.Spec) L
 		builder: builder{Params: c, plan: &Plan{Codec: codec, Encodes: encodes, StockBetween: c.Domains.ringShare(c.Rank, shards.Values)}},
 		codec:   codec, shards: Side{Layout: shards, codecs: []format.Spec{codec}}, origin: shards.Origin(c.Rank), nested: nested,
 	}
+	r.plan.unrounded = c.Unrounded
 	r.plan.Shards = shards.digest() + uint64(codec.Kind())
 	chunk := c.Link.chunk(c.Ranks)
 	if nested {
