@@ -79,8 +79,10 @@ typedef struct {
 char *mxcomm_gpu_peers(uint64_t domains, int32_t rank, int32_t ranks, int32_t platform, int32_t device,
                        double seconds, mxcomm_ask ask, mxcomm_gpu_peers_answer *answer);
 
-/* Enqueues a whole call. peer_gpu.go has the questions. */
-char *mxcomm_gpu_peers_run(uint64_t peers, uint64_t plan, uint64_t digest, const mxcomm_memory *memory, mxcomm_ask ask);
+/* Enqueues a whole call. Its waits, and those of later greetings, may take so many
+ * seconds each. peer_gpu.go has the questions. */
+char *mxcomm_gpu_peers_run(uint64_t peers, uint64_t plan, uint64_t digest, const mxcomm_memory *memory,
+                           double seconds, mxcomm_ask ask);
 
 /* Enqueues a call that moves nothing. */
 char *mxcomm_gpu_peers_greet(uint64_t peers, uint64_t stream);

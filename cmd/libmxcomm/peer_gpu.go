@@ -13,6 +13,7 @@ import (
 	"encoding/json"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/mxcomm/mxcomm/internal/codec/gpucodec"
@@ -25,10 +26,11 @@ import (
 
 // gpuPeers is a process group's peer memory on a GPU.
 type gpuPeers struct {
-	mu       sync.Mutex
-	link     *gpupeer.Link
-	calls    *driver.Chain
-	patience time.Duration
+	mu    sync.Mutex
+	link  *gpupeer.Link
+	calls *driver.Chain
+	// timeout is the process group's, in nanoseconds, as of its latest call.
+	timeout atomic.Int64
 }
 
 // binding is a plan's script, for as long as its link and workspace stay the same.
@@ -53,7 +55,8 @@ func mxcomm_gpu_peers(domains C.uint64_t, rank, ranks, platform, device C.int32_
 		if err != nil {
 			return err
 		}
-		p := &gpuPeers{patience: time.Duration(float64(seconds) * float64(time.Second))}
+		p := new(gpuPeers)
+		p.setTimeout(seconds)
 		if ask == nil {
 			p.link, err = gpupeer.Hollow((*gpucodec.Device)(d), g.Rank, g.Ranks)
 		} else {
@@ -71,13 +74,14 @@ func mxcomm_gpu_peers(domains C.uint64_t, rank, ranks, platform, device C.int32_
 }
 
 //export mxcomm_gpu_peers_run
-func mxcomm_gpu_peers_run(peers, handle, digest C.uint64_t, memory *C.const_gpu_memory, ask C.mxcomm_ask) *C.char {
+func mxcomm_gpu_peers_run(peers, handle, digest C.uint64_t, memory *C.const_gpu_memory, seconds C.double, ask C.mxcomm_ask) *C.char {
 	return guard(func() error {
 		p, call := value[*gpuPeers](peers), value[*planned](handle)
 		m, _, err := call.memory(memory)
 		if err != nil {
 			return err
 		}
+		p.setTimeout(seconds)
 		workspace := uintptr(memory.workspace)
 		terms := gpupeer.Terms{Stream: driver.Stream(memory.stream), Memory: &m, Digest: uint64(digest), Balance: call.Balance}
 		return p.enqueue(terms, func(c *gpupeer.Call) error {
@@ -113,6 +117,11 @@ func mxcomm_gpu_peers_check(peers C.uint64_t, hangUp C.int32_t) *C.char {
 	})
 }
 
+func (p *gpuPeers) setTimeout(seconds C.double) {
+	const longest = 1e9 // seconds, which a Duration still holds
+	p.timeout.Store(int64(min(float64(seconds), longest) * float64(time.Second)))
+}
+
 func (p *gpuPeers) enqueue(t gpupeer.Terms, body func(*gpupeer.Call) error) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -120,7 +129,7 @@ func (p *gpuPeers) enqueue(t gpupeer.Terms, body func(*gpupeer.Call) error) erro
 	if err := cmp.Or(err, p.link.Err()); err != nil {
 		return err
 	}
-	t.Patience = p.patience
+	t.Patience = time.Duration(p.timeout.Load())
 	return errors.Join(body(p.link.Begin(t)), p.calls.Extend(t.Stream, capturing))
 }
 

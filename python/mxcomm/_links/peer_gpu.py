@@ -78,7 +78,7 @@ class _Transfer(Transfer):
         # At a kind's first call, a mismatch can still be explained, and leave the group usable.
         if not link.peers.whole or facts.digest not in link.backend.agreed:
             self.agree()
-        link.peers.run(plan, facts.digest, memory, self._move)
+        link.peers.run(plan, facts.digest, memory, self._move, timeouts.seconds(link.group, link.device))
 
     def _move(self, question: str, text: str) -> str:
         if question == "start":

@@ -61,7 +61,7 @@ def _load(path: Path) -> ctypes.CDLL:
         "mxcomm_domains": [pointer, text, i32, i32, i32, Ask, pointer],
         "mxcomm_label": [pointer, text, i32, i32, Ask, pointer],
         "mxcomm_gpu_peers": [pointer, handle, i32, i32, i32, i32, ctypes.c_double, Ask, pointer],
-        "mxcomm_gpu_peers_run": [pointer, handle, handle, handle, text, Ask],
+        "mxcomm_gpu_peers_run": [pointer, handle, handle, handle, text, ctypes.c_double, Ask],
         "mxcomm_gpu_peers_greet": [pointer, handle, handle],
         "mxcomm_gpu_peers_check": [pointer, handle, i32],
         "mxcomm_shared": [pointer, text, i32, i32, i32, i32, Ask, pointer, pointer],

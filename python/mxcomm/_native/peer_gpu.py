@@ -37,13 +37,13 @@ class GpuPeers(Handle):
         self.handle, round_bytes, self.whole = out
         self.rounds = Rounds(round_bytes, min_chunk=0, max_chunk=round_bytes, apart=True)
 
-    def run(self, plan: Plan, digest: int, memory: bytes, backend: Answer) -> None:
-        """Enqueues a whole call. The `backend` moves what leaves the domain."""
+    def run(self, plan: Plan, digest: int, memory: bytes, backend: Answer, seconds: float) -> None:
+        """Enqueues a whole call, whose waits may take `seconds`. `backend` serves other domains."""
         run = library().mxcomm_gpu_peers_run
         if self.whole:
-            return check(run(self.handle, plan.handle, digest, memory, _NOBODY))
+            return check(run(self.handle, plan.handle, digest, memory, seconds, _NOBODY))
         with asking(backend) as ask:
-            return check(run(self.handle, plan.handle, digest, memory, ask))
+            return check(run(self.handle, plan.handle, digest, memory, seconds, ask))
 
     def greet(self, stream: int) -> None:
         """Enqueues a call that moves nothing, and fails unless all ranks make it."""
