@@ -42,15 +42,18 @@ func (b *builder) schedule(stages ...stage) *Plan {
 	return p
 }
 
-// tally adds a round's bytes to the plan's.
+// tally adds a round's bytes to the plan's. A Gather sends a whole slot to every
+// other rank, however little of it the message fills.
 func (b *builder) tally(r *Round) {
 	if r.Shape == Gather {
 		b.plan.Bytes += r.In.Bytes - r.Out.Bytes
+		b.plan.Between += r.Out.Bytes * b.Domains.remotePeers(r.Level, b.Rank)
+		return
 	}
 	home := b.Domains.Of(b.Rank)
 	for i := range r.Send {
 		m := &r.Send[i]
-		if m.Peer != b.Rank && r.Shape != Gather {
+		if m.Peer != b.Rank {
 			b.plan.Bytes += m.Bytes
 		}
 		if b.Domains.Of(m.Peer) != home {

@@ -65,8 +65,23 @@ func (d *Domains) Inner(level Level, rank int) (index, size int) {
 	if level == Rail {
 		return d.of[rank], len(d.members)
 	}
-	size = len(d.members[0])
-	return d.position[rank] % size, size
+	return d.place(rank), len(d.members[0])
+}
+
+// place returns a rank's index among those of its domain.
+func (d *Domains) place(rank int) int {
+	return d.position[rank] - d.position[d.members[d.of[rank]][0]]
+}
+
+// remotePeers counts the ranks of a rank's communicator that are in other domains.
+func (d *Domains) remotePeers(level Level, rank int) int {
+	switch {
+	case d == nil || level == Domain:
+		return 0
+	case level == Rail:
+		return len(d.members) - 1
+	}
+	return len(d.of) - len(d.members[d.of[rank]])
 }
 
 // consecutive reports whether the domains follow one another in rank order.

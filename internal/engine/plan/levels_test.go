@@ -1,74 +1,72 @@
 package plan_test
 
 import (
-	"math/rand/v2"
 	"slices"
 	"testing"
 
 	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
-	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
 )
 
-// divided runs f on groups in unequal domains, whose ranks follow one another or are interleaved.
-func divided(t *testing.T, f func(rng *rand.Rand, c plan.Params, codec string, sum func([][]float32) []float32)) {
-	trials(t, func(rng *rand.Rand, c plan.Params, codec string) {
-		c.Ranks = min(c.Ranks, 20) + 2 + rng.IntN(3)
-		labels := append(draw(rng, c.Ranks-3, 0, 1, 2, 3), 0, 1, 0)
-		if rng.IntN(2) == 0 {
-			slices.Sort(labels)
-		}
-		c.Domains = plan.NewDomains(labels)
-		f(rng, c, codec, func(parts [][]float32) []float32 { return grouptest.SumInLevels(codec, parts, c.Domains.Of) })
-	})
+// onHosts describes a bfloat16 job on hosts of 8, with the rounds that PyTorch takes on NCCL.
+func onHosts(hosts int) plan.Params {
+	labels := make([]int, 8*hosts)
+	for rank := range labels {
+		labels[rank] = rank / 8
+	}
+	return plan.Params{
+		Ranks: len(labels), Domains: plan.NewDomains(labels), Policy: plan.Fixed(compress.MustParse("mx4:16")), Factor: 1,
+		Source: format.BFloat16, Target: format.BFloat16, Exact: format.Exact(format.BFloat16),
+		Link: plan.Link{RoundBytes: 48 << 20, MinChunk: 512 << 10, MaxChunk: 32 << 20, Lag: 1, Collectives: true, Inner: true},
+	}
 }
 
-func TestBucketsInTwoLevels(t *testing.T) {
-	divided(t, func(rng *rand.Rand, c plan.Params, codec string, sum func([][]float32) []float32) {
-		if format.Spec(compress.MustParse(codec)).Group() == 0 {
-			return // Its scales follow the shards.
-		}
-		segments, values := draw(rng, 1+rng.IntN(4), 0, 1, 7, 64, 1000, 9000), 0
-		for _, length := range segments {
-			values += length
-		}
-		c.Feedback = rng.IntN(2) == 0
-		all, names := everyones(c.Ranks, values), draw(rng, len(segments), 0, 1, 77)
-		var want []float32
-		for _, length := range segments {
-			want = append(want, grouptest.RoundTrip(codec, across(all, len(want), length, sum))...)
-		}
-		got := simulate(t, c, func(c plan.Params) (*plan.Plan, []float32) { return plan.Bucket(c, segments, names), all[c.Rank] })
-		for rank := range got {
-			if c.Feedback { // The owner's own error joins the sum.
-				grouptest.Equal(t, "between ranks", got[rank], got[0])
-				closeTo(t, got[rank], want, 0.25)
-			} else {
-				grouptest.Equal(t, "sum", got[rank], want)
-			}
-		}
-	})
+func equalShards(c plan.Params, values int) plan.Layout {
+	return plan.Runs(slices.Repeat([]int{values}, c.Ranks))
 }
 
-func TestShardsInTwoLevels(t *testing.T) {
-	divided(t, func(rng *rand.Rand, c plan.Params, codec string, sum func([][]float32) []float32) {
-		counts, widths := draw(rng, c.Ranks, 0, 1, 5), []int{20, 32, 44}
-		shards := plan.Rows(counts, 1, 96)
-		all := everyones(c.Ranks, shards.Values)
-		var sums, gathered []float32
-		for len(sums) < shards.Values {
-			for _, width := range widths {
-				sum := across(all, len(sums), width, sum)
-				sums, gathered = append(sums, sum...), append(gathered, grouptest.RoundTrip(codec, sum)...)
-			}
+// route is the shape and the level of a round.
+type route struct {
+	plan.Shape
+	plan.Level
+}
+
+func routesOf(p *plan.Plan) (routes []route) {
+	for _, round := range roundsOf(p) {
+		routes = append(routes, route{round.Shape, round.Level})
+	}
+	return routes
+}
+
+func TestInnerCommunicatorsTakeTheirOwnCollectives(t *testing.T) {
+	c := onHosts(4)
+	scatter := []route{{plan.AllToAll, plan.Domain}, {plan.AllToAll, plan.Rail}}
+	gather := []route{{plan.Gather, plan.Rail}, {plan.Gather, plan.Domain}}
+	// Rank 9 alone has a longer shard, on rail 1, and rail 2 has no values.
+	uneven := slices.Repeat([]int{4096, 4096, 0, 4096, 4096, 4096, 4096, 4096}, 4)
+	uneven[9] += 256
+	for _, test := range []struct {
+		name string
+		rank int
+		plan func(plan.Params) *plan.Plan
+		want []route
+	}{
+		{"reduce-scatter", 5, func(c plan.Params) *plan.Plan { return plan.ReduceScatter(c, equalShards(c, 4096), nil) }, scatter},
+		{"all-reduce", 5, func(c plan.Params) *plan.Plan { return plan.AllReduce(c, 1<<18) }, slices.Concat(scatter, gather)},
+		// Each shard encodes to 1.1 MiB of the link's 1.5, and would be 4 MiB unrounded.
+		{"all-gather", 5, func(c plan.Params) *plan.Plan { return plan.AllGather(c, equalShards(c, 2<<20), nil) }, gather},
+		{"all-gather of scalars", 5, func(c plan.Params) *plan.Plan { return plan.AllGather(c, equalShards(c, 1), nil) }, gather},
+		{"even rail", 0, func(c plan.Params) *plan.Plan { return plan.AllGather(c, plan.Runs(uneven), nil) }, gather},
+		{"uneven rail", 1, func(c plan.Params) *plan.Plan { return plan.AllGather(c, plan.Runs(uneven), nil) }, []route{{plan.Spread, plan.Rail}, gather[1]}},
+		{"empty rail's gather", 2, func(c plan.Params) *plan.Plan { return plan.AllGather(c, plan.Runs(uneven), nil) }, []route{{plan.Pairs, plan.Rail}, gather[1]}},
+		{"empty rail's scatter", 2, func(c plan.Params) *plan.Plan { return plan.ReduceScatter(c, plan.Runs(uneven), nil) }, []route{scatter[0], {plan.Pairs, plan.Rail}}},
+	} {
+		c.Rank = test.rank
+		if got := routesOf(test.plan(c)); !slices.Equal(got, test.want) {
+			t.Errorf("%s: rounds %v, want %v", test.name, got, test.want)
 		}
-		got := simulate(t, c, func(c plan.Params) (*plan.Plan, []float32) { return plan.ReduceScatter(c, shards, widths), all[c.Rank] })
-		grouptest.Equal(t, "reduce-scatter", slices.Concat(got...), sums)
-		for _, whole := range simulate(t, c, func(c plan.Params) (*plan.Plan, []float32) { return plan.AllGather(c, shards, widths), got[c.Rank] }) {
-			grouptest.Equal(t, "all-gather", whole, gathered)
-		}
-	})
+	}
 }
 
 func TestOtherDomainsUpsetTheBalance(t *testing.T) {

@@ -10,11 +10,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/mxcomm/mxcomm/internal/engine/kernels"
 	"github.com/mxcomm/mxcomm/internal/engine/peer"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/internal/raw"
-	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
 )
 
 // board is the state of every cell and outer link of a group.
@@ -49,7 +47,7 @@ func always() bool { return true }
 // medium blocks in every action, and scribbles over a cell as soon as it is released.
 type medium struct {
 	*board
-	kernels.Memory
+	*tensors
 	t                 *testing.T
 	rank              int
 	geometry          peer.Geometry
@@ -94,7 +92,7 @@ func (m *medium) Release(mail []peer.Mail) error {
 	return m.when(always, func() {
 		for _, x := range mail {
 			if g := m.geometry; m.posted(x.Peer, m.rank, x.Slot) {
-				copy(m.window[(x.Slot*g.Members+x.Member)*g.Cell:], slices.Repeat([]byte{0x7B}, g.Cell))
+				scribble(m.window[(x.Slot*g.Members+x.Member)*g.Cell:][:g.Cell])
 			} else {
 				m.t.Errorf("rank %d releases %+v, which is not posted", m.rank, x)
 			}
@@ -138,7 +136,7 @@ func (o outerLink) Await(r *plan.Round) error {
 var draws = rand.New(rand.NewPCG(17, 0))
 
 // inPeerMemory is simulate with the ranks spread at random over hosts, on each of which they share memory.
-func inPeerMemory(t *testing.T, c plan.Params, f func(plan.Params) (*plan.Plan, []float32)) [][]float32 {
+func inPeerMemory(t *testing.T, c plan.Params, f call) [][]float32 {
 	t.Helper()
 	var mapped [][]byte
 	defer func() {
@@ -154,7 +152,7 @@ func inPeerMemory(t *testing.T, c plan.Params, f func(plan.Params) (*plan.Plan, 
 		mapped = append(mapped, memory)
 		return memory
 	}
-	c.Link.Collectives, c.Link.Apart = false, true
+	c.Link.Collectives, c.Link.Inner, c.Link.Apart = false, false, true
 	b := &board{cells: map[[3]int]int{}, outer: map[[2]int][][]byte{}, running: c.Ranks}
 	b.changed.L = &b.mu
 	hosts, asDomains, cell := map[int][]int{}, draws.IntN(2) == 0, pick(draws, 256, 1024, 1<<14)
@@ -176,15 +174,14 @@ func inPeerMemory(t *testing.T, c plan.Params, f func(plan.Params) (*plan.Plan, 
 		for member, rank := range members {
 			c.Rank = rank
 			p, src := f(c)
-			results[rank] = grouptest.Poison(p.Recv.Values)
-			m := &medium{board: b, t: t, rank: rank, geometry: g, window: raw.At(windows[member], g.Window()), workspace: allocate(p.Workspace)}
-			m.Memory = kernels.Memory{Dst: kernels.Float32s(results[rank]), Src: kernels.Float32s(src), Residual: kernels.Float32s(make([]float32, len(src)))}
+			m := &medium{board: b, tensors: newTensors(c, p, src), t: t, rank: rank, geometry: g, window: raw.At(windows[member], g.Window()), workspace: allocate(p.Workspace)}
 			at := raw.Address(m.workspace)
 			script := peer.NewLink(rank, members, windows, g).Bind(p, peer.Workspace{Out: at, In: at, InPlace: draws.IntN(4) > 0})
 			wg.Go(func() {
 				if err := script.Run(m, outerLink{m}); err != nil {
 					t.Errorf("rank %d: %v", rank, err)
 				}
+				results[rank] = m.result()
 				_ = b.when(always, func() { b.running-- })
 			})
 		}

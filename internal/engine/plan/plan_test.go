@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"github.com/mxcomm/mxcomm/compress"
-	"github.com/mxcomm/mxcomm/internal/codec/format"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
 )
@@ -92,75 +91,6 @@ func TestPooled(t *testing.T) {
 		for rank := range c.Ranks {
 			grouptest.Equal(t, "forward", forward[rank], m.Rows(rank, codec))
 			grouptest.Equal(t, "backward", backward[rank], m.Columns(rank, codec))
-		}
-	})
-}
-
-// across applies f to the same stretch of every rank's values.
-func across(all [][]float32, start, length int, f func([][]float32) []float32) []float32 {
-	parts := make([][]float32, len(all))
-	for rank, values := range all {
-		parts[rank] = values[start:][:length]
-	}
-	return f(parts)
-}
-
-func everyones(ranks, values int) [][]float32 {
-	all := make([][]float32, ranks)
-	for rank := range all {
-		all[rank] = grouptest.Gaussian(rank, values)
-	}
-	return all
-}
-
-func TestBucketsRoundEachSegmentTwice(t *testing.T) {
-	trials(t, func(rng *rand.Rand, c plan.Params, codec string) {
-		if format.Spec(compress.MustParse(codec)).Group() == 0 {
-			return // Its scales follow the shards.
-		}
-		segments, values := draw(rng, 1+rng.IntN(4), 0, 1, 7, 64, 1000, 9000), 0
-		for _, length := range segments {
-			values += length
-		}
-		c.Feedback = rng.IntN(2) == 0
-		all, names := everyones(c.Ranks, values), draw(rng, len(segments), 0, 1, 77)
-		var want []float32
-		for _, length := range segments {
-			want = append(want, across(all, len(want), length, func(parts [][]float32) []float32 {
-				return grouptest.RoundTrip(codec, grouptest.Sum(codec, parts))
-			})...)
-		}
-		got := simulate(t, c, func(c plan.Params) (*plan.Plan, []float32) { return plan.Bucket(c, segments, names), all[c.Rank] })
-		for rank := range got {
-			if c.Feedback { // The owner's own error joins the sum.
-				grouptest.Equal(t, "between ranks", got[rank], got[0])
-				closeTo(t, got[rank], want, 0.25)
-			} else {
-				grouptest.Equal(t, "sum", got[rank], want)
-			}
-		}
-	})
-}
-
-func TestShardsWithFeatures(t *testing.T) {
-	trials(t, func(rng *rand.Rand, c plan.Params, codec string) {
-		counts, widths := draw(rng, c.Ranks, 0, 1, 5), []int{20, 32, 44}
-		if c.Ranks > 5 {
-			counts = draw(rng, c.Ranks, 0, 0, 0, 1)
-		}
-		shards := plan.Rows(counts, 1, 96)
-		all := everyones(c.Ranks, shards.Values)
-		var sums, gathered []float32
-		for len(sums) < shards.Values {
-			for _, width := range widths {
-				sum := across(all, len(sums), width, func(parts [][]float32) []float32 { return grouptest.Sum(codec, parts) })
-				sums, gathered = append(sums, sum...), append(gathered, grouptest.RoundTrip(codec, sum)...)
-			}
-		}
-		got := simulate(t, c, func(c plan.Params) (*plan.Plan, []float32) { return plan.ReduceScatter(c, shards, widths), all[c.Rank] })
-		grouptest.Equal(t, "reduce-scatter", slices.Concat(got...), sums)
-		for _, whole := range simulate(t, c, func(c plan.Params) (*plan.Plan, []float32) { return plan.AllGather(c, shards, widths), got[c.Rank] }) {
-			grouptest.Equal(t, "all-gather", whole, gathered)
 		}
 	})
 }

@@ -10,7 +10,7 @@ import (
 // of this rank's shard. Features, if any, are the widths of columns that no
 // group of the codec may span.
 func ReduceScatter(c Params, shards Layout, features []int) *Plan {
-	r := newReduction(c, shards.largest(), true, func(codec format.Spec) Layout { return shards.features(features, codec) })
+	r := newReduction(c, reduceScatter, shards.largest(), func(codec format.Spec) Layout { return shards.features(features, codec) })
 	r.plan.Send, r.plan.Recv = r.shards, r.ownSide()
 	r.plan.Values = count(shards.pieces) - r.shards.Count(c.Rank)
 	stages, terms, early, late := r.scatter()
@@ -26,7 +26,7 @@ func ReduceScatter(c Params, shards Layout, features []int) *Plan {
 // AllGather plans to fill the destination with every rank's source, its shard.
 // Each is encoded once, so every rank decodes the same bytes.
 func AllGather(c Params, shards Layout, features []int) *Plan {
-	r := newReduction(c, shards.largest(), true, func(codec format.Spec) Layout { return shards.features(features, codec) })
+	r := newReduction(c, allGather, shards.largest(), func(codec format.Spec) Layout { return shards.features(features, codec) })
 	r.plan.Send, r.plan.Recv = r.ownSide(), r.shards
 	r.plan.Values = (c.Ranks - 1) * r.shards.Count(c.Rank)
 	encode := func(k, at int) []Op { return r.onOwn(k, Op{Rounding: 1, Feedback: c.Feedback, Rescale: true}, at) }
@@ -37,14 +37,14 @@ func AllGather(c Params, shards Layout, features []int) *Plan {
 // of so many values. Each rank sums a shard and spreads it, so a value is
 // rounded twice.
 func AllReduce(c Params, values int) *Plan {
-	return allReduce(c, values, true, func(codec format.Spec) Layout { return balanced([]int{values}, c.Ranks, codec) })
+	return planAllReduce(c, allReduce, values, func(codec format.Spec) Layout { return balanced([]int{values}, c.Ranks, codec) })
 }
 
 // Bucket is AllReduce for segments of these lengths, such as the gradients of
 // several parameters. No value's result depends on the other segments. Names are
 // a hash for each, which only error feedback needs.
 func Bucket(c Params, segments, names []int) *Plan {
-	return allReduce(c, sum(segments), false, func(codec format.Spec) Layout {
+	return planAllReduce(c, bucket, sum(segments), func(codec format.Spec) Layout {
 		if c.Feedback {
 			return pinned(segments, names, c.Ranks)
 		}
@@ -52,8 +52,8 @@ func Bucket(c Params, segments, names []int) *Plan {
 	})
 }
 
-func allReduce(c Params, values int, thrifty bool, layout func(format.Spec) Layout) *Plan {
-	r := newReduction(c, ceilDiv(values, c.Ranks), thrifty, layout)
+func planAllReduce(c Params, what collective, values int, layout func(format.Spec) Layout) *Plan {
+	r := newReduction(c, what, ceilDiv(values, c.Ranks), layout)
 	r.plan.Send, r.plan.Recv = r.shards, r.shards
 	r.plan.Values = values + (c.Ranks-2)*r.shards.Count(c.Rank)
 
@@ -77,18 +77,28 @@ type reduction struct {
 	cut    *chunks
 	origin int // of this rank's shard
 
-	nested   bool // in two levels
-	holdings []map[int][]part
+	nested bool // in two levels
+	levels
 }
 
-// newReduction chooses the codec for shards of so many values. With thrifty set
+type collective int
+
+const (
+	reduceScatter collective = iota
+	allGather
+	allReduce
+	bucket
+)
+
+// newReduction chooses the codec for shards of so many values. Except for a bucket,
 // it is the exact one, in one level, if encoding would not shrink the tensor.
-func newReduction(c Params, values int, thrifty bool, layout func(format.Spec) Layout) *reduction {
+func newReduction(c Params, what collective, values int, layout func(format.Spec) Layout) *reduction {
 	codec, encodes := c.codec(0, Everyone, values, values), c.chosen(0, Everyone, values, values).Kind() != format.None
 	shards := layout(codec)
 	nested := c.Domains.Nested()
-	if thrifty && codec != c.Exact && shards.bytes(codec) >= shards.bytes(c.Exact) {
-		codec, encodes, nested = c.Exact, false, false
+	inner := nested && c.Link.Inner && c.Domains.Equal()
+	if what != bucket && codec != c.Exact && shards.bytes(codec) >= shards.bytes(c.Exact) {
+		codec, encodes, nested = c.Exact, false, inner && what == allGather
 		shards = layout(codec)
 	}
 	r := &reduction{
@@ -100,6 +110,8 @@ func newReduction(c Params, values int, thrifty bool, layout func(format.Spec) L
 	chunk := c.Link.chunk(c.Ranks)
 	if nested {
 		r.plan.Shards += c.Domains.digest
+	}
+	if nested && what != allGather {
 		// The round inside a domain is the largest, and sets the chunk.
 		chunk = max(1, chunk*codec.Size(1, largestGroup)/max(codec.Size(1, largestGroup), c.Exact.Size(1, largestGroup)))
 	}
@@ -109,6 +121,9 @@ func newReduction(c Params, values int, thrifty bool, layout func(format.Spec) L
 	r.cut = cut(&r.shards, limit{bytes: chunk})
 	r.chunks = len(r.cut.parts)
 	r.Link.Collectives = c.Link.Collectives && shards.Values > 0
+	if nested {
+		r.levels = r.assignHolders(inner)
+	}
 	return r
 }
 
@@ -147,19 +162,27 @@ func (l Layout) largest() (values int) {
 
 // own returns this rank's part of a chunk, which may be empty.
 func (r *reduction) own(parts []part) *part {
-	if i, found := r.search(parts); found {
+	if i, found := slices.BinarySearchFunc(parts, r.Rank, func(p part, rank int) int { return p.rank - rank }); found {
 		return &parts[i]
 	}
 	return new(part)
 }
 
-// search returns where this rank's part is among others in rank order, or would be.
-func (r *reduction) search(parts []part) (int, bool) {
-	return slices.BinarySearchFunc(parts, r.Rank, func(p part, rank int) int { return p.rank - rank })
+// mostOwned returns the bytes of this rank's largest part.
+func (r *reduction) mostOwned() int {
+	return r.cut.peak(func(parts []part) int { return r.own(parts).bytes })
 }
 
-// local moves pieces of this rank's shard to a tensor that starts with it.
-func (r *reduction) local(pieces []format.Piece) []format.Piece {
+// values counts those of some parts.
+func (r *reduction) values(parts []part) (values int) {
+	for i := range parts {
+		values += count(r.cut.of(&parts[i]))
+	}
+	return values
+}
+
+// inShard moves pieces of this rank's shard to a tensor that starts with it.
+func (r *reduction) inShard(pieces []format.Piece) []format.Piece {
 	pieces = slices.Clone(pieces)
 	for i := range pieces {
 		pieces[i].Offset -= r.origin
@@ -169,7 +192,7 @@ func (r *reduction) local(pieces []format.Piece) []format.Piece {
 
 // ownSide describes a tensor that is this rank's shard.
 func (r *reduction) ownSide() Side {
-	own := Layout{Values: r.shards.Count(r.Rank), pieces: r.local(r.shards.Of(r.Rank)), ends: make([]int, r.Ranks)}
+	own := Layout{Values: r.shards.Count(r.Rank), pieces: r.inShard(r.shards.Of(r.Rank)), ends: make([]int, r.Ranks)}
 	for rank := r.Rank; rank < r.Ranks; rank++ {
 		own.ends[rank] = len(own.pieces)
 	}
@@ -180,7 +203,7 @@ func (r *reduction) ownSide() Side {
 func (r *reduction) onOwn(k int, like Op, at int) []Op {
 	ops := opList{like: like}
 	if own := r.own(r.cut.at(k)); own.bytes > 0 {
-		ops.addPieces(&r.codec, r.local(r.cut.of(own)), Span{at, own.bytes})
+		ops.addPieces(&r.codec, r.inShard(r.cut.of(own)), Span{at, own.bytes})
 	}
 	return ops.done()
 }
@@ -192,69 +215,4 @@ func (r *reduction) scratch(from format.Spec, values int) Span {
 	}
 	slot := r.ring(r.Scratch(r.codec, from, values), 1)
 	return Span{slot.start, slot.size}
-}
-
-// terms is where the copies of this rank's shard arrive, in the order of their sum.
-type terms struct {
-	ring
-	count int
-}
-
-// scatter returns the stages that bring every shard's terms to its owner, and
-// the factors that are still to be applied.
-func (r *reduction) scatter() (_ []stage, _ terms, early, late float32) {
-	early, late = r.factors()
-	if r.nested {
-		stages, terms := r.scatterInLevels(Op{Sum: format.Sum{Factor: early, Limit: r.limit(late)}})
-		return stages, terms, 1, late
-	}
-	outbox := r.outbox(r.cut.peak(totalBytes))
-	inbox := r.inbox(r.Ranks*r.mostOwned(), 1)
-	return []stage{func(k int) ([]Op, *Round) {
-		round, bytes := &Round{Shape: r.shape(AllToAll), In: Span{At: inbox.at(k)}}, r.own(r.cut.at(k)).bytes
-		for peer := range r.Ranks {
-			r.expect(round, peer, bytes)
-		}
-		ops := r.encoding()
-		r.send(round, &ops, r.cut, r.cut.at(k), outbox.at(k), inbox.at(k)+r.Rank*bytes)
-		return ops.done(), round
-	}}, terms{inbox, r.Ranks}, early, late
-}
-
-func widest(parts []part) (bytes int) {
-	for i := range parts {
-		bytes = max(bytes, parts[i].bytes)
-	}
-	return bytes
-}
-
-// gather returns the stages that encode this rank's shard to a place, bring
-// every shard to every rank, and decode them.
-func (r *reduction) gather(encode func(k, at int) []Op, decodes opList) []stage {
-	if r.nested {
-		return r.gatherInLevels(encode, decodes)
-	}
-	inbox := r.inbox(r.Ranks*r.cut.peak(widest), 1)
-	return []stage{func(k int) ([]Op, *Round) {
-		start, slot, own := inbox.at(k), widest(r.cut.at(k)), r.own(r.cut.at(k))
-		round := &Round{Shape: r.shape(Gather), In: Span{start, r.Ranks * slot}, Out: Span{start + r.Rank*slot, slot}}
-		for _, p := range r.cut.at(k) {
-			if p.rank != r.Rank {
-				round.Recv = append(round.Recv, Message{p.rank, Span{start + p.rank*slot, p.bytes}})
-			}
-		}
-		for peer := range r.Ranks {
-			if peer != r.Rank && own.bytes > 0 {
-				round.Send = append(round.Send, Message{peer, Span{round.Out.At, own.bytes}})
-			}
-		}
-		return encode(k, round.Out.At), round
-	}, func(k int) ([]Op, *Round) {
-		ops, slot := decodes, widest(r.cut.at(k))
-		for i := range r.cut.at(k) {
-			p := &r.cut.at(k)[i]
-			ops.add(r.cut, p, inbox.at(k)+p.rank*slot)
-		}
-		return ops.done(), nil
-	}}
 }

@@ -4,114 +4,153 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+	"github.com/mxcomm/mxcomm/internal/codec/kernel"
 	"github.com/mxcomm/mxcomm/internal/codec/sample"
 	"github.com/mxcomm/mxcomm/internal/engine/kernels"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
+	"github.com/mxcomm/mxcomm/internal/raw"
 	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
 )
+
+// A call gives one rank's plan and source.
+type call func(plan.Params) (*plan.Plan, []float32)
 
 // rank runs a plan over a link that is as awkward as one may be. It scribbles over
 // an inbox as early as a message could arrive there, delivers as late as it can,
 // and checks that what was sent is untouched until the round is awaited.
 type rank struct {
 	*plan.Plan
-	memory    kernels.Memory
+	*tensors
 	workspace []byte
 	rounds    []*plan.Round
 	ahead     int
 
 	step, started, opened int
-	mail                  map[int][][]byte // by sender
+	arrived               map[int][][]byte // by sender
 	copies                [][]byte         // of the messages on their way out
 }
 
 func bytesAt(workspace []byte, s plan.Span) []byte { return workspace[s.At:][:s.Bytes] }
+
+func scribble(bytes []byte) {
+	for i := range bytes {
+		bytes[i] = 0x7B
+	}
+}
+
+// outgoing returns the bytes of a message that a round sends.
+func (r *rank) outgoing(round *plan.Round, m plan.Message) []byte {
+	if round.FromSource {
+		return bytesAt(r.src, m.Span)
+	}
+	return bytesAt(r.workspace, m.Span)
+}
 
 // advance takes steps until one must wait for a peer, and says whether it took any.
 func (r *rank) advance(t *testing.T, me int, all []*rank) (moved bool) {
 	for ; r.step < len(r.Steps); r.step, moved = r.step+1, true {
 		step := r.Steps[r.step]
 		if round := step.Await; round != nil {
-			if slices.ContainsFunc(round.Recv, func(m plan.Message) bool { return len(r.mail[m.Peer]) == 0 }) {
+			if slices.ContainsFunc(round.Recv, func(m plan.Message) bool { return len(r.arrived[m.Peer]) == 0 }) {
 				return moved
 			}
-			for _, m := range round.Recv {
-				if data := r.mail[m.Peer][0]; copy(bytesAt(r.workspace, m.Span), data) != m.Bytes || len(data) != m.Bytes {
-					t.Fatalf("rank %d expects %d bytes from rank %d, which sent %d", me, m.Bytes, m.Peer, len(data))
-				}
-				r.mail[m.Peer] = r.mail[m.Peer][1:]
-			}
-			for _, m := range round.Send {
-				if !slices.Equal(r.copies[0], bytesAt(r.workspace, m.Span)) {
-					t.Fatalf("rank %d overwrote a message to rank %d on its way out", me, m.Peer)
-				}
-				r.copies = r.copies[1:]
-			}
+			r.finish(t, me, round)
 		}
 		for i := range step.Ops {
-			if err := r.memory.OnHost(&step.Ops[i], r.workspace); err != nil {
+			if err := r.OnHost(&step.Ops[i], r.workspace); err != nil {
 				t.Fatal(err)
 			}
 		}
 		if round := step.Start; round != nil {
-			for r.started++; r.opened < min(r.started+r.ahead, len(r.rounds)); r.opened++ {
-				for _, m := range r.rounds[r.opened].Recv {
-					copy(bytesAt(r.workspace, m.Span), slices.Repeat([]byte{0x7B}, m.Bytes))
-				}
-			}
-			for _, m := range round.Send {
-				data := slices.Clone(bytesAt(r.workspace, m.Span))
-				r.copies, all[m.Peer].mail[me] = append(r.copies, data), append(all[m.Peer].mail[me], data)
-			}
+			r.start(me, round, all)
 		}
 	}
 	return moved
 }
 
-// collectives lists the rounds that all ranks must make alike, and checks their promises.
-func (r *rank) collectives(t *testing.T) (shapes [][2]int) {
-	for _, round := range r.rounds {
-		switch round.Shape {
-		case plan.Gather:
-			shapes = append(shapes, [2]int{int(round.Shape), round.Out.Bytes})
-		case plan.AllToAll, plan.Spread:
-			shapes = append(shapes, [2]int{int(round.Shape)})
-			for whole, messages := range map[*plan.Span][]plan.Message{&round.Out: round.Send, &round.In: round.Recv} {
-				at, last := whole.At, -1
-				for _, m := range messages {
-					if round.Shape == plan.Spread && whole == &round.Out {
-						at = whole.At
-					}
-					if m.At != at || m.Peer <= last {
-						t.Fatalf("%+v do not fill %+v in rank order", messages, whole)
-					}
-					at, last = at+m.Bytes, m.Peer
-				}
-			}
+func (r *rank) start(me int, round *plan.Round, all []*rank) {
+	for r.started++; r.opened < min(r.started+r.ahead, len(r.rounds)); r.opened++ {
+		for _, m := range r.rounds[r.opened].Recv {
+			scribble(bytesAt(r.workspace, m.Span))
 		}
 	}
-	return shapes
+	if round.Shape == plan.Gather { // It writes the other ranks' padding too.
+		scribble(r.workspace[round.In.At:round.Out.At])
+		scribble(r.workspace[round.Out.At+round.Out.Bytes : round.In.At+round.In.Bytes])
+	}
+	for _, m := range round.Send {
+		data := slices.Clone(r.outgoing(round, m))
+		r.copies, all[m.Peer].arrived[me] = append(r.copies, data), append(all[m.Peer].arrived[me], data)
+	}
 }
 
-// simulate runs one collective on every rank, whose plan and source come from f, and returns the results.
-func simulate(t *testing.T, c plan.Params, f func(plan.Params) (*plan.Plan, []float32)) [][]float32 {
+func (r *rank) finish(t *testing.T, me int, round *plan.Round) {
+	for _, m := range round.Recv {
+		if data := r.arrived[m.Peer][0]; copy(bytesAt(r.workspace, m.Span), data) != m.Bytes || len(data) != m.Bytes {
+			t.Fatalf("rank %d expects %d bytes from rank %d, which sent %d", me, m.Bytes, m.Peer, len(data))
+		}
+		r.arrived[m.Peer] = r.arrived[m.Peer][1:]
+	}
+	for _, m := range round.Send {
+		if !slices.Equal(r.copies[0], r.outgoing(round, m)) {
+			t.Fatalf("rank %d overwrote a message to rank %d on its way out", me, m.Peer)
+		}
+		r.copies = r.copies[1:]
+	}
+}
+
+// tensors are one rank's memory in a call.
+type tensors struct {
+	kernels.Memory
+	src, dst []byte
+}
+
+// newTensors rounds the values to the source's type. An all-reduce works in place.
+func newTensors(c plan.Params, p *plan.Plan, values []float32) *tensors {
+	m := &tensors{src: cast(values, c.Source), dst: cast(grouptest.Poison(p.Recv.Values), c.Target)}
+	if p.Shards != 0 && p.Send.Values == p.Recv.Values && c.Source == c.Target {
+		m.dst = m.src
+	}
+	m.Src, m.Dst = kernels.Host(format.View(m.src, c.Source)), kernels.Host(format.View(m.dst, c.Target))
+	m.Residual, m.Seed = kernels.Float32s(make([]float32, len(values))), 1
+	return m
+}
+
+func (m *tensors) result() []float32 {
+	values := make([]float32, m.Dst.Len)
+	convert(kernel.Job{Spec: format.Exact(m.Dst.DType), Decode: true, Data: m.dst}, values)
+	return values
+}
+
+func cast(values []float32, dtype format.DType) []byte {
+	data := make([]byte, len(values)*dtype.Size())
+	convert(kernel.Job{Spec: format.Exact(dtype), Data: data}, values)
+	return data
+}
+
+func convert(job kernel.Job, values []float32) {
+	job.Tensor, job.Factor, job.Terms = raw.Bytes(values), 1, 1
+	if err := kernel.Run(job, []format.Piece{{Rows: 1, Cols: len(values)}}); err != nil {
+		panic(err)
+	}
+}
+
+// simulate runs one collective on every rank, and returns the results.
+func simulate(t *testing.T, c plan.Params, f call) [][]float32 {
 	t.Helper()
 	all, results := make([]*rank, c.Ranks), make([][]float32, c.Ranks)
 	var balance uint64
 	for c.Rank = range all {
 		p, src := f(c)
-		results[c.Rank], balance = grouptest.Poison(p.Recv.Values), balance+p.Balance
-		r := &rank{Plan: p, workspace: make([]byte, p.Workspace), ahead: c.Link.Ahead, mail: map[int][][]byte{}}
-		r.memory = kernels.Memory{Dst: kernels.Float32s(results[c.Rank]), Src: kernels.Float32s(src), Residual: kernels.Float32s(make([]float32, len(src)))}
-		for _, step := range p.Steps {
-			if step.Start != nil {
-				r.rounds = append(r.rounds, step.Start)
-			}
+		all[c.Rank] = &rank{
+			Plan: p, tensors: newTensors(c, p, src), workspace: make([]byte, p.Workspace),
+			rounds: roundsOf(p), ahead: c.Link.Ahead, arrived: map[int][][]byte{},
 		}
-		if all[c.Rank] = r; !slices.Equal(r.collectives(t), all[0].collectives(t)) {
-			t.Fatalf("ranks 0 and %d make different collectives", c.Rank)
-		}
+		balance += p.Balance
+		checkRounds(t, c, p)
 	}
+	checkCollectivesMatch(t, c, all)
 	for moved := true; moved; {
 		moved = false
 		for me, r := range all {
@@ -122,11 +161,12 @@ func simulate(t *testing.T, c plan.Params, f func(plan.Params) (*plan.Plan, []fl
 		if r.step < len(r.Steps) || balance != 0 {
 			t.Fatalf("rank %d is stuck at step %d of %d, with balances of %d in all", me, r.step, len(r.Steps), balance)
 		}
-		for peer, left := range r.mail {
+		for peer, left := range r.arrived {
 			if len(left) > 0 {
 				t.Fatalf("rank %d never takes a message from rank %d", me, peer)
 			}
 		}
+		results[me] = r.result()
 	}
 	if c.Ranks <= 16 {
 		for rank, got := range inPeerMemory(t, c, f) {
