@@ -74,6 +74,7 @@ func TestPeerOnStandIn(t *testing.T) {
 		"graph":          {Scenario: "graph", Ranks: 3, Round: 4 << 10, N: 20},
 		"graph, one GPU": {Scenario: "graph", Ranks: 2, Round: 4 << 10, N: 20, Shared: true},
 		"two groups":     {Scenario: "groups", Ranks: 3, Round: 4 << 10, N: 30},
+		"late close":     {Scenario: "late close", Ranks: 2, Round: 4 << 10},
 
 		"other call":      {Scenario: "other call", Ranks: 3},
 		"other split":     {Scenario: "other split", Ranks: 3, Shared: true},
@@ -103,6 +104,7 @@ func TestPeerOnHardware(t *testing.T) {
 		"graph":           {Scenario: "graph", Ranks: 3, Round: 8 << 10, N: 1000},
 		"graph, spinning": {Scenario: "graph", Ranks: 2, Round: 8 << 10, N: 50, Spin: true},
 		"two groups":      {Scenario: "groups", Ranks: 3, Round: 16 << 10, N: 500},
+		"late close":      {Scenario: "late close", Ranks: 2},
 
 		"other call":       {Scenario: "other call", Ranks: 3},
 		"other split":      {Scenario: "other split", Ranks: 3},
@@ -133,7 +135,7 @@ func TestPeerProcess(t *testing.T) {
 	d := must(gpu.Open(cmp.Or(j.Platform, "cuda"), index))
 	g := must(mxcomm.Join(t.Context(), mxcomm.Config{Timeout: time.Minute}))
 	if j.Setting != "" {
-		tuning.SelfTest = time.Second
+		tuning.SelfTest, tuning.UnmapTimeout = time.Second, time.Minute
 		if setting := drivertest.Setting(t, j.Setting); own == 1 {
 			setting.Store(1 - setting.Load())
 		}

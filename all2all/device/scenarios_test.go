@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -16,6 +17,7 @@ import (
 	"github.com/mxcomm/mxcomm/compress/gpu"
 	"github.com/mxcomm/mxcomm/internal/codec/gpucodec"
 	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
+	"github.com/mxcomm/mxcomm/internal/engine/peer/gpupeer"
 	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 	"github.com/mxcomm/mxcomm/internal/gpu/driver/drivertest"
 	"github.com/mxcomm/mxcomm/internal/raw"
@@ -25,14 +27,15 @@ import (
 
 // peerScenarios are what each rank of a peerJob does.
 var peerScenarios = map[string]func(*rank, peerJob){
-	"equal":  func(r *rank, j peerJob) { r.everything(j.N) },
-	"levels": func(r *rank, j peerJob) { r.flat(j.N); r.flat(j.N, all2all.WithCodec("int8:row")) },
-	"codecs": (*rank).codecs,
-	"stress": func(r *rank, j peerJob) { stress(j.N, newTape(r)) },
-	"graph":  (*rank).graph,
-	"groups": (*rank).groups,
-	"fault":  (*rank).fault,
-	"absent": (*rank).absent,
+	"equal":      func(r *rank, j peerJob) { r.everything(j.N) },
+	"levels":     func(r *rank, j peerJob) { r.flat(j.N); r.flat(j.N, all2all.WithCodec("int8:row")) },
+	"codecs":     (*rank).codecs,
+	"stress":     func(r *rank, j peerJob) { stress(j.N, newTape(r)) },
+	"graph":      (*rank).graph,
+	"groups":     (*rank).groups,
+	"late close": (*rank).lateClose,
+	"fault":      (*rank).fault,
+	"absent":     (*rank).absent,
 	"other call": func(r *rank, _ peerJob) {
 		r.mismatch("its call differs", func(dst, src gpu.Tensor) error {
 			return r.group.AllReduce(r.t.Context(), r.stream, dst, src, all2all.WithCodec([]string{"e4m3fn:8", "e5m2:8"}[r.host.Rank()/2]))
@@ -171,6 +174,42 @@ func (r *rank) groups(j peerJob) {
 		tapes = append(tapes, newTape(newRank(r.t, pair, r.d, device.Peer)))
 	}
 	stress(j.N, tapes...)
+}
+
+// lateClose has rank 1 close a second group only after rank 0 has. Rank 0 must
+// neither wait for that, nor free its window before.
+func (r *rank) lateClose(j peerJob) {
+	ctx := r.t.Context()
+	allocations := func() int64 { return 0 } // Only the stand-in counts them.
+	window := int64(0)
+	if os.Getenv("MXCOMM_CUDA_LIBRARY") != "" {
+		allocations, window = drivertest.Setting(r.t, "allocations").Load, 1
+	}
+	second := func() *rank {
+		g := must(mxcomm.Join(ctx, mxcomm.Config{Rank: r.host.Rank(), WorldSize: 2, Seed: fmt.Sprint("127.0.0.1:", j.Port), Timeout: time.Minute}))
+		other := newRank(r.t, g, r.d, device.Peer)
+		other.flat(1000)
+		return other
+	}
+	expect := func(when string, want int64) {
+		if got := allocations(); got != want {
+			r.t.Errorf("%s, rank %d has %d allocations, want %d", when, r.host.Rank(), got, want)
+		}
+	}
+	before, other := allocations(), second()
+	if r.host.Rank() == 0 {
+		check(other.host.Close())
+		expect("while its peer maps its window", before+window)
+	}
+	check(r.host.Barrier(ctx))
+	if r.host.Rank() == 1 {
+		check(other.host.Close())
+		expect("after closing last", before)
+	}
+	check(r.host.Barrier(ctx))
+	gpupeer.Tuning.UnmapTimeout = time.Minute
+	check(second().host.Close())
+	expect("after a later group", before)
 }
 
 // graph replays an all-reduce of several rounds on changing values, between other calls.

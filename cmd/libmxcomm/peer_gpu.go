@@ -58,7 +58,7 @@ func mxcomm_gpu_peers(domains C.uint64_t, rank, ranks, platform, device C.int32_
 		p := new(gpuPeers)
 		p.setTimeout(seconds)
 		if ask == nil {
-			p.link, err = gpupeer.Hollow((*gpucodec.Device)(d), g.Rank, g.Ranks)
+			p.link, err = gpupeer.Loopback((*gpucodec.Device)(d), g.Rank, g.Ranks)
 		} else {
 			p.link, err = gpupeer.Connect((*gpucodec.Device)(d), g)
 		}
@@ -83,12 +83,15 @@ func mxcomm_gpu_peers_run(peers, handle, digest C.uint64_t, memory *C.const_gpu_
 		}
 		p.setTimeout(seconds)
 		workspace := uintptr(memory.workspace)
-		terms := gpupeer.Terms{Stream: driver.Stream(memory.stream), Memory: &m, Digest: uint64(digest), Balance: call.Balance}
-		return p.enqueue(terms, func(c *gpupeer.Call) error {
+		params := gpupeer.Params{Stream: driver.Stream(memory.stream), Memory: &m, Digest: uint64(digest), Balance: call.Balance}
+		return p.enqueue(params, func(medium *gpupeer.Medium) error {
 			if b := &call.bound; b.peers != p || b.workspace != workspace {
+				if err := p.link.LoadKernels(call.Plan); err != nil {
+					return err
+				}
 				*b = binding{p, workspace, p.link.Bind(call.Plan, peer.Workspace{Out: workspace, In: workspace, InPlace: true})}
 			}
-			return c.Play(call.bound.script, backend{&callerRanks{callback: ask}}, workspace)
+			return medium.Enqueue(call.bound.script, backend{&callerRanks{callback: ask}}, workspace)
 		})
 	})
 }
@@ -97,8 +100,8 @@ func mxcomm_gpu_peers_run(peers, handle, digest C.uint64_t, memory *C.const_gpu_
 func mxcomm_gpu_peers_greet(peers, stream C.uint64_t) *C.char {
 	return guard(func() error {
 		p := value[*gpuPeers](peers)
-		return p.enqueue(gpupeer.Terms{Stream: driver.Stream(stream), Memory: new(kernels.Memory)}, func(c *gpupeer.Call) error {
-			return c.Play(p.link.Greeting(), nil, 0)
+		return p.enqueue(gpupeer.Params{Stream: driver.Stream(stream), Memory: new(kernels.Memory)}, func(medium *gpupeer.Medium) error {
+			return medium.Enqueue(p.link.Greeting(), nil, 0)
 		})
 	})
 }
@@ -122,15 +125,15 @@ func (p *gpuPeers) setTimeout(seconds C.double) {
 	p.timeout.Store(int64(min(float64(seconds), longest) * float64(time.Second)))
 }
 
-func (p *gpuPeers) enqueue(t gpupeer.Terms, body func(*gpupeer.Call) error) error {
+func (p *gpuPeers) enqueue(params gpupeer.Params, body func(*gpupeer.Medium) error) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	capturing, err := p.calls.Follow(t.Stream)
+	capturing, err := p.calls.Follow(params.Stream)
 	if err := cmp.Or(err, p.link.Err()); err != nil {
 		return err
 	}
-	t.Patience = time.Duration(p.timeout.Load())
-	return errors.Join(body(p.link.Begin(t)), p.calls.Extend(t.Stream, capturing))
+	params.Timeout = time.Duration(p.timeout.Load())
+	return errors.Join(body(p.link.Begin(params)), p.calls.Extend(params.Stream, capturing))
 }
 
 // close waits for the calls so far, which the watchdog bounds.

@@ -5,13 +5,13 @@ import "sync/atomic"
 // Peer is the module of peer memory. It serves no codec, and is not among the ModuleCount.
 const Peer = ModuleCount
 
-// Its kernels. The first takes a Gate and runs as one block; the second takes Copies.
+// The kernels of Peer. The first takes a Gate and runs as one block; the second takes Copies.
 const (
 	GateKernel = "peer_gate"
 	CopyKernel = "peer_copy"
 )
 
-// The rest mirrors src/peer, which describes the fields.
+// The rest of this file mirrors the structures in src/peer, which describes their fields.
 
 // The limits of those kernels.
 const (
@@ -20,9 +20,9 @@ const (
 	MaxCopies  = 128
 )
 
-// Box is what one peer writes to a rank.
-type Box struct {
-	Letters         [Slots]uint64
+// Mailbox holds the signals that one peer writes to a rank.
+type Mailbox struct {
+	Posted          [Slots]uint64
 	Digest, Balance uint64
 	Released        [Slots]uint32
 	Notice          uint32
@@ -31,13 +31,13 @@ type Box struct {
 
 // Control is a rank's state in device memory.
 type Control struct {
-	Boxes                 [MaxMembers]Box
-	Theirs                [MaxMembers]uint64
+	Mailboxes             [MaxMembers]Mailbox
+	RemoteMailboxes       [MaxMembers]uint64
 	Sent, Received        [MaxMembers][Slots]uint32
 	Failed, InCall, Waits uint32
 }
 
-// Cause is why a gate failed. Later ones say more.
+// Cause is why a gate failed. A greater value says more about the fault.
 type Cause uint32
 
 // The causes.
@@ -53,49 +53,51 @@ const (
 	Overlapped
 )
 
-// Finding is what a failed gate has to say of one member.
+// Finding is what a failed gate found wrong with one member.
 type Finding struct {
 	Cause           Cause
 	Expected, Found uint32
 }
 
-// Status is what gates and the host tell each other.
+// Status is the host memory through which the gates and the watchdog talk.
 type Status struct {
-	Waiting      atomic.Uint64
-	Stop, Failed atomic.Uint32
-	Findings     [MaxMembers]Finding
+	Waiting                    atomic.Uint64
+	Stop, Failed, Held, Resume atomic.Uint32
+	Findings                   [MaxMembers]Finding
+	Notices                    [MaxMembers]atomic.Uint32
 }
 
-// Bells wake one rank's stream for one peer.
-type Bells struct{ Posted, Free [Slots]atomic.Uint32 }
+// WakeFlags are the words on which one rank's stream waits for one peer that shares its GPU.
+type WakeFlags struct{ Posted, Free [Slots]atomic.Uint32 }
 
-// Errand is what a gate does for one peer.
-type Errand struct {
+// PeerActions are what a gate does for one peer.
+type PeerActions struct {
 	PostBytes, AwaitBytes         uint32
 	Release, Post, Await, Acquire uint8
 }
 
 // The Flags of a Gate.
 const (
-	Begins = 1 << iota
-	Ends
+	BeginsCall = 1 << iota
+	EndsCall
 	PostsHeader
 	AwaitsHeader
-	Sums
-	Wary
-	Dozes
+	ChecksBalance
+	ChecksStop
+	PrecedesStreamWait
+	HoldsOnFailure
 )
 
 // Gate is the parameter of GateKernel.
 type Gate struct {
-	Control, Status, Bells       uint64
-	Digest, Balance              uint64
-	Result, ResultBytes          uint64
-	Members, Me, Flags, Patience uint32
-	Errands                      [MaxMembers]Errand
+	Control, Status, WakeFlags        uint64
+	Digest, Balance                   uint64
+	Result, ResultBytes               uint64
+	Members, Me, Flags, TimeoutMillis uint32
+	Actions                           [MaxMembers]PeerActions
 }
 
-// Copies is the parameter of CopyKernel, whose grid is Blocks by the copies.
+// Copies is the parameter of CopyKernel, whose grid has so many Blocks for each copy.
 type Copies struct {
 	List   [MaxCopies]struct{ To, From, Bytes uint64 }
 	Blocks uint64

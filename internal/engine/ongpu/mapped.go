@@ -82,16 +82,16 @@ func (m *mapped) run(c *exchange.Call, p *plan.Plan, w work) error {
 	}
 	deadline, _ := c.Context().Deadline()
 	script := m.peers.Bind(p, peer.Workspace{Out: m.workspace.addr, In: m.workspace.addr, InPlace: true})
-	call := m.peers.Begin(gpupeer.Terms{Stream: w.stream, Memory: w.memory, Digest: c.Digest(), Balance: p.Balance, Patience: time.Until(deadline)})
+	call := m.peers.Begin(gpupeer.Params{Stream: w.stream, Memory: w.memory, Digest: c.Digest(), Balance: p.Balance, Timeout: time.Until(deadline)})
 	m.core.CountWire(script.Bytes)
 	if m.outer == nil {
-		return call.Play(script, nil, 0)
+		return call.Enqueue(script, nil, 0)
 	}
 	if err := c.Agree(); err != nil {
 		return err
 	}
 	return m.outer.watch.over(c, w.stream, func() error {
-		return call.Play(script, directRunner{w, m.outer, c.Context()}, m.workspace.addr)
+		return call.Enqueue(script, directRunner{w, m.outer, c.Context()}, m.workspace.addr)
 	})
 }
 

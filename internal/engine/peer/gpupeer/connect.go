@@ -9,11 +9,12 @@ import (
 	"slices"
 
 	"github.com/mxcomm/mxcomm/internal/codec/gpucodec"
+	"github.com/mxcomm/mxcomm/internal/engine/peer/shm"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 )
 
-// Group is the ranks that connect.
+// Group describes the ranks that connect.
 type Group struct {
 	Rank, Ranks int
 	// The ranks of a domain map each other's memory.
@@ -22,18 +23,19 @@ type Group struct {
 	Share func(data []byte) ([][]byte, error)
 }
 
-// card is what a rank tells the others. It grows as they connect.
-type card struct {
+// rankInfo is what a rank tells the others. Each step of Connect fills in more of it.
+type rankInfo struct {
 	Host, Process, GPU string
 	Window             driver.Handle
-	Bells              string
-	Error              string
+	// Segment is the address of the members' shared host memory. The first member sets it.
+	Segment string
+	Error   string
 }
 
-var process = rand.Text()
+var processID = rand.Text()
 
-// host is alike in a host's containers, since IPC is all that many hosts have.
-func host() string {
+// hostID is the same in all containers of a host, since many hosts have IPC but no fabric handles.
+func hostID() string {
 	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	return string(id) + Tuning.Host
 }
@@ -42,91 +44,104 @@ func host() string {
 // of the group call it together, and if one cannot, all get its reason.
 func Connect(d *gpucodec.Device, g Group) (*Link, error) {
 	members := Members(g.Domains, g.Rank, g.Ranks)
-	m := meeting{Link: newLink(d, members, slices.Index(members, g.Rank), g.Ranks), share: g.Share}
-	m.card = card{Host: host(), Process: process, GPU: m.context.UUID}
-	for _, step := range []func() error{func() error { return nil }, m.offer, m.accept, m.selfTest} {
-		if err := m.tell(m.context.BesideCapture(step)); err != nil {
-			return nil, errors.Join(err, m.context.BesideCapture(m.free))
+	h := handshake{Link: newLink(d, members, slices.Index(members, g.Rank), g.Ranks), share: g.Share}
+	h.info = rankInfo{Host: hostID(), Process: processID, GPU: h.context.UUID}
+	for _, step := range []func() error{freeUnmappedWindows, h.exportWindow, h.importWindows, h.selfTest} {
+		if err := h.shareOutcome(h.context.BesideCapture(step)); err != nil {
+			return nil, errors.Join(err, h.context.BesideCapture(h.free))
 		}
 	}
-	return m.Link, nil
+	return h.Link, nil
 }
 
-type meeting struct {
+// handshake is the state of a link that is connecting.
+type handshake struct {
 	*Link
 	share func([]byte) ([][]byte, error)
-	card  card
-	// cards are the members', after the last step.
-	cards  []card
-	fabric bool
+	info  rankInfo
+	// memberInfo is what each member said after the last step.
+	memberInfo []rankInfo
+	// fabric is set if the members are on several hosts, and sharedGPU if two of them use one GPU.
+	fabric, sharedGPU bool
 }
 
-// tell shares the outcome of a step.
-func (m *meeting) tell(outcome error) error {
+// shareOutcome exchanges the ranks' info after a step, and returns an error if the step failed on any rank.
+func (h *handshake) shareOutcome(outcome error) error {
 	if outcome != nil {
-		m.card.Error = outcome.Error()
+		h.info.Error = outcome.Error()
 	}
-	own, err := json.Marshal(m.card)
+	own, err := json.Marshal(h.info)
 	if err != nil {
 		return err
 	}
-	all, err := m.share(own)
+	all, err := h.share(own)
 	if err != nil {
 		return err
 	}
-	m.cards = nil
+	h.memberInfo = nil
 	for rank, data := range all {
-		var c card
-		if err := json.Unmarshal(data, &c); err != nil {
+		var info rankInfo
+		if err := json.Unmarshal(data, &info); err != nil {
 			return fmt.Errorf("rank %d is not connecting peer memory: %w", rank, err)
 		}
-		if c.Error != "" {
-			return fmt.Errorf("peer memory was asked for, and cannot work on rank %d: %s", rank, c.Error)
+		if info.Error != "" {
+			return fmt.Errorf("peer memory was asked for, and cannot work on rank %d: %s", rank, info.Error)
 		}
-		if slices.Contains(m.members, rank) {
-			m.cards = append(m.cards, c)
+		if slices.Contains(h.members, rank) {
+			h.memberInfo = append(h.memberInfo, info)
 		}
 	}
 	return nil
 }
 
-// offer allocates this rank's window.
-func (m *meeting) offer() (err error) {
+// exportWindow allocates this rank's window. On one host, the first member also creates the segment.
+func (h *handshake) exportWindow() (err error) {
 	gpus := map[string]bool{}
-	for member, c := range m.cards {
-		if member != m.own && c.Process == process {
-			return fmt.Errorf("rank %d is in the same process, and each rank needs its own", m.members[member])
+	for member, info := range h.memberInfo {
+		if member != h.own && info.Process == processID {
+			return fmt.Errorf("rank %d is in the same process, and each rank needs its own", h.members[member])
 		}
-		m.fabric, gpus[c.GPU] = m.fabric || c.Host != m.card.Host, true
+		h.fabric, gpus[info.GPU] = h.fabric || info.Host != h.info.Host, true
 	}
-	if m.card.Window, err = m.allocate(m.fabric); err != nil {
+	h.sharedGPU = len(gpus) < len(h.members)
+	if h.info.Window, err = h.allocate(h.fabric); err != nil {
 		return err
 	}
-	if m.own == 0 && len(gpus) < len(m.members) && !m.fabric && m.context.Platform == driver.CUDA && !Tuning.Spin {
-		m.bells, m.card.Bells, err = newBells(m.context, len(m.members))
+	if h.own == 0 && len(h.members) > 1 && !h.fabric {
+		if h.segment, err = shm.Create(wakeFlagBytes(len(h.members))); err != nil {
+			return err
+		}
+		h.info.Segment = h.segment.Address()
 	}
-	return err
+	return nil
 }
 
-// accept maps the other members' windows.
-func (m *meeting) accept() (err error) {
-	for member, c := range m.cards {
-		if member == m.own {
+// importWindows maps the other members' windows. It takes this rank's lock on the
+// segment first, so that no member frees a window while this rank has it mapped.
+func (h *handshake) importWindows() (err error) {
+	if address := h.memberInfo[0].Segment; address != "" && h.own != 0 {
+		if h.segment, err = shm.Open(address, wakeFlagBytes(len(h.members)), h.own); err != nil {
+			return fmt.Errorf("the ranks of a host must share host memory too, as one user in one container: %w", err)
+		}
+	}
+	for member, info := range h.memberInfo {
+		if member == h.own {
 			continue
 		}
-		if m.memory[member], err = m.context.Import(c.Window, m.size(), m.fabric); err != nil {
-			if !m.fabric {
+		if h.windows[member], err = h.context.Import(info.Window, h.size(), h.fabric); err != nil {
+			if !h.fabric {
 				err = fmt.Errorf("%w; the two GPUs need a direct link, and each process must see both, in one container", err)
 			}
-			return fmt.Errorf("its %s cannot map the memory of rank %d on %s: %w", m.card.GPU, m.members[member], c.GPU, err)
+			return fmt.Errorf("its %s cannot map the memory of rank %d on %s: %w", h.info.GPU, h.members[member], info.GPU, err)
 		}
 	}
-	if address := m.cards[0].Bells; address != "" && m.own != 0 {
-		if m.bells, err = openBells(m.context, len(m.members), m.own, address); err != nil {
-			return fmt.Errorf("ranks that share a GPU must share host memory too: %w", err)
+	if h.sharedGPU && !h.fabric && h.context.Platform == driver.CUDA && !Tuning.Spin {
+		if h.wake, err = registerWakeFlags(h.context, len(h.members), h.segment.Bytes()); err != nil {
+			return err
 		}
+		h.wake.set(false) // No member posts before all have finished this step.
 	}
-	return m.start(func(member int) (control, window uintptr) {
-		return m.memory[member].Addr, m.memory[member].Addr + controlBytes
+	return h.start(func(member int) (control, window uintptr) {
+		return h.windows[member].Addr, h.windows[member].Addr + controlBytes
 	})
 }

@@ -18,7 +18,7 @@ type Fault struct {
 
 func (f *Fault) Error() string { return fmt.Sprintf("%s: rank %d: %s", f.Kind, f.Rank, f.Detail) }
 
-// claim is one member's word on another.
+// claim is a fault that one member (by) has found with another (of).
 type claim struct {
 	gpukernel.Finding
 	by, of int
@@ -26,9 +26,9 @@ type claim struct {
 
 func late(c gpukernel.Cause) bool { return c == gpukernel.Unread || c == gpukernel.Unsent }
 
-// verdict weighs what this rank's gate found and the notices that its peers have
-// sent. A member that was itself waiting is not to blame for being late.
-func verdict(members []int, own int, findings []gpukernel.Finding, notices []uint32, waited time.Duration) *Fault {
+// blame picks the most telling fault among this rank's findings and its peers'
+// notices. A member that was itself waiting is not to blame for being late.
+func blame(members []int, own int, findings []gpukernel.Finding, notices []uint32, waited time.Duration) *Fault {
 	var claims []claim
 	for member, f := range findings {
 		claims = append(claims, claim{f, own, member})
@@ -44,21 +44,21 @@ func verdict(members []int, own int, findings []gpukernel.Finding, notices []uin
 			return -1
 		case late(c.Cause) && (c.of == own || late(said)):
 			return 0
-		case late(c.Cause) && said != 0: // It came in the end, so one that is silent weighs more.
+		case late(c.Cause) && said != 0: // That member did arrive in the end, so a silent one is more likely at fault.
 			return 2*int(gpukernel.Unread) - 1
 		}
 		return 2 * int(c.Cause)
 	}
-	gravest := claims[0]
+	worst := claims[0]
 	for _, c := range claims {
-		if weight(c) > weight(gravest) {
-			gravest = c
+		if weight(c) > weight(worst) {
+			worst = c
 		}
 	}
-	return gravest.fault(members[gravest.by], members[gravest.of], gravest.by == own, waited)
+	return worst.fault(members[worst.by], members[worst.of], worst.by == own, waited)
 }
 
-// fault words a claim. Only this rank's own have numbers.
+// fault puts a claim into words. Only this rank's own claims have the expected and found numbers.
 func (c claim) fault(by, of int, own bool, waited time.Duration) *Fault {
 	within, numbers := "", ""
 	if waited > 0 {

@@ -13,9 +13,9 @@ import (
 )
 
 const (
-	// probeBytes is no whole number of words, so it takes narrow stores too.
+	// probeBytes is not a whole number of words, so that narrow stores are tested too.
 	probeBytes = 4099
-	// The second probe through a slot shows a cache that has kept the first.
+	// Each slot gets two probes, since the second reveals a cache that has kept the first.
 	probes = 8
 )
 
@@ -55,7 +55,7 @@ func fillProbe(data []byte, probe, from, to int) {
 	_, _ = rand.NewChaCha8([32]byte{byte(probe), byte(from), byte(to)}).Read(data) // It cannot fail.
 }
 
-// probe moves a plan's rounds from sent to what it returns.
+// probe runs a plan's rounds on the bytes in sent, and returns the bytes that arrived.
 func (l *Link) probe(p *plan.Plan, sent []byte) (_ []byte, err error) {
 	both := append(sent, make([]byte, len(sent))...)
 	out, err := l.context.Alloc(len(both))
@@ -66,9 +66,9 @@ func (l *Link) probe(p *plan.Plan, sent []byte) (_ []byte, err error) {
 	if err := l.context.Upload(l.stream, out, both); err != nil {
 		return nil, err
 	}
-	c := l.Begin(Terms{Stream: l.stream, Memory: new(kernels.Memory), Patience: Tuning.SelfTest})
+	m := l.Begin(Params{Stream: l.stream, Memory: new(kernels.Memory), Timeout: Tuning.SelfTest})
 	script := l.Bind(p, peer.Workspace{Out: out, In: out + uintptr(len(sent))})
-	err = cmp.Or(c.Play(script, nil, 0), l.context.Synchronize(l.stream), l.Err())
+	err = cmp.Or(m.Enqueue(script, nil, 0), l.context.Synchronize(l.stream), l.Err())
 	if err == nil {
 		err = errors.Join(l.context.Download(l.stream, both, out), l.context.Synchronize(l.stream))
 	}

@@ -6,10 +6,12 @@ import (
 	"os"
 )
 
-// Segment is plain memory that the processes of a host share.
+// Segment is plain memory that the processes of a host share. Each has a number, and
+// holds the lock of that number until it calls Unlock or Close, or ends.
 type Segment struct {
 	mapping
 	address string
+	number  int
 }
 
 // Create returns zeroed memory, for a set of processes of which this is number 0.
@@ -37,7 +39,7 @@ func Open(address string, bytes, number int) (*Segment, error) {
 }
 
 func newSegment(file *os.File, bytes, number int, address string) (s *Segment, err error) {
-	s = &Segment{mapping{file: file}, address}
+	s = &Segment{mapping{file: file}, address, number}
 	if s.memory, err = mapShared(file, bytes, number); err != nil {
 		s.Close()
 		return nil, err
@@ -50,6 +52,12 @@ func (s *Segment) Address() string { return s.address }
 
 // Bytes is the memory, until Close.
 func (s *Segment) Bytes() []byte { return s.memory }
+
+// Unlock releases this process's lock.
+func (s *Segment) Unlock() { unlock(s.file, s.number) }
+
+// LockedByAnother reports whether another process holds the lock of that number.
+func (s *Segment) LockedByAnother(number int) bool { return locked(s.file, number) }
 
 // Close ends this process's use of the memory.
 func (s *Segment) Close() { s.close() }

@@ -58,6 +58,11 @@ func mapShared(file *os.File, bytes, lock int) ([]byte, error) {
 	return mapMemory(int(file.Fd()), bytes, unix.MAP_SHARED)
 }
 
+func unlock(file *os.File, lock int) {
+	// If this fails, the lock lasts until the file is closed.
+	_ = unix.FcntlFlock(file.Fd(), unix.F_SETLK, &unix.Flock_t{Type: unix.F_UNLCK, Start: int64(lock), Len: 1})
+}
+
 // locked reports whether another process holds a byte of the file.
 func locked(file *os.File, lock int) bool {
 	query := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(lock), Len: 1}

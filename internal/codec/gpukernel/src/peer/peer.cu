@@ -13,7 +13,7 @@ struct Copies {
   Copy list[max_copies];
 };
 
-// Stores whole lines, which a link between GPUs needs for its speed, from a source at any alignment.
+// Copies from any alignment with aligned 16-byte stores, which a link between GPUs needs for its speed.
 DEVICE void copy(const Copy &c, u32 blocks) {
   const u64 head = lesser(-c.to % 16, c.bytes), lines = (c.bytes - head) / 16, tail = head + 16 * lines;
   const u32 t = thread_index(), skew = (c.from + head) % 4;
@@ -44,7 +44,7 @@ KERNEL(peer_gate, block_threads) { run_gate(a); }
 
 namespace copies {
 struct Arguments : Copies {
-  u64 blocks;  // for each copy, which is a band
+  u64 blocks;  // The grid has a band of so many blocks for each copy.
 };
 KERNEL(peer_copy, 2048) { copy(a.list[band_index()], a.blocks); }
 }  // namespace copies
