@@ -106,7 +106,7 @@ func (r *rank) pooled(l all2all.Layout, opts ...all2all.Option) {
 		func(dst, src gpu.Tensor) error { return onGPU.Backward(ctx, r.stream, dst, src) })
 }
 
-func (r *rank) flat(n int, opts ...all2all.Option) {
+func (r *rank) reductions(n int, opts ...all2all.Option) {
 	ctx, size := r.t.Context(), r.host.Size()
 	type (
 		onHost func(context.Context, []float32, []float32, ...all2all.Option) error
@@ -120,6 +120,11 @@ func (r *rank) flat(n int, opts ...all2all.Option) {
 	both("all-reduce", n, n, r.host.AllReduce, r.group.AllReduce)
 	both("reduce-scatter", n, n*size, r.host.ReduceScatter, r.group.ReduceScatter)
 	both("all-gather", n*size, n, r.host.AllGather, r.group.AllGather)
+}
+
+func (r *rank) flat(n int, opts ...all2all.Option) {
+	ctx, size := r.t.Context(), r.host.Size()
+	r.reductions(n, opts...)
 	r.compare(fmt.Sprint("all-to-all of ", n), n*size, n*size,
 		func(dst, src []float32) error { return r.host.AllToAll(ctx, dst, src, all2all.Splits{}, opts...) },
 		func(dst, src gpu.Tensor) error {

@@ -47,11 +47,7 @@ type Group ongpu.Group
 
 // NewGroup adds d to g. With the routes NCCL and Peer every rank calls it together.
 func NewGroup(ctx context.Context, g *all2all.Group, d *gpu.Device, r Route) (*Group, error) {
-	core := (*exchange.Group)(g)
-	group, err := ongpu.New(ctx, core, d, ongpu.Route(r))
-	if err == nil && r == NCCL { // NVLink may join ranks that the group's sockets do not.
-		err = core.Locate(ctx, group.Engine(0))
-	}
+	group, err := ongpu.New(ctx, (*exchange.Group)(g), d, ongpu.Route(r))
 	if err != nil {
 		return nil, err
 	}

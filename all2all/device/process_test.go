@@ -17,6 +17,7 @@ import (
 	"github.com/mxcomm/mxcomm"
 	"github.com/mxcomm/mxcomm/all2all"
 	"github.com/mxcomm/mxcomm/all2all/device"
+	"github.com/mxcomm/mxcomm/compress"
 	"github.com/mxcomm/mxcomm/compress/gpu"
 	"github.com/mxcomm/mxcomm/internal/gpu/nccl"
 	"github.com/mxcomm/mxcomm/internal/gpu/nccl/nccltest"
@@ -26,10 +27,12 @@ import (
 
 var patience = flag.Duration("patience", 2*time.Minute, "limit for each job of several processes")
 
-// TestNCCLProcesses runs two ranks as processes, which share GPU 0.
+// TestNCCLProcesses runs ranks as processes, which share GPU 0.
 func TestNCCLProcesses(t *testing.T) {
 	scenarios := func(t *testing.T, large int) {
 		t.Run("equal", func(t *testing.T) { twoRanks(t, "equal", large, 0) })
+		t.Run("two domains", func(t *testing.T) { twoDomains(t, "levels", large/4, 0) })
+		t.Run("two domains, stop", func(t *testing.T) { twoDomains(t, string(transport.Timeout), large/4, syscall.SIGSTOP) })
 		t.Run("mismatch", func(t *testing.T) { twoRanks(t, "mismatch", large, 0) })
 		t.Run("kill", func(t *testing.T) { twoRanks(t, string(transport.Lost), large, syscall.SIGKILL) })
 		t.Run("stop", func(t *testing.T) { twoRanks(t, string(transport.Timeout), large, syscall.SIGSTOP) })
@@ -51,6 +54,13 @@ func TestNCCLProcesses(t *testing.T) {
 func twoRanks(t *testing.T, scenario string, large int, signal syscall.Signal) {
 	processes(t, "TestRankProcess", 2, signal, func(rank int) []string {
 		return []string{"SCENARIO=" + scenario, fmt.Sprint("LARGE=", large), fmt.Sprint("NCCL_HOSTID=test-", rank)}
+	})
+}
+
+// twoDomains is twoRanks for four ranks in two stated domains, which loop over reductions.
+func twoDomains(t *testing.T, scenario string, large int, signal syscall.Signal) {
+	processes(t, "TestRankProcess", 4, signal, func(rank int) []string {
+		return []string{"SCENARIO=" + scenario, fmt.Sprint("LARGE=", large), fmt.Sprint("NCCL_HOSTID=test-", rank), fmt.Sprint("MXCOMM_DOMAIN=", rank/2), "CUDA_DEVICE_MAX_CONNECTIONS=1"}
 	})
 }
 
@@ -102,6 +112,12 @@ func TestRankProcess(t *testing.T) {
 	switch scenario {
 	case "equal":
 		r.everything(large)
+	case "levels":
+		for _, r.dtype = range []compress.DType{compress.Float32, compress.BFloat16} {
+			r.flat(1000, all2all.WithMean())
+			r.reductions(large)
+			r.feedback()
+		}
 	case "mismatch":
 		values, _ := r.upload(make([]float32, 64+g.Rank()))
 		err := r.group.AllReduce(t.Context(), r.stream, values, values)
@@ -129,7 +145,13 @@ func (r *rank) loopUntilFailure(values int) error {
 		ctx, cancel := context.WithTimeout(r.t.Context(), limit)
 		defer cancel()
 		for range 4 {
-			if err := r.group.AllToAll(ctx, r.stream, dst, src, all2all.Splits{}); err != nil {
+			var err error
+			if os.Getenv("MXCOMM_DOMAIN") != "" {
+				err = r.group.AllReduce(ctx, r.stream, dst, src)
+			} else {
+				err = r.group.AllToAll(ctx, r.stream, dst, src, all2all.Splits{})
+			}
+			if err != nil {
 				return err
 			}
 		}

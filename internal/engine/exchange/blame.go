@@ -34,11 +34,11 @@ func (c *Call) settle(err error) error {
 	if e, ok := errors.AsType[*shm.CorruptError](err); ok {
 		return c.g.fail(transport.Corrupt, e.Peer, c.op.name+": "+e.Detail)
 	}
-	return c.g.Settle(c.op.name, err)
+	return c.g.AbortAfterWait(c.op.name, err)
 }
 
-// Settle is Abort for the error of a wait, which a context may have ended.
-func (g *Group) Settle(what string, err error) error {
+// AbortAfterWait is Abort for the error of a wait, which a context may have ended.
+func (g *Group) AbortAfterWait(what string, err error) error {
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
 		return g.fail(transport.Timeout, g.rank, what+": "+err.Error())

@@ -34,15 +34,17 @@ func (g *Group) Domains(route string) *plan.Domains {
 	return g.domains[""]
 }
 
-// Locate runs the locator, if any, unseen. All ranks call it together, with no other call running.
+// Locate runs the locator, if there is one. All ranks call it together, with no other call running.
+// A GPU route is located only once, because its communicators follow the domains that were found.
 func (g *Group) Locate(ctx context.Context, e Engine) error {
 	g.mu.Lock()
 	locator := g.locator
+	_, located := g.domains[e.Route()]
 	g.mu.Unlock()
-	if locator == nil {
+	if locator == nil || located && e.Route() != "" {
 		return nil
 	}
-	return g.Unseen("finding the domains", func() error {
+	return g.Uncounted("finding the domains", func() error {
 		domains, err := locator(ctx, e)
 		if err == nil {
 			g.mu.Lock()
@@ -53,8 +55,8 @@ func (g *Group) Locate(ctx context.Context, e Engine) error {
 	})
 }
 
-// Unseen runs f, whose calls leave no trace in the counts, or in the numbers of later calls.
-func (g *Group) Unseen(what string, f func() error) error {
+// Uncounted runs f, whose calls leave no trace in the counts, or in the numbers of later calls.
+func (g *Group) Uncounted(what string, f func() error) error {
 	before, seq := g.Counts(), g.seq
 	if err := f(); err != nil {
 		return g.Abort(what, err)

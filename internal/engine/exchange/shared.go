@@ -14,7 +14,7 @@ import (
 // transport. All ranks call it together, before any other use of the group.
 func (g *Group) ShareMemory(ctx context.Context, host string, choice peer.Choice) error {
 	var shared *shm.Link
-	err := g.Unseen("sharing memory", func() (err error) {
+	err := g.Uncounted("sharing memory", func() (err error) {
 		shared, err = shm.Connect(shm.Config{
 			Rank: g.rank, Choice: choice, Host: host, OuterLag: TransportLink.Lag,
 			Share: func(data []byte) ([][]byte, error) { return g.Share(ctx, data) },

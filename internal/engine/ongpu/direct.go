@@ -3,7 +3,6 @@ package ongpu
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 
 	"github.com/mxcomm/mxcomm/internal/engine/exchange"
@@ -18,29 +17,30 @@ var RoundBytes = 32 << 20
 
 // direct is the route through NCCL. Kernels run on the caller's stream and
 // transfers on the route's own, so one round travels while the next is encoded
-// and the last decoded.
+// and the last decoded. All communicators share that stream, so every rank
+// runs their kernels in the plan's order, and they cannot deadlock.
 type direct struct {
 	*Group
-	library *nccl.Library
-	comm    *nccl.Comm
-	stream  driver.Stream
-	watch   *watchdog
-	// beforeAbort, if any, runs before the watchdog aborts the communicator.
+	// betweenDomains is set if peer memory carries all messages inside a domain.
+	betweenDomains bool
+	// beforeAbort, if any, runs before the watchdog aborts the communicators.
 	beforeAbort func()
 
+	library *nccl.Library
+	comms   communicators
+	stream  driver.Stream
+	watch   *watchdog
+
 	encoded driver.Event
-	// flying follows each round that has not been awaited, oldest first.
-	flying, spare []driver.Event
-	send, recv    []nccl.Span // by rank
+	// inFlight has an event behind each round that has not been awaited, oldest first.
+	inFlight, spare []driver.Event
+	send, recv      []nccl.Span // by rank of the round's communicator
 }
 
 func (d *direct) open(ctx context.Context) (err error) {
 	defer func() {
 		if err != nil {
-			if d.comm != nil {
-				err = errors.Join(err, d.comm.Abort())
-			}
-			err = errors.Join(err, d.free())
+			err = errors.Join(err, d.comms.abort(), d.free())
 		}
 	}()
 	if d.library, err = nccl.Load(d.context.Platform); err != nil {
@@ -69,42 +69,37 @@ func (d *direct) allocate() (err error) {
 	return d.workspace.grow(d.context, 6*RoundBytes)
 }
 
-// connect forms the communicator around an id that rank 0 shares with the group.
-func (d *direct) connect(ctx context.Context) (err error) {
-	link := d.core.Link()
+// connect finds the domains, and forms the communicators that suit them.
+func (d *direct) connect(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, d.core.Timeout())
 	defer cancel()
 	if err := d.core.Barrier(ctx, "connecting over "+d.name()); err != nil {
 		return err
 	}
-	var id nccl.ID
-	if link.Rank() == 0 {
-		if id, err = d.library.NewID(); err != nil {
-			return err
+	// NVLink may join ranks that the group's sockets do not, so each route has its own domains.
+	engine := d.Engine(0)
+	if err := d.core.Locate(ctx, engine); err != nil {
+		return err
+	}
+	levels := []plan.Level{plan.Whole}
+	if domains := d.core.Domains(engine.Route()); domains.Nested() && domains.Equal() {
+		d.comms.domains, levels = domains, append(levels, plan.Rail)
+		if !d.betweenDomains {
+			levels = append(levels, plan.Domain)
 		}
 	}
-	ids, err := d.core.Share(ctx, id[:])
-	if err != nil {
-		return err
-	}
-	if len(ids[0]) != len(id) {
-		return fmt.Errorf("rank 0 shared %d bytes as the id, not %d", len(ids[0]), len(id))
-	}
-	if d.comm, err = d.library.Join(d.context, nccl.ID(ids[0]), link.Rank(), link.Size()); err != nil {
-		return err
-	}
-	if err := poll(ctx, link, d.comm.Idle); err != nil {
-		return d.core.Settle("connecting over "+d.name(), err)
-	}
-	return nil
+	return d.join(ctx, levels)
 }
 
-func (d *direct) name() string { return d.library.Name }
-func (d *direct) check() error { return d.core.Link().Err() }
-func (*direct) replays() bool  { return false }
+func (d *direct) name() string   { return d.library.Name }
+func (d *direct) check() error   { return d.core.Link().Err() }
+func (*direct) capturable() bool { return false }
+
+// hasInner reports whether reductions use communicators other than the whole group's.
+func (d *direct) hasInner() bool { return d.comms.domains != nil }
 
 func (d *direct) link() plan.Link {
-	return plan.Link{RoundBytes: RoundBytes, MaxChunk: RoundBytes, Lag: 1}
+	return plan.Link{RoundBytes: RoundBytes, MaxChunk: RoundBytes, Lag: 1, Inner: d.hasInner(), Collectives: d.hasInner()}
 }
 
 func (d *direct) run(c *exchange.Call, p *plan.Plan, w work) error {
@@ -120,7 +115,7 @@ func (d *direct) run(c *exchange.Call, p *plan.Plan, w work) error {
 		return err
 	}
 	r := directRunner{w, d, c.Context()}
-	return d.watch.over(c, w.stream, func() error {
+	return d.watch.enqueue(c, w.stream, func() error {
 		if err := r.Start(first.Start); err != nil {
 			return err
 		}
@@ -128,6 +123,7 @@ func (d *direct) run(c *exchange.Call, p *plan.Plan, w work) error {
 	})
 }
 
+// directRunner is the plan.Runner of one call through NCCL.
 type directRunner struct {
 	work
 	d   *direct
@@ -139,58 +135,77 @@ func (r directRunner) Start(round *plan.Round) (err error) {
 	if err := errors.Join(gpu.Record(r.stream, d.encoded), gpu.StreamWait(d.stream, d.encoded)); err != nil {
 		return err
 	}
-	sent := r.address(d.send, round.Send)
-	r.address(d.recv, round.Recv)
-	if err = d.comm.Exchange(d.stream, d.send, d.recv); err == nil {
-		err = poll(r.ctx, d.core.Link(), d.comm.Idle)
-	}
-	if err != nil {
+	if err := r.transfer(round); err != nil {
 		return d.explain(r.ctx, err)
 	}
-	d.core.CountWire(sent)
 	var arrived driver.Event
 	if len(d.spare) > 0 {
 		arrived, d.spare = d.spare[0], d.spare[1:]
 	} else if arrived, err = gpu.NewEvent(); err != nil {
 		return err
 	}
-	d.flying = append(d.flying, arrived)
+	d.inFlight = append(d.inFlight, arrived)
 	return gpu.Record(d.stream, arrived)
 }
 
-// address fills spans with the messages' places on the device, and counts their bytes.
-func (r directRunner) address(spans []nccl.Span, messages []plan.Message) (bytes int) {
+// transfer enqueues a round on the communicator of its level. It returns only once NCCL has
+// launched it, so that the kernels of several communicators reach the stream in order.
+func (r directRunner) transfer(round *plan.Round) (err error) {
+	d, comm, out := r.d, r.d.comms.byLevel[round.Level], r.workspace.addr
+	if round.FromSource {
+		out = r.memory.Src.Addr
+	}
+	var sent int
+	if round.Shape == plan.Gather {
+		sent = round.In.Bytes - round.Out.Bytes
+		own := nccl.Span{Addr: out + uintptr(round.Out.At), Bytes: round.Out.Bytes}
+		err = comm.AllGather(d.stream, own, r.workspace.addr+uintptr(round.In.At))
+	} else {
+		sent = d.locate(d.send, round.Level, round.Send, out)
+		d.locate(d.recv, round.Level, round.Recv, r.workspace.addr)
+		err = comm.Exchange(d.stream, d.send, d.recv)
+	}
+	if err == nil {
+		err = poll(r.ctx, d.core.Link(), comm.Idle)
+	}
+	if err == nil {
+		d.core.CountWire(sent)
+	}
+	return err
+}
+
+// locate fills spans with the device addresses of messages that count from base.
+// It returns the bytes of those whose peer is another rank.
+func (d *direct) locate(spans []nccl.Span, level plan.Level, messages []plan.Message, base uintptr) (bytes int) {
+	link := d.core.Link()
 	clear(spans)
 	for _, m := range messages {
-		spans[m.Peer] = nccl.Span{Addr: r.workspace.addr + uintptr(m.At), Bytes: m.Bytes}
-		bytes += m.Bytes
+		index, _ := d.comms.place(level, m.Peer, link.Size())
+		spans[index] = nccl.Span{Addr: base + uintptr(m.At), Bytes: m.Bytes}
+		if m.Peer != link.Rank() {
+			bytes += m.Bytes
+		}
 	}
 	return bytes
 }
 
 func (r directRunner) Await(*plan.Round) error {
-	d, arrived := r.d, r.d.flying[0]
-	d.flying, d.spare = d.flying[1:], append(d.spare, arrived)
+	d, arrived := r.d, r.d.inFlight[0]
+	d.inFlight, d.spare = d.inFlight[1:], append(d.spare, arrived)
 	return r.context.StreamWait(r.stream, arrived)
 }
 
 func (d *direct) stop() error {
 	d.watch.stop()
 	if d.core.Link().Err() != nil {
-		return d.comm.Abort()
+		return d.comms.abort()
 	}
-	// A send is over for this GPU before its last bytes have left the host.
-	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
-	defer cancel()
-	if d.comm.Finalize() != nil || poll(ctx, nil, d.comm.Idle) != nil {
-		return d.comm.Abort() // a peer that is gone or still busy cannot hold us
-	}
-	return d.comm.Destroy()
+	return d.comms.destroy()
 }
 
 func (d *direct) free() error {
 	var errs []error
-	for _, e := range slices.Concat(d.flying, d.spare, []driver.Event{d.encoded}) {
+	for _, e := range slices.Concat(d.inFlight, d.spare, []driver.Event{d.encoded}) {
 		if e != 0 {
 			errs = append(errs, d.context.DestroyEvent(e))
 		}

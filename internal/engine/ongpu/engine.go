@@ -34,12 +34,12 @@ func (e engine) Fit(c *plan.Params) { c.Link, c.Scratch = e.g.route.link(), gpuk
 
 func (e engine) Run(c *exchange.Call, p *plan.Plan, m *kernels.Memory) error {
 	g, stream := e.g, driver.Stream(e.stream)
-	return g.using(func() error {
+	return g.whileOpen(func() error {
 		capturing, err := g.calls.Follow(stream)
 		if err != nil {
 			return err
 		}
-		if capturing && !g.route.replays() {
+		if capturing && !g.route.capturable() {
 			return errors.New("a graph can capture only calls through peer memory, in a group that is one domain")
 		}
 		if err := g.prepare(p, m); err != nil {
@@ -50,8 +50,8 @@ func (e engine) Run(c *exchange.Call, p *plan.Plan, m *kernels.Memory) error {
 	})
 }
 
-// prepare does what may wait for the device, which must come before transfers
-// that wait for other ranks: it loads kernels, and makes room.
+// prepare checks the tensors, loads the plan's kernels and enlarges the workspace. The last two
+// may wait for running kernels, so they must precede any transfer that waits for another rank.
 func (g *Group) prepare(p *plan.Plan, m *kernels.Memory) error {
 	for _, b := range []kernels.Buffer{m.Dst, m.Src} {
 		if b.DType > format.Float16 {
@@ -69,18 +69,18 @@ func (g *Group) prepare(p *plan.Plan, m *kernels.Memory) error {
 			}
 		}
 	}
-	return g.workspace.grow(g.context, roomFor(p))
+	return g.workspace.grow(g.context, workspaceBytes(p))
 }
 
-// roomFor rounds a workspace up, so that calls of changing size seldom enlarge it.
-func roomFor(p *plan.Plan) int {
+// workspaceBytes rounds a workspace up, so that calls of changing size seldom enlarge it.
+func workspaceBytes(p *plan.Plan) int {
 	const least = 1 << 20
 	grain := max(least, 1<<bits.Len(uint(p.Workspace))/8)
 	return (p.Workspace + grain - 1) / grain * grain
 }
 
 func (e engine) Scratch(values int) (b kernels.Buffer, err error) {
-	err = e.g.using(func() error {
+	err = e.g.whileOpen(func() error {
 		err := e.g.scratch.grow(e.g.context, 4*values)
 		b = kernels.Buffer{Addr: e.g.scratch.addr, Len: values}
 		return err
@@ -103,7 +103,7 @@ func (w work) Run(op *plan.Op) error {
 type block struct {
 	addr  uintptr
 	bytes int
-	// Once a graph has captured its address, the memory that it outgrows is kept.
+	// captured is set once a graph holds addr. Growing then moves that memory to outgrown, and does not free it.
 	captured bool
 	outgrown []uintptr
 }

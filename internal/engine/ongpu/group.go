@@ -27,7 +27,7 @@ type Group struct {
 	// mu is held while a call uses the fields below, and the route.
 	mu     sync.Mutex
 	closed bool
-	// calls are kept in order, because those on different streams share buffers.
+	// calls keeps the calls in order, because those on different streams share buffers.
 	calls     *driver.Chain
 	workspace block
 	scratch   block
@@ -39,18 +39,19 @@ type route interface {
 	// open leaves nothing to free if it fails.
 	open(ctx context.Context) error
 	name() string
+	// link describes the route's rounds to the planner.
 	link() plan.Link
 	run(c *exchange.Call, p *plan.Plan, w work) error
-	// replays reports whether a graph can capture run.
-	replays() bool
-	// check returns the group's failure, which work that has finished may have caused.
+	// capturable reports whether a graph can capture run.
+	capturable() bool
+	// check returns the group's failure. It first ends the group if finished work on the GPU has failed.
 	check() error
-	// stop ends work on the device that waits for other ranks, and free follows.
+	// stop ends any work on the device that waits for other ranks. It precedes free.
 	stop() error
 	free() error
 }
 
-// Route is that of package all2all/device.
+// Route mirrors the Route of package all2all/device.
 type Route int
 
 // The routes.
@@ -96,22 +97,23 @@ func (g *Group) open(ctx context.Context) (err error) {
 // Wait returns when every call so far has finished on the GPU, or with the
 // error that ended the group.
 func (g *Group) Wait(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, g.core.Timeout()+2*explainTime) // the calls' own deadlines say more
+	ctx, cancel := context.WithTimeout(ctx, g.core.Timeout()+2*explainTime) // A call's own deadline gives a better error, so it must come first.
 	defer cancel()
-	return g.using(func() error {
+	return g.whileOpen(func() error {
 		if err := g.await(ctx, g.calls.Last); err != nil {
-			return g.core.Settle("waiting for the GPU", err)
+			return g.core.AbortAfterWait("waiting for the GPU", err)
 		}
 		// An aborted transfer finishes too, but the group fails before it does.
 		return g.route.check()
 	})
 }
 
-func (g *Group) using(f func() error) error {
+// whileOpen runs f under the group's lock, unless the group is closed.
+func (g *Group) whileOpen(f func() error) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.closed {
-		return g.core.Abort("using the GPU", errors.New("the group is closed"))
+		return g.core.Abort("whileOpen the GPU", errors.New("the group is closed"))
 	}
 	return f()
 }
@@ -121,8 +123,8 @@ func (g *Group) close() error {
 		_ = g.core.Abort("closing", errors.New("a call was in progress")) // that call reports it
 		g.mu.Lock()
 	}
-	// No call uses the group from here on. One that is about to may hold the lock
-	// of a residual, and must get this one to learn so.
+	// No call uses the group from here on. The lock must be released even so: a call that is
+	// about to start may hold the lock of a residual, and needs this one to see that it is too late.
 	g.closed = true
 	g.mu.Unlock()
 	var unfinished error

@@ -19,20 +19,26 @@ type mapped struct {
 	*Group
 	peers *gpupeer.Link
 	// outer is nil if the group is one domain.
-	outer    *direct
+	outer *direct
+	// relay passes a failure from the transport to the gates, or the other way, until stopping is closed.
 	stopping chan struct{}
 	relay    sync.WaitGroup
 }
 
-func (*mapped) name() string      { return "peer memory" }
-func (m *mapped) link() plan.Link { return m.peers.Rounds() }
+func (*mapped) name() string { return "peer memory" }
+
+func (m *mapped) link() plan.Link {
+	l := m.peers.Rounds()
+	l.Inner = m.outer != nil && m.outer.hasInner()
+	return l
+}
 
 func (m *mapped) open(ctx context.Context) error {
 	if err := m.core.Locate(ctx, m.Engine(0)); err != nil {
 		return err
 	}
-	// A call's number varies its stochastic draws, which are then those of host buffers.
-	return m.core.Unseen("preparing the GPU", func() error { return m.connect(ctx) })
+	// Stochastic draws depend on a call's number. Connecting takes none, so that they match those of host buffers.
+	return m.core.Uncounted("preparing the GPU", func() error { return m.connect(ctx) })
 }
 
 func (m *mapped) connect(ctx context.Context) (err error) {
@@ -46,7 +52,7 @@ func (m *mapped) connect(ctx context.Context) (err error) {
 	}
 	if !m.peers.Whole() {
 		// The gates must know of an aborted transfer before the stream runs on.
-		m.outer = &direct{Group: m.Group, beforeAbort: m.peers.Stop}
+		m.outer = &direct{Group: m.Group, betweenDomains: true, beforeAbort: m.peers.Stop}
 		if err := m.outer.open(ctx); err != nil {
 			return errors.Join(err, m.peers.Close())
 		}
@@ -82,20 +88,25 @@ func (m *mapped) run(c *exchange.Call, p *plan.Plan, w work) error {
 	}
 	deadline, _ := c.Context().Deadline()
 	script := m.peers.Bind(p, peer.Workspace{Out: m.workspace.addr, In: m.workspace.addr, InPlace: true})
-	call := m.peers.Begin(gpupeer.Params{Stream: w.stream, Memory: w.memory, Digest: c.Digest(), Balance: p.Balance, Timeout: time.Until(deadline)})
+	medium := m.peers.Begin(gpupeer.Params{Stream: w.stream, Memory: w.memory, Digest: c.Digest(), Balance: p.Balance, Timeout: time.Until(deadline)})
 	m.core.CountWire(script.Bytes)
 	if m.outer == nil {
-		return call.Enqueue(script, nil, 0)
+		return medium.Enqueue(script, nil, 0)
 	}
 	if err := c.Agree(); err != nil {
 		return err
 	}
-	return m.outer.watch.over(c, w.stream, func() error {
-		return call.Enqueue(script, directRunner{w, m.outer, c.Context()}, m.workspace.addr)
+	for i, step := range p.Steps {
+		if step.Start != nil {
+			script.Steps[i].Start.Level = step.Start.Level // What leaves the domain keeps its round's communicator.
+		}
+	}
+	return m.outer.watch.enqueue(c, w.stream, func() error {
+		return medium.Enqueue(script, directRunner{w, m.outer, c.Context()}, m.workspace.addr)
 	})
 }
 
-func (m *mapped) replays() bool { return m.outer == nil }
+func (m *mapped) capturable() bool { return m.outer == nil }
 
 func (m *mapped) stop() error {
 	close(m.stopping)

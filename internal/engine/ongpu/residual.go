@@ -26,12 +26,12 @@ func (e engine) Place(r *exchange.Residual) (kernels.Buffer, error) {
 			return kernels.Buffer{}, err
 		}
 		here = &residual{g: g}
-		err := g.using(func() error {
+		err := g.whileOpen(func() error {
 			if err := here.grow(g.context, 4*len(r.Values)); err != nil {
 				return err
 			}
 			r.OnDevice, g.residuals[r] = here, here
-			return g.copyAlone(func(s driver.Stream) error { return g.context.Upload(s, here.addr, raw.Bytes(r.Values)) })
+			return g.copyNow(func(s driver.Stream) error { return g.context.Upload(s, here.addr, raw.Bytes(r.Values)) })
 		})
 		if err != nil {
 			return kernels.Buffer{}, err
@@ -47,13 +47,13 @@ func (r *residual) Fetch(dst []float32) error {
 	if err := poll(ctx, nil, func() (bool, error) { return g.context.QueryEvent(g.calls.Last) }); err != nil {
 		return err
 	}
-	return g.copyAlone(func(s driver.Stream) error { return g.context.Download(s, raw.Bytes(dst), r.addr) })
+	return g.copyNow(func(s driver.Stream) error { return g.context.Download(s, raw.Bytes(dst), r.addr) })
 }
 
 func (r *residual) Free() error { return r.free(r.g.context) }
 
-// copyAlone finishes a copy on a stream of its own, where it waits for nothing.
-func (g *Group) copyAlone(enqueue func(driver.Stream) error) error {
+// copyNow makes a copy and waits for it. It takes a new stream, so that no other work holds it up.
+func (g *Group) copyNow(enqueue func(driver.Stream) error) error {
 	s, err := g.context.NewStream()
 	if err != nil {
 		return err

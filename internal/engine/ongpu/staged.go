@@ -20,7 +20,7 @@ type staged struct {
 func (*staged) name() string               { return "" }
 func (*staged) link() plan.Link            { return exchange.TransportLink }
 func (*staged) stop() error                { return nil }
-func (*staged) replays() bool              { return false }
+func (*staged) capturable() bool           { return false }
 func (*staged) open(context.Context) error { return nil }
 func (s *staged) check() error             { return s.core.Link().Err() }
 

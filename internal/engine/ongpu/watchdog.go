@@ -15,14 +15,14 @@ import (
 const (
 	// watchInterval is how often calls that are still on the GPU are looked at.
 	watchInterval = 10 * time.Millisecond
-	// explainTime is how long the transport, or the rank at fault, gets to say who
-	// that is. NCCL seldom does.
+	// explainTime is how long a failed transfer waits for the transport to name the
+	// rank at fault, which NCCL's own errors seldom do.
 	explainTime = time.Second
 )
 
-// watchdog holds enqueued calls to their deadlines. When the group fails, for
-// that or any reason, it aborts the communicator, whose kernels would otherwise
-// wait for good and block the caller's stream.
+// watchdog ends the group when an enqueued call misses its deadline. When the group
+// fails, for any reason and on any rank, it aborts this rank's communicators, whose
+// kernels would otherwise wait forever and block the caller's stream.
 type watchdog struct {
 	d      *direct
 	wake   chan struct{}
@@ -52,9 +52,9 @@ func startWatchdog(d *direct) *watchdog {
 	return w
 }
 
-// over watches a call from before enqueue puts it on the streams, since a full
-// stream can block that.
-func (w *watchdog) over(c *exchange.Call, stream driver.Stream, enqueue func() error) error {
+// enqueue runs launch, which puts a call on the streams. The call is watched from before
+// that, since a full stream can block launch.
+func (w *watchdog) enqueue(c *exchange.Call, stream driver.Stream, launch func() error) error {
 	started, err := w.mark(stream)
 	if err != nil {
 		return err
@@ -68,7 +68,7 @@ func (w *watchdog) over(c *exchange.Call, stream driver.Stream, enqueue func() e
 	case w.wake <- struct{}{}:
 	default:
 	}
-	if err := enqueue(); err != nil {
+	if err := launch(); err != nil {
 		return err
 	}
 	finished, err := w.mark(w.d.stream)
@@ -78,7 +78,7 @@ func (w *watchdog) over(c *exchange.Call, stream driver.Stream, enqueue func() e
 	return err
 }
 
-// mark returns an event behind the stream's work so far.
+// mark records an event behind the stream's work so far.
 func (w *watchdog) mark(stream driver.Stream) (e driver.Event, err error) {
 	w.mu.Lock()
 	if n := len(w.spare); n > 0 {
@@ -108,14 +108,14 @@ func (w *watchdog) run(ctx context.Context) {
 			if w.d.beforeAbort != nil {
 				w.d.beforeAbort()
 			}
-			_ = w.d.comm.Abort() // the group has its error already
+			_ = w.d.comms.abort() // the group has its error already
 			return
 		case <-wake:
 			tick = time.After(watchInterval)
 		case <-tick:
 			tick = nil
 			if oldest, err := w.check(); err != nil {
-				_ = w.d.core.Settle(oldest, w.d.explain(ctx, err)) // Wait and later calls report it
+				_ = w.d.core.AbortAfterWait(oldest, w.d.explain(ctx, err)) // Wait and later calls report it
 			} else if oldest != "" {
 				tick = time.After(watchInterval)
 			}
@@ -132,7 +132,7 @@ func (w *watchdog) check() (oldest string, err error) {
 		if call.finished != 0 {
 			done, err = w.d.context.QueryEvent(call.finished)
 		}
-		if _, failed := w.d.comm.Idle(); err != nil || failed != nil {
+		if failed := w.d.comms.asyncError(); err != nil || failed != nil {
 			return call.name, errors.Join(err, failed)
 		}
 		if !done {

@@ -65,7 +65,7 @@ func (c *Comm) do(f func() error) error {
 }
 
 // Idle reports whether the last call has done its work on the host, which for
-// Exchange is to enqueue it. Its error may come from work on the device.
+// a transfer is to enqueue it. Its error may come from work on the device.
 func (c *Comm) Idle() (idle bool, err error) {
 	l := c.library
 	c.mu.Lock()
@@ -84,6 +84,9 @@ func (c *Comm) Idle() (idle bool, err error) {
 	return idle, err
 }
 
+// uint8Type is ncclUint8.
+const uint8Type = 1
+
 // Span is a run of device memory. An empty one is skipped.
 type Span struct {
 	Addr  uintptr
@@ -93,7 +96,6 @@ type Span struct {
 // Exchange sends send[r] to rank r and receives recv[r] from it, for all ranks
 // at once, on the stream.
 func (c *Comm) Exchange(stream driver.Stream, send, recv []Span) error {
-	const uint8Type = 1
 	l := c.library
 	post := func(name string, address uintptr, spans []Span) error {
 		for peer, s := range spans {
@@ -115,6 +117,17 @@ func (c *Comm) Exchange(stream driver.Stream, send, recv []Span) error {
 	})
 }
 
+// AllGather puts every rank's own bytes at all, in rank order, on the stream. All ranks
+// give the same number of bytes, which may already lie in their place.
+func (c *Comm) AllGather(stream driver.Stream, own Span, all uintptr) error {
+	if own.Bytes == 0 {
+		return nil
+	}
+	return c.do(func() error {
+		return c.library.call("ncclAllGather", c.library.allGather, own.Addr, all, uintptr(own.Bytes), uint8Type, c.handle, uintptr(stream))
+	})
+}
+
 // Finalize starts to deliver what is still on its way out.
 func (c *Comm) Finalize() error {
 	return c.do(func() error { return c.library.check("ncclCommFinalize", c.library.finalize(c.handle)) })
@@ -123,7 +136,8 @@ func (c *Comm) Finalize() error {
 // Destroy frees a communicator that is Idle after Finalize.
 func (c *Comm) Destroy() error { return c.free("ncclCommDestroy", c.library.destroy) }
 
-// Abort ends the communicator's kernels and frees it, if that is not done yet.
+// Abort ends this rank's kernels and frees the communicator, if that is not done yet.
+// It is local: the other ranks go on waiting until they abort too.
 func (c *Comm) Abort() error { return c.free("ncclCommAbort", c.library.abort) }
 
 func (c *Comm) free(name string, f func(uintptr) int32) error {

@@ -35,7 +35,7 @@ type Library struct {
 	release int32 // as ncclGetVersion numbers it
 
 	// The calls of every exchange go through SyscallN, which is the quicker.
-	send, recv, groupStart, groupEnd, asyncError uintptr
+	send, recv, allGather, groupStart, groupEnd, asyncError uintptr
 
 	version     func(*int32) int32
 	uniqueID    func(*ID) int32
@@ -66,7 +66,8 @@ func Load(platform string) (*Library, error) {
 		return nil, fmt.Errorf("cannot load %s (set MXCOMM_NCCL_LIBRARY to its file): %w", l.Name, err)
 	}
 	for name, target := range map[string]any{
-		"ncclSend": &l.send, "ncclRecv": &l.recv, "ncclGroupStart": &l.groupStart, "ncclGroupEnd": &l.groupEnd,
+		"ncclSend": &l.send, "ncclRecv": &l.recv, "ncclAllGather": &l.allGather,
+		"ncclGroupStart": &l.groupStart, "ncclGroupEnd": &l.groupEnd,
 		"ncclCommGetAsyncError": &l.asyncError, "ncclGetUniqueId": &l.uniqueID, "ncclGetVersion": &l.version,
 		"ncclCommInitRankConfig": &l.initRank, "ncclCommFinalize": &l.finalize, "ncclCommDestroy": &l.destroy,
 		"ncclCommAbort": &l.abort, "ncclGetErrorString": &l.errorString, "ncclGetLastError": &l.lastError,
@@ -100,7 +101,7 @@ func (id ID) byValue() idByValue {
 	return v
 }
 
-// check turns a status into an error. Work in progress is none.
+// check turns a status into an error. Work in progress is not an error.
 func (l *Library) check(call string, status int32) error {
 	if status == success || status == inProgress {
 		return nil

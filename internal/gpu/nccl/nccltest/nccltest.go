@@ -3,6 +3,8 @@ package nccltest
 
 import (
 	_ "embed"
+	"fmt"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -29,4 +31,32 @@ func Use(t testing.TB) {
 	}
 	t.Setenv("MXCOMM_NCCL_LIBRARY", library)
 	t.Setenv("MXCOMM_TEST_NCCL_FOLDER", folder)
+}
+
+// Calls counts the calls of all ranks, as init, send, recv, gather, destroy and abort.
+type Calls map[string]int
+
+// CallsBySize returns the calls since Use, by the number of ranks in their communicator.
+func CallsBySize(t testing.TB) map[int]Calls {
+	t.Helper()
+	files, _ := filepath.Glob(filepath.Join(os.Getenv("MXCOMM_TEST_NCCL_FOLDER"), "*", "calls"))
+	bySize := map[int]Calls{}
+	for _, file := range files {
+		text, err := os.ReadFile(file)
+		if err != nil {
+			t.Error(err)
+		}
+		for line := range strings.Lines(string(text)) {
+			var size int
+			var call string
+			if _, err := fmt.Sscan(line, &size, &call); err != nil {
+				continue // A rank is still writing this line.
+			}
+			if bySize[size] == nil {
+				bySize[size] = Calls{}
+			}
+			bySize[size][call]++
+		}
+	}
+	return bySize
 }

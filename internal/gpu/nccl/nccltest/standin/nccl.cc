@@ -1,6 +1,7 @@
 // A stand-in for NCCL over the stand-in driver, whose device memory is the
 // host's. Each message is a file in the folder that the id names, so ranks may
-// be threads or processes. It is strict where NCCL would hang or corrupt.
+// be threads or processes. It is strict where NCCL would hang or corrupt, and
+// it lists each communicator's calls in the file `calls` of that folder.
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -36,6 +37,8 @@ struct Comm {
   std::list<Receive> waiting;
   pid_t thread = gettid();  // that joined
 
+  void log(const char *call) const { std::ofstream(folder / "calls", std::ios::app) << std::to_string(sent.size()) + " " + call + "\n"; }
+
   fs::path file(int from, int to, int number) const {
     return folder / (std::to_string(from) + "-" + std::to_string(to) + "-" + std::to_string(number));
   }
@@ -54,8 +57,9 @@ static int release() {
 
 static bool onItsThread(const Comm *c) { return release() >= 22700 || (c->thread == gettid() && held == c); }
 
-static int freeComm(Comm *c) {
+static int freeComm(Comm *c, const char *call) {
   if (!onItsThread(c)) return invalidUsage;
+  c->log(call);
   held = nullptr;
   delete c;
   return success;
@@ -63,6 +67,16 @@ static int freeComm(Comm *c) {
 
 static bool usable(const Comm *c, int type, int peer) {
   return onItsThread(c) && depth > 0 && type == 1 && peer >= 0 && peer < int(c->sent.size());
+}
+
+static int post(Comm *c, const char *data, size_t bytes, int peer) {
+  fs::path file = c->file(c->rank, peer, c->sent[peer]++), part = file.string() + ".part";
+  std::ofstream(part, std::ios::binary).write(data, bytes);
+  return rename(part.c_str(), file.c_str()) ? systemError : success;
+}
+
+static void expect(Comm *c, char *data, size_t bytes, int peer) {
+  c->waiting.push_back({data, bytes, c->file(peer, c->rank, c->received[peer]++)});
 }
 
 extern "C" {
@@ -79,6 +93,7 @@ int ncclCommInitRankConfig(Comm **out, int ranks, Id id, int rank, Config *confi
   if (id.check != 0x12345678 || rank >= ranks || config->size != sizeof *config || config->magic != 0xcafebeef || config->blocking)
     return invalidArgument;
   *out = held = new Comm{id.folder, rank, success, std::vector<int>(ranks), std::vector<int>(ranks), {}};
+  held->log("init");
   return inProgress;
 }
 
@@ -87,15 +102,27 @@ int ncclGroupEnd() { return depth-- > 0 ? inProgress : invalidUsage; }
 
 int ncclSend(const char *data, size_t bytes, int type, int peer, Comm *c, void *) {
   if (!usable(c, type, peer)) return invalidUsage;
-  fs::path file = c->file(c->rank, peer, c->sent[peer]++), part = file.string() + ".part";
-  std::ofstream(part, std::ios::binary).write(data, bytes);
-  return rename(part.c_str(), file.c_str()) ? systemError : success;
+  c->log("send");
+  return post(c, data, bytes, peer);
 }
 
 int ncclRecv(char *data, size_t bytes, int type, int peer, Comm *c, void *) {
   if (!usable(c, type, peer)) return invalidUsage;
-  c->waiting.push_back({data, bytes, c->file(peer, c->rank, c->received[peer]++)});
+  c->log("recv");
+  expect(c, data, bytes, peer);
   return success;
+}
+
+int ncclAllGather(const char *own, char *all, size_t bytes, int type, Comm *c, void *) {
+  const int ranks = c->sent.size();
+  const bool overlaps = own < all + ranks * bytes && all < own + bytes;
+  if (!onItsThread(c) || type != 1 || (overlaps && own != all + c->rank * bytes)) return invalidUsage;
+  c->log("gather");
+  for (int peer = 0; peer < ranks; peer++) {
+    if (const int status = post(c, own, bytes, peer)) return status;
+    expect(c, all + peer * bytes, bytes, peer);
+  }
+  return inProgress;
 }
 
 int ncclCommGetAsyncError(Comm *c, int *state) {
@@ -110,8 +137,8 @@ int ncclCommGetAsyncError(Comm *c, int *state) {
 }
 
 int ncclCommFinalize(Comm *c) { return onItsThread(c) ? inProgress : invalidUsage; }
-int ncclCommDestroy(Comm *c) { return freeComm(c); }
-int ncclCommAbort(Comm *c) { return freeComm(c); }
+int ncclCommDestroy(Comm *c) { return freeComm(c, "destroy"); }
+int ncclCommAbort(Comm *c) { return freeComm(c, "abort"); }
 const char *ncclGetErrorString(int status) { return status == invalidUsage ? "invalid usage" : "failed"; }
 const char *ncclGetLastError(Comm *) { return "in the stand-in"; }
 }
