@@ -31,18 +31,20 @@ type Job struct {
 	Key       uint64  // For format.Draw.
 	Residual  uintptr // 0 without error feedback.
 
-	// Offsets, if not nil, is where each piece's bytes start from Bytes. Terms must be 1.
+	// Offsets, if not nil, is where each piece's bytes start in each term.
 	Offsets []int
 
 	// Saturate clamps finite decoded values to DType's range, after Factor and before Add.
 	Saturate bool
 
 	// With Sum.Terms > 0, an encoding reads Summands and not Values. They are the
-	// terms, SummandBytes apart unless that is 0, and each is the pieces back to back.
-	Sum          format.Sum
-	Summands     uintptr
-	SummandBytes int
-	Scratch      uintptr // ScratchBytes of memory, aligned for float32.
+	// terms, SummandBytes apart unless that is 0, and each is the pieces back to back,
+	// unless SummandOffsets says where in a term each piece starts.
+	Sum            format.Sum
+	Summands       uintptr
+	SummandBytes   int
+	SummandOffsets []int
+	Scratch        uintptr // ScratchBytes of memory, aligned for float32.
 
 	Multiprocessors int // Of the device.
 }
@@ -85,7 +87,8 @@ func (c Job) Run(l Launcher, stream uintptr, pieces []format.Piece) error {
 	switch {
 	case c.sums() && !fuses(c.Spec, c.Sum.Spec):
 		p.addIntoScratch(&c, pieces)
-		c.Sum, c.Summands, c.SummandBytes, c.DType = format.Sum{Terms: 1, Factor: 1}, c.Scratch, 0, format.Float32
+		c.Sum, c.DType = format.Sum{Terms: 1, Factor: 1}, format.Float32
+		c.Summands, c.SummandBytes, c.SummandOffsets = c.Scratch, 0, nil
 	case c.sums():
 		snap = c.Sum.Overflow()
 	case c.Saturate && c.DType != format.Float32:
@@ -140,6 +143,9 @@ func (p *plan) run(pieces []format.Piece, snap format.Snap) {
 	for i, piece := range pieces {
 		if p.Offsets != nil {
 			p.nextByte = p.Offsets[i]
+		}
+		if p.SummandOffsets != nil {
+			p.nextSummand = p.SummandOffsets[i]
 		}
 		if !piece.Empty() {
 			p.cut(piece)

@@ -29,7 +29,7 @@ func (p *plan) addIntoScratch(c *Job, pieces []format.Piece) {
 		values += piece.Rows * piece.Cols
 	}
 	p.Job = Job{
-		Spec: c.Sum.Spec, Decode: true, Bytes: c.Summands, Values: c.Scratch, Factor: c.Sum.Factor,
+		Spec: c.Sum.Spec, Decode: true, Bytes: c.Summands, Offsets: c.SummandOffsets, Values: c.Scratch, Factor: c.Sum.Factor,
 		Terms: c.Sum.Terms, TermBytes: c.summandBytes(pieces), Multiprocessors: c.Multiprocessors,
 	}
 	p.run(p.packed, c.Sum.Overflow())

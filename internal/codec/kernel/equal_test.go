@@ -46,18 +46,24 @@ func sizeOf(s format.Spec, pieces []format.Piece) (size int) {
 	return size
 }
 
+// scattered places the pieces' bytes in reverse order, with gaps.
+func scattered(r *rand.Rand, s format.Spec, pieces []format.Piece) (offsets []int, size int) {
+	offsets = make([]int, len(pieces))
+	for i, p := range slices.Backward(pieces) {
+		offsets[i] = size + r.IntN(9)
+		size = offsets[i] + s.Size(p.Rows, p.Cols)
+	}
+	return offsets, size
+}
+
 // roundTrip checks an encoding and a decoding of pieces, with random options if asked.
 func (ch *checker) roundTrip(r *rand.Rand, s format.Spec, dtype format.DType, pieces []format.Piece, options bool) {
 	ch.t.Helper()
 	maybe := func() bool { return options && r.IntN(3) == 0 }
 	values, size := extent(pieces), sizeOf(s, pieces)
 	var offsets []int
-	if maybe() { // In reverse order, with gaps.
-		offsets, size = make([]int, len(pieces)), 0
-		for i, p := range slices.Backward(pieces) {
-			offsets[i] = size + r.IntN(9)
-			size = offsets[i] + s.Size(p.Rows, p.Cols)
-		}
+	if maybe() {
+		offsets, size = scattered(r, s, pieces)
 	}
 	factor := func() float32 {
 		return []float32{1, 0.125, 1. / 3, -7, 0x1p-130, 0x1p100, float32(math.Inf(1)), -nan}[r.IntN(8)]
@@ -85,8 +91,12 @@ func (ch *checker) roundTrip(r *rand.Rand, s format.Spec, dtype format.DType, pi
 		if maybe() {
 			sum.Sum.Limit = []float32{2, 65520}[r.IntN(2)]
 		}
+		termBytes := sizeOf(sum.Sum.Spec, pieces)
+		if maybe() {
+			sum.SummandOffsets, termBytes = scattered(r, sum.Sum.Spec, pieces)
+		}
 		for range sum.Sum.Terms {
-			term := Job{Spec: sum.Sum.Spec, Data: randomBytes(r, sizeOf(sum.Sum.Spec, pieces)), Tensor: tensor(format.Float32), Factor: 1, Terms: 1}
+			term := Job{Spec: sum.Sum.Spec, Data: randomBytes(r, termBytes), Offsets: sum.SummandOffsets, Tensor: tensor(format.Float32), Factor: 1, Terms: 1}
 			if r.IntN(4) > 0 { // Else even the fill is noise.
 				specified(&term, pieces)
 			}
@@ -99,7 +109,7 @@ func (ch *checker) roundTrip(r *rand.Rand, s format.Spec, dtype format.DType, pi
 	if maybe() {
 		c.Factor = factor()
 	}
-	if offsets == nil && maybe() {
+	if maybe() {
 		c.Terms = 2 + r.IntN(2)
 		c.Data = bytes.Repeat(c.Data, c.Terms)
 	}

@@ -195,9 +195,9 @@ func specified(c *Job, pieces []format.Piece) {
 // twoPasses is what a sum must equal: its terms decoded to float32, and those values encoded.
 func twoPasses(c *Job, pieces []format.Piece) {
 	sums := make([]float32, extent(pieces))
-	decode := Job{Spec: c.Sum.Spec, Decode: true, Data: c.Summands, Tensor: raw.Bytes(sums), Factor: c.Sum.Factor, Terms: c.Sum.Terms}
+	decode := Job{Spec: c.Sum.Spec, Decode: true, Data: c.Summands, Offsets: c.SummandOffsets, Tensor: raw.Bytes(sums), Factor: c.Sum.Factor, Terms: c.Sum.Terms}
 	if c.Sum.Spec.Kind() == format.MX4 && c.DType == format.Float16 {
-		decode.Spec, decode.Data = format.Spec{}, asFloat16Terms(c, pieces)
+		decode.Spec, decode.Data, decode.Offsets = format.Spec{}, asFloat16Terms(c, pieces), nil
 	}
 	specified(&decode, pieces)
 	for i, x := range sums {
@@ -217,7 +217,7 @@ func twoPasses(c *Job, pieces []format.Piece) {
 func asFloat16Terms(c *Job, pieces []format.Piece) (terms []byte) {
 	for term := range c.Sum.Terms {
 		values, size := make([]float32, extent(pieces)), c.summandBytes()
-		specified(&Job{Spec: c.Sum.Spec, Decode: true, Data: c.Summands[term*size:][:size], Tensor: raw.Bytes(values), Factor: 1, Terms: 1}, pieces)
+		specified(&Job{Spec: c.Sum.Spec, Decode: true, Data: c.Summands[term*size:][:size], Offsets: c.SummandOffsets, Tensor: raw.Bytes(values), Factor: 1, Terms: 1}, pieces)
 		for i, x := range values {
 			if x == 65536 || x == -65536 {
 				values[i] = x / 65536 * 65504

@@ -28,17 +28,19 @@ type Job struct {
 	Terms  int     // At least 1.
 	Add    bool
 
-	// Offsets, if not nil, is where each piece's bytes start in Data, which then
-	// only has to cover them. Terms must be 1.
+	// Offsets, if not nil, is where each piece's bytes start in each term of
+	// Data, which then only has to cover them.
 	Offsets []int
 
 	// Saturate clamps finite decoded values to DType's range, after Factor and before Add.
 	Saturate bool
 
 	// With Sum.Terms > 0, an encoding reads Summands and not Tensor. They are the
-	// terms, one after another, and each is the pieces back to back.
-	Sum      format.Sum
-	Summands []byte
+	// terms, one after another, and each is the pieces back to back, unless
+	// SummandOffsets says where in a term each piece starts.
+	Sum            format.Sum
+	Summands       []byte
+	SummandOffsets []int
 
 	Key      uint64    // For format.Draw.
 	Residual []float32 // Nil without error feedback.

@@ -28,6 +28,9 @@ func (s span) each(c *Job, visit func(part)) {
 		if c.Offsets != nil {
 			at = c.Offsets[s.first+i]
 		}
+		if c.SummandOffsets != nil {
+			summedAt = c.SummandOffsets[s.first+i]
+		}
 		rowBytes, summedRowBytes := c.Spec.Size(1, p.Cols), c.Sum.Spec.Size(1, p.Cols)
 		visit(part{
 			Piece: format.Piece{
