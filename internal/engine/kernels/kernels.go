@@ -39,7 +39,7 @@ func (m *Memory) onHost(op *plan.Op, encoded, summands []byte) error {
 	call := kernel.Job{
 		Spec: op.Codec, Decode: op.Decode, Data: encoded, Offsets: op.Offsets,
 		Tensor: tensor.host, DType: tensor.DType, Factor: m.factor(op), Terms: max(op.Terms, 1), Saturate: op.Saturate,
-		Sum: op.Sum, Summands: summands, Key: m.key(op),
+		Sum: op.Sum, Summands: summands, SummandOffsets: op.SummandOffsets, Key: m.key(op),
 	}
 	if op.Feedback {
 		call.Residual = unsafe.Slice((*float32)(unsafe.Pointer(unsafe.SliceData(m.Residual.host))), m.Residual.Len)[op.Origin:]
@@ -59,7 +59,7 @@ func (m *Memory) OnGPU(op *plan.Op, gpu GPU, stream, workspace uintptr) error {
 		Spec: op.Codec, Decode: op.Decode, Bytes: workspace + uintptr(op.Encoded.At), Offsets: op.Offsets,
 		Values: tensor.Addr, DType: tensor.DType, Factor: m.factor(op), Terms: terms, TermBytes: op.Encoded.Bytes / terms, Saturate: op.Saturate,
 		Sum: op.Sum, Summands: workspace + uintptr(op.Summands.At), SummandBytes: op.Summands.Bytes / max(op.Sum.Terms, 1),
-		Scratch: workspace + uintptr(op.Scratch.At), Key: m.key(op),
+		SummandOffsets: op.SummandOffsets, Scratch: workspace + uintptr(op.Scratch.At), Key: m.key(op),
 	}
 	if op.Feedback {
 		call.Residual = m.Residual.At(op.Origin)

@@ -43,7 +43,7 @@ func exchange(c Params, send, recv Layout, l limit, shared int) *Plan {
 	fits := digest(send.Of(c.Rank)) == digest(recv.Of(c.Rank))
 	outbox, inbox := b.outbox(outs.peak(totalBytes)), b.inbox(ins.peak(totalBytes), 1)
 	return b.schedule(func(k int) ([]Op, *Round) {
-		arrivals, own := ins.at(k), nowhere
+		arrivals, own := ins.at(k), notExpected
 		r := &Round{In: Span{At: inbox.at(k)}, Send: b.messages(k, len(outs.at(k))), Recv: b.messages(k, len(arrivals))}
 		if k < shared {
 			r.Shape = b.shape(AllToAll)
@@ -53,13 +53,13 @@ func exchange(c Params, send, recv Layout, l limit, shared int) *Plan {
 				own = at
 			}
 		}
-		ops := b.encoding()
-		b.send(r, &ops, outs, outs.at(k), outbox.at(k), own)
+		ops := b.opsByCodec(outs, Op{Feedback: c.Feedback, Rescale: true})
+		b.send(r, outs.at(k), outbox.at(k), own, ops.add)
 		return ops.done(), r
 	}, func(k int) ([]Op, *Round) {
-		ops, at, arrivals := b.decoding(c.Factor), inbox.at(k), ins.at(k)
+		ops, at, arrivals := b.opsByCodec(ins, Op{Decode: true, Terms: 1, Factor: c.Factor}), inbox.at(k), ins.at(k)
 		for i := range arrivals {
-			ops.add(ins, &arrivals[i], at)
+			ops.add(&arrivals[i], at)
 			at += arrivals[i].bytes
 		}
 		return ops.done(), nil

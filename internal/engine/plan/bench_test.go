@@ -28,3 +28,15 @@ func BenchmarkExchange(b *testing.B) {
 		})
 	}
 }
+
+// A reduction is planned once for each layout, by every rank of a job.
+func BenchmarkReductionsAt4096Ranks(b *testing.B) {
+	c := onHosts(512)
+	for name, call := range largeCalls {
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				call(c)
+			}
+		})
+	}
+}

@@ -97,22 +97,22 @@ func (b *builder) messages(k, count int) []Message {
 	return make([]Message, 0, count)
 }
 
-// nowhere is the place of a part that does not arrive.
-const nowhere = -1
+// notExpected stands for the place of the rank's own part, if it is not among the arrivals.
+const notExpected = -1
 
-// send encodes parts for their ranks, back to back from out. Where no collective
-// would copy it, the rank's own part goes straight to its place among the arrivals.
-func (b *builder) send(r *Round, ops *opList, c *chunks, parts []part, out, own int) {
+// send adds a message for each part, back to back from out, and tells encode where
+// each goes. Where no collective would copy it, the rank's own part goes straight
+// to own, which is its place among the arrivals.
+func (b *builder) send(r *Round, parts []part, out, own int, encode func(p *part, at int)) {
 	r.Out.At, r.Scatters = out, true
-	ops.apart = b.Link.Apart
 	for i := range parts {
 		p := &parts[i]
-		if p.rank == b.Rank && r.Shape == Pairs && own != nowhere {
-			ops.add(c, p, own)
+		if p.rank == b.Rank && r.Shape == Pairs && own != notExpected {
+			encode(p, own)
 			continue
 		}
 		at := out + r.Out.Bytes
-		ops.add(c, p, at)
+		encode(p, at)
 		r.Send = append(r.Send, Message{p.rank, Span{at, p.bytes}})
 		r.Out.Bytes += p.bytes
 	}

@@ -46,6 +46,8 @@ func (c *chunks) peak(measure func([]part) int) (most int) {
 type limit struct {
 	bytes int
 	rows  int // of each piece, unless 0
+	// codecOf, unless nil, gives each piece a codec in place of its leg's.
+	codecOf func(format.Piece) format.Spec
 }
 
 // cut divides legs between rows or groups. Both ends of a leg cut alike, since
@@ -62,7 +64,7 @@ func cut(s *Side, l limit) *chunks {
 			}
 			bytes += pieces[i].Rows * rowBytes
 		}
-		if bytes > l.bytes || l.rows > 0 && bytes > 0 && pieces[0].Rows > l.rows {
+		if bytes > l.bytes || l.codecOf != nil || l.rows > 0 && bytes > 0 && pieces[0].Rows > l.rows {
 			c.parts[0] = whole
 			c.divide(rank, codec, pieces, l)
 			whole = c.parts[0]
@@ -96,16 +98,19 @@ type cursor struct {
 }
 
 func (c *cursor) next(l limit) (chunk []format.Piece) {
-	group := c.Codec.Group()
 	for room := l.bytes; len(c.Pieces) > 0; {
-		whole := c.Pieces[0]
+		whole, codec := c.Pieces[0], c.Codec
+		if l.codecOf != nil {
+			codec = l.codecOf(whole)
+		}
+		group := codec.Group()
 		p := format.Piece{Offset: whole.Offset + c.row*whole.Stride + c.col, Rows: 1, Cols: whole.Cols - c.col, Stride: whole.Stride}
-		least, rowBytes := 0, c.Codec.Size(1, whole.Cols)
+		least, rowBytes := 0, codec.Size(1, whole.Cols)
 		if len(chunk) == 0 {
 			least = 1
 		}
 		if group > 0 && (rowBytes > l.bytes || whole.Rows == 1) {
-			p.Cols = min(p.Cols, group*max(least, fit(ceilDiv(p.Cols, group), room/c.Codec.GroupBytes(group))))
+			p.Cols = min(p.Cols, group*max(least, fit(ceilDiv(p.Cols, group), room/codec.GroupBytes(group))))
 		} else if p.Rows = max(least, fit(whole.Rows-c.row, room/rowBytes)); l.rows > 0 {
 			p.Rows = min(p.Rows, l.rows)
 		}
@@ -113,7 +118,7 @@ func (c *cursor) next(l limit) (chunk []format.Piece) {
 			break
 		}
 		chunk = append(chunk, p)
-		room = max(0, room-c.Codec.Size(p.Rows, p.Cols))
+		room = max(0, room-codec.Size(p.Rows, p.Cols))
 		if c.col += p.Cols; c.col == whole.Cols {
 			c.row, c.col = c.row+p.Rows, 0
 		}

@@ -10,10 +10,10 @@ const bytesPerPadding = 200
 type encodeOwn func(k, at int) []Op
 
 // gather returns the stages that encode this rank's shard, bring every shard to
-// every rank, and decode them.
-func (r *reduction) gather(encode encodeOwn, decodes opList) []stage {
+// every rank, and decode them with the ops that decode gives.
+func (r *reduction) gather(encode encodeOwn, decode func(section) Op) []stage {
 	if r.nested {
-		return r.gatherInLevels(encode, decodes)
+		return r.gatherInLevels(encode, decode)
 	}
 	everyone := make([]int, r.Ranks)
 	for rank := range everyone {
@@ -28,9 +28,9 @@ func (r *reduction) gather(encode encodeOwn, decodes opList) []stage {
 		round := r.gatherRound(all, Whole, everyone, inbox.at(k)+all.own.At, inbox.at(k))
 		return encode(k, round.Out.At), round
 	}, func(k int) ([]Op, *Round) {
-		ops, all := decodes, buffer(k)
+		ops, all := r.newOps(decode), buffer(k)
 		for i := range all.parts {
-			ops.add(r.cut, &all.parts[i], inbox.at(k)+all.at[i])
+			ops.add(&all.parts[i], inbox.at(k)+all.at[i])
 		}
 		return ops.done(), nil
 	}}
@@ -41,7 +41,7 @@ func (r *reduction) gather(encode encodeOwn, decodes opList) []stage {
 //
 // This rank's shard lies among those that it holds, and those among all shards.
 // Each is written where it belongs in the next, unless a Spread will copy it there.
-func (r *reduction) gatherInLevels(encode encodeOwn, decodes opList) []stage {
+func (r *reduction) gatherInLevels(encode encodeOwn, decode func(section) Op) []stage {
 	holders := r.holders
 	if !r.inner {
 		holders = slices.Sorted(slices.Values(holders))
@@ -68,10 +68,10 @@ func (r *reduction) gatherInLevels(encode encodeOwn, decodes opList) []stage {
 	}, func(k int) ([]Op, *Round) {
 		return nil, r.gatherRound(inside[k], r.inside, r.local, heldAt(k), allBox.at(k))
 	}, func(k int) ([]Op, *Round) {
-		ops := decodes
+		ops := r.newOps(decode)
 		for place, held := range across[k] {
 			for i := range held.parts {
-				ops.add(r.cut, &held.parts[i], allBox.at(k)+inside[k].at[place]+held.at[i])
+				ops.add(&held.parts[i], allBox.at(k)+inside[k].at[place]+held.at[i])
 			}
 		}
 		return ops.done(), nil

@@ -47,6 +47,13 @@ func (l *Layout) stack(rows, cols int) {
 	}
 }
 
+// addRows adds each range as a piece of one row.
+func (l *Layout) addRows(ranges []Range) {
+	for _, r := range ranges {
+		l.add(format.Piece{Offset: r.Start, Rows: 1, Cols: r.End - r.Start, Stride: r.End - r.Start})
+	}
+}
+
 func (l *Layout) endRank() { l.ends = append(l.ends, len(l.pieces)) }
 
 // Total checks a list with one count a rank, each of unit values, and sums it.
@@ -115,7 +122,7 @@ func Matrices(counts, rows, cols []int) Layout {
 // features cuts every piece into columns of these widths, which add up to its
 // own, wherever a group of the codec would otherwise span two of them.
 func (l Layout) features(widths []int, codec format.Spec) Layout {
-	if widths = runs(widths, codec); len(widths) < 2 {
+	if widths = joinWholeGroups(widths, codec); len(widths) < 2 {
 		return l
 	}
 	cut := newLayout(len(l.ends))
@@ -132,8 +139,8 @@ func (l Layout) features(widths []int, codec format.Spec) Layout {
 	return cut
 }
 
-// runs joins each length that ends with a whole group to the next.
-func runs(lengths []int, codec format.Spec) (joined []int) {
+// joinWholeGroups joins each length that ends with a whole group to the next.
+func joinWholeGroups(lengths []int, codec format.Spec) (joined []int) {
 	for _, length := range lengths {
 		if last := len(joined) - 1; last >= 0 && codec.Group() > 0 && joined[last]%codec.Group() == 0 {
 			joined[last] += length

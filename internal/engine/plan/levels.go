@@ -6,9 +6,7 @@ import "slices"
 // their owners are as in the flat form. In every domain one rank holds each
 // shard, and only that holder sends or receives it across domains.
 type levels struct {
-	// inner is set if the rounds use the communicators of the domain and the rail.
-	// Then inside is Domain and across is Rail. Otherwise both are Whole.
-	inner          bool
+	// inside carries the rounds within a domain, and across those between domains.
 	inside, across Level
 	// local lists the ranks of this rank's domain, and place is its index among them.
 	local []int
@@ -21,11 +19,11 @@ type levels struct {
 }
 
 // assignHolders gives every part of every chunk its holder in this rank's domain.
-func (r *reduction) assignHolders(inner bool) levels {
+func (r *reduction) assignHolders() levels {
 	d := r.Domains
 	home := d.of[r.Rank]
-	l := levels{inner: inner, local: d.members[home], place: d.place(r.Rank), held: make([][][]part, r.chunks)}
-	if inner {
+	l := levels{local: d.members[home], place: d.place(r.Rank), held: make([][][]part, r.chunks)}
+	if r.inner {
 		l.inside, l.across = Domain, Rail
 	}
 	for domain := range d.members {
@@ -37,7 +35,7 @@ func (r *reduction) assignHolders(inner bool) levels {
 			place := d.place(d.holder(home, p.rank))
 			l.held[k][place] = append(l.held[k][place], p)
 		}
-		if inner {
+		if r.inner {
 			for _, parts := range l.held[k] {
 				slices.SortFunc(parts, func(a, b part) int { return d.of[a.rank] - d.of[b.rank] })
 			}

@@ -6,46 +6,39 @@ import (
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 )
 
-// opList gathers pieces into as few ops as there are codecs, and as few pieces
-// as give the same bytes: a launch on a GPU takes a limited number.
-type opList struct {
-	like Op // what the ops share
-	ops  []Op
-	// With apart set, the pieces of two parts are never joined.
-	apart bool
-	// The last op that was added to, its codec and that one's group.
-	op    *Op
-	codec *format.Spec
-	group int
+// opBuilder collects the pieces of one op. It joins neighbours wherever that gives
+// the same bytes, because a launch on a GPU takes a limited number of pieces.
+type opBuilder struct {
+	// Until the op is done, its Offsets count from the start of the workspace.
+	Op
+	group int // of the codec
+	// end is where the last piece's bytes end, and termEnd where they end in a term of the sum.
+	end, termEnd int
 }
 
-// add lists a part whose bytes start at a place in the workspace.
-func (l *opList) add(c *chunks, p *part, at int) {
-	l.addPieces(&c.codecs[p.codec], c.of(p), Span{at, p.bytes})
+func newOp(op Op) opBuilder { return opBuilder{Op: op, group: op.Codec.Group()} }
+
+// add lists a piece whose bytes are at a place in the workspace.
+func (b *opBuilder) add(p *format.Piece, place Span) {
+	if last := len(b.Pieces) - 1; last < 0 || place.At != b.end || !merge(&b.Pieces[last], p, b.group) {
+		b.Pieces, b.Offsets = append(b.Pieces, *p), append(b.Offsets, place.At)
+	}
+	b.end = place.At + place.Bytes
 }
 
-func (l *opList) addPieces(codec *format.Spec, pieces []format.Piece, place Span) {
-	if codec != l.codec {
-		i := slices.IndexFunc(l.ops, func(op Op) bool { return op.Codec == *codec })
-		if i < 0 {
-			i, l.ops = len(l.ops), append(l.ops, l.like)
-			l.ops[i].Codec = *codec
-		}
-		l.op, l.codec, l.group = &l.ops[i], codec, codec.Group()
+// addSum is add for a piece whose values are a sum, and start at termAt in each term.
+func (b *opBuilder) addSum(p *format.Piece, place Span, termAt int) {
+	if termAt != b.termEnd {
+		b.separate()
 	}
-	// Until done, Offsets count from the workspace's start and Encoded.At is where the last piece ends.
-	op, at := l.op, place.At
-	for i := range pieces {
-		if last := len(op.Pieces) - 1; last < 0 || l.apart && i == 0 || at != op.Encoded.At || !merge(&op.Pieces[last], &pieces[i], l.group) {
-			op.Pieces, op.Offsets = append(op.Pieces, pieces[i]), append(op.Offsets, at)
-		}
-		if i+1 < len(pieces) {
-			at += codec.Size(pieces[i].Rows, pieces[i].Cols)
-			op.Encoded.At = at
-		}
+	if b.add(p, place); len(b.SummandOffsets) < len(b.Pieces) {
+		b.SummandOffsets = append(b.SummandOffsets, termAt)
 	}
-	op.Encoded.At = place.At + place.Bytes
+	b.termEnd = termAt + b.Sum.Spec.Size(p.Rows, p.Cols)
 }
+
+// separate keeps the next piece from being joined to the last.
+func (b *opBuilder) separate() { b.end = -1 }
 
 // merge extends a by b, if the two then encode as they did one after the other.
 func merge(a, b *format.Piece, group int) bool {
@@ -65,29 +58,70 @@ func merge(a, b *format.Piece, group int) bool {
 	return true
 }
 
-func (l *opList) done() []Op {
-	for i := range l.ops {
-		op := &l.ops[i]
-		start, packed := slices.Min(op.Offsets), true
-		op.Encoded = Span{At: start}
+// finish returns the ops that have pieces. An op that has no Encoded span yet gets
+// the shortest one that covers its pieces.
+func finish(builders []opBuilder) (ops []Op) {
+	for i := range builders {
+		op := &builders[i].Op
+		if len(op.Pieces) == 0 {
+			continue
+		}
+		if op.Encoded.Bytes == 0 {
+			op.Encoded.At = slices.Min(op.Offsets)
+		}
 		for j, p := range op.Pieces {
-			op.Offsets[j] -= start
-			packed = packed && op.Offsets[j] == op.Encoded.Bytes
+			op.Offsets[j] -= op.Encoded.At
 			op.Encoded.Bytes = max(op.Encoded.Bytes, op.Offsets[j]+op.Codec.Size(p.Rows, p.Cols))
 		}
-		if packed {
-			op.Offsets = nil
-		}
+		op.Offsets = unlessPacked(op.Offsets, op.Codec, op.Pieces)
+		op.SummandOffsets = unlessPacked(op.SummandOffsets, op.Sum.Spec, op.Pieces)
+		ops = append(ops, *op)
 	}
-	return l.ops
+	return ops
 }
 
-// encoding starts a list of encodes from the source.
-func (b *builder) encoding() opList {
-	return opList{like: Op{Feedback: b.Feedback, Rescale: true}}
+// unlessPacked returns the offsets, or nil if they put the pieces back to back from 0.
+func unlessPacked(offsets []int, codec format.Spec, pieces []format.Piece) []int {
+	at := 0
+	for i, offset := range offsets {
+		if offset != at {
+			return offsets
+		}
+		at += codec.Size(pieces[i].Rows, pieces[i].Cols)
+	}
+	return nil
 }
 
-// decoding starts a list of decodes into the destination.
-func (b *builder) decoding(factor float32) opList {
-	return opList{like: Op{Decode: true, Terms: 1, Factor: factor}, apart: b.Link.Apart}
+// opsByCodec collects a step of an all-to-all into one op for each codec.
+type opsByCodec struct {
+	*chunks
+	ops   []opBuilder // in the order of the codecs
+	apart bool
 }
+
+// opsByCodec starts a step's ops, which are all like the one given but for their codecs.
+func (b *builder) opsByCodec(c *chunks, like Op) opsByCodec {
+	l := opsByCodec{c, make([]opBuilder, len(c.codecs)), b.Link.Apart}
+	for i := range l.ops {
+		like.Codec = c.codecs[i]
+		l.ops[i] = newOp(like)
+	}
+	return l
+}
+
+// add lists a part whose bytes start at a place in the workspace.
+func (l *opsByCodec) add(p *part, at int) {
+	op, pieces, end := &l.ops[p.codec], l.of(p), at+p.bytes
+	if l.apart {
+		op.separate()
+	}
+	last := len(pieces) - 1
+	for i := range last {
+		bytes := op.Codec.Size(pieces[i].Rows, pieces[i].Cols)
+		op.add(&pieces[i], Span{at, bytes})
+		at += bytes
+	}
+	op.add(&pieces[last], Span{at, end - at})
+}
+
+func (l *opsByCodec) done() []Op { return finish(l.ops) }

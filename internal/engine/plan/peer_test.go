@@ -8,8 +8,6 @@ import (
 	"sync"
 	"testing"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/mxcomm/mxcomm/internal/engine/peer"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/internal/raw"
@@ -108,7 +106,7 @@ func (m *medium) Copy(copies []peer.Copy) error {
 	return nil
 }
 
-func (m *medium) Run(op *plan.Op) error { return m.OnMapped(op) }
+func (m *medium) Run(op *plan.Op) error { return m.run(op, nil) }
 
 type outerLink struct{ *medium }
 
@@ -136,22 +134,8 @@ func (o outerLink) Await(r *plan.Round) error {
 var draws = rand.New(rand.NewPCG(17, 0))
 
 // inPeerMemory is simulate with the ranks spread at random over hosts, on each of which they share memory.
-func inPeerMemory(t *testing.T, c plan.Params, f call) [][]float32 {
+func inPeerMemory(t *testing.T, on *machine, c plan.Params, f call) [][]float32 {
 	t.Helper()
-	var mapped [][]byte
-	defer func() {
-		for _, memory := range mapped {
-			_ = unix.Munmap(memory)
-		}
-	}()
-	allocate := func(bytes int) []byte {
-		memory, err := unix.Mmap(-1, 0, bytes+1, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
-		if err != nil {
-			t.Fatal(err)
-		}
-		mapped = append(mapped, memory)
-		return memory
-	}
 	c.Link.Collectives, c.Link.Inner, c.Link.Apart = false, false, true
 	b := &board{cells: map[[3]int]int{}, outer: map[[2]int][][]byte{}, running: c.Ranks}
 	b.changed.L = &b.mu
@@ -169,19 +153,19 @@ func inPeerMemory(t *testing.T, c plan.Params, f call) [][]float32 {
 		g := peer.Geometry{Members: len(members), Cell: cell, Lag: c.Link.Lag}
 		var windows []uintptr
 		for range members {
-			windows = append(windows, raw.Address(allocate(g.Window())))
+			windows = append(windows, raw.Address(on.allocate(t, g.Window())))
 		}
 		for member, rank := range members {
 			c.Rank = rank
 			p, src := f(c)
-			m := &medium{board: b, tensors: newTensors(c, p, src), t: t, rank: rank, geometry: g, window: raw.At(windows[member], g.Window()), workspace: allocate(p.Workspace)}
+			m := &medium{board: b, tensors: on.newTensors(t, c, p, src), t: t, rank: rank, geometry: g, window: raw.At(windows[member], g.Window()), workspace: on.allocate(t, p.Workspace)}
 			at := raw.Address(m.workspace)
 			script := peer.NewLink(rank, members, windows, g).Bind(p, peer.Workspace{Out: at, In: at, InPlace: draws.IntN(4) > 0})
 			wg.Go(func() {
 				if err := script.Run(m, outerLink{m}); err != nil {
 					t.Errorf("rank %d: %v", rank, err)
 				}
-				results[rank] = m.result()
+				results[rank] = m.result(t, c, p)
 				_ = b.when(always, func() { b.running-- })
 			})
 		}

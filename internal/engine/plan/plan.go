@@ -72,16 +72,17 @@ type Plan struct {
 	Balance uint64
 	// Shards is a digest of a reduction's layout.
 	Shards uint64
-	// Codec is that of the largest message, and Encodes says whether the policy
-	// chose it or it only stands in for none.
+	// Codec is that of the largest message, or of a reduction's rounded pieces.
+	// Encodes says whether the policy chose it, or it only stands in for none.
 	Codec   format.Spec
 	Encodes bool
 	// Bytes go to other ranks, and Between of them to other domains. Values and
 	// StockBetween count the values that a stock collective would send in their place.
 	Bytes, Between, Values, StockBetween int
 
-	// unrounded is Params.Unrounded, counted from the start of the source.
-	unrounded []Range
+	// unrounded is Params.Unrounded, and sourceStart is where the source starts in the whole tensor.
+	unrounded   []Range
+	sourceStart int
 }
 
 // Step is done in the order of its fields, any of which may be empty. Rounds
@@ -157,15 +158,17 @@ type Op struct {
 	Encoded Span
 	Offsets []int
 
-	// A decode adds Terms encodings, which lie one after another, and multiplies
-	// by Factor. Saturate keeps a finite result finite in the destination's type.
+	// A decode adds Terms encodings, and multiplies by Factor. Each term is an equal
+	// share of Encoded, and Offsets count from its start. Saturate keeps a finite result finite in the destination's type.
 	Terms    int
 	Factor   float32
 	Saturate bool
 
-	// An encode with terms in its Sum takes its values from those, in Summands.
+	// An encode with terms in its Sum takes its values from those. Each term is an
+	// equal share of Summands, with the pieces back to back or at SummandOffsets.
 	Sum               format.Sum
 	Summands, Scratch Span
+	SummandOffsets    []int
 	// Rounding counts the earlier ones in the call, which draw other random numbers.
 	Rounding int
 	// With Feedback, value i of the pieces has its residual at Origin+i. Rescale

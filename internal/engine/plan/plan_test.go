@@ -11,7 +11,7 @@ import (
 	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
 )
 
-var codecs = []string{"mx4:8", "mx4:16", "int8:row", "e4m3fn:32", "bf16", "none"}
+var codecs = []string{"mx4:8", "mx4:16", "int8:row", "e4m3fn:32", "rot4", "bf16", "none"}
 
 func pick[T any](rng *rand.Rand, choices ...T) T { return choices[rng.IntN(len(choices))] }
 

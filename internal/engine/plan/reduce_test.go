@@ -11,32 +11,49 @@ import (
 	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
 )
 
-// inAllForms runs trials in one domain, in unequal domains, and in equal ones.
-// A domain's ranks follow one another or are interleaved with the others'.
-func inAllForms(t *testing.T, f func(t *testing.T, rng *rand.Rand, c plan.Params, codec string)) {
-	forms := map[string]func(rng *rand.Rand, ranks int) (labels []int){
-		"flat": func(_ *rand.Rand, ranks int) []int { return make([]int, ranks) },
-		"unequal": func(rng *rand.Rand, ranks int) []int {
-			return append(draw(rng, min(ranks, 20)-1+rng.IntN(3), 0, 1, 2, 3), 0, 1, 0)
-		},
-		"equal": func(rng *rand.Rand, _ int) []int {
-			labels := slices.Repeat([]int{0, 1, 2, 3}[:2+rng.IntN(3)], 2+rng.IntN(3))
-			rng.Shuffle(len(labels), func(i, j int) { labels[i], labels[j] = labels[j], labels[i] })
-			return labels
-		},
+// forms give each rank of a group a label for its domain. They may change the number of ranks.
+var forms = map[string]func(rng *rand.Rand, ranks int) (labels []int){
+	"flat": func(_ *rand.Rand, ranks int) []int { return make([]int, ranks) },
+	"unequal": func(rng *rand.Rand, ranks int) []int {
+		return append(draw(rng, min(ranks, 20)-1+rng.IntN(3), 0, 1, 2, 3), 0, 1, 0)
+	},
+	"equal": equalDomains,
+}
+
+func equalDomains(rng *rand.Rand, _ int) []int {
+	labels := slices.Repeat([]int{0, 1, 2, 3}[:2+rng.IntN(3)], 2+rng.IntN(3))
+	rng.Shuffle(len(labels), func(i, j int) { labels[i], labels[j] = labels[j], labels[i] })
+	return labels
+}
+
+// inDomains divides a group by labels. A domain's ranks follow one another, or are interleaved with the others'.
+func inDomains(rng *rand.Rand, c plan.Params, labels []int) plan.Params {
+	if rng.IntN(2) == 0 {
+		slices.Sort(labels)
 	}
+	c.Ranks, c.Domains, c.Link.Inner = len(labels), plan.NewDomains(labels), rng.IntN(4) > 0
+	return c
+}
+
+// inAllForms runs trials in one domain, in unequal domains, and in equal ones.
+func inAllForms(t *testing.T, f func(t *testing.T, rng *rand.Rand, c plan.Params, codec string)) {
 	for name, form := range forms {
 		t.Run(name, func(t *testing.T) {
 			trials(t, func(rng *rand.Rand, c plan.Params, codec string) {
-				labels := form(rng, c.Ranks)
-				if rng.IntN(2) == 0 {
-					slices.Sort(labels)
-				}
-				c.Ranks, c.Domains, c.Link.Inner = len(labels), plan.NewDomains(labels), rng.IntN(4) > 0
-				f(t, rng, c, codec)
+				f(t, rng, inDomains(rng, c, form(rng, c.Ranks)), codec)
 			})
 		})
 	}
+}
+
+// typed draws a call's type, codec, factor and feedback.
+func typed(rng *rand.Rand, c plan.Params) plan.Params {
+	c.Source = pick(rng, format.Float32, format.BFloat16, format.Float16)
+	c.Target, c.Exact = c.Source, format.Exact(c.Source)
+	cast := map[format.DType]string{format.Float32: "fp16", format.BFloat16: "bf16", format.Float16: "fp16"}[c.Source]
+	c.Policy = plan.Fixed(compress.MustParse(pick(rng, "mx4:16", "mx4:16:stochastic", "rot4", "int8:128", "int8:row", "e4m3fn:32", cast)))
+	c.Factor, c.Feedback = pick[float32](rng, 1, 1./3, 1./17), rng.IntN(3) == 0
+	return c
 }
 
 // sumOf is what an owner makes of the same stretch of every rank's values.

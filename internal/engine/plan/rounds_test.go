@@ -49,7 +49,7 @@ func checkRounds(t *testing.T, c plan.Params, p *plan.Plan) {
 		}
 	}
 	for _, round := range roundsOf(p) {
-		if round.Level != plan.Whole && !(c.Link.Inner && c.Domains.Equal()) || round.Shape != plan.Pairs && !c.Link.Collectives {
+		if inner := c.Link.Inner && c.Domains.Equal(); round.Level != plan.Whole && !inner || round.Shape != plan.Pairs && !c.Link.Collectives {
 			t.Fatalf("the link cannot carry %+v", round)
 		}
 		ranks := communicator(c, round.Level)

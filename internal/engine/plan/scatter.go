@@ -2,19 +2,21 @@ package plan
 
 import "github.com/mxcomm/mxcomm/internal/codec/format"
 
-// terms is where the copies of this rank's shard arrive, in the order of their sum.
+// terms is where the copies of a part arrive, in the order of their sum.
 type terms struct {
 	ring
 	count int
 }
 
-// scatter returns the stages that bring every shard's terms to its owner, and
-// the factors that are still to be applied.
-func (r *reduction) scatter() (_ []stage, _ terms, early, late float32) {
-	early, late = r.factors()
+// of returns the place of chunk k's terms, each of so many bytes.
+func (t terms) of(k, bytes int) Span { return Span{t.at(k), t.count * bytes} }
+
+// scatter returns the stages that bring every shard's terms to its owner.
+func (r *reduction) scatter() ([]stage, terms) {
 	if r.nested {
-		stages, terms := r.scatterInLevels(Op{Sum: format.Sum{Factor: early, Limit: r.limit(late)}})
-		return stages, terms, 1, late
+		inside, summands := r.scatterInside()
+		across, terms := r.scatterAcross(summands)
+		return []stage{inside, across}, terms
 	}
 	outbox := r.outbox(r.cut.peak(totalBytes))
 	inbox := r.inbox(r.Ranks*r.mostOwned(), 1)
@@ -23,23 +25,74 @@ func (r *reduction) scatter() (_ []stage, _ terms, early, late float32) {
 		for peer := range r.Ranks {
 			r.expect(round, peer, bytes)
 		}
-		ops := r.encoding()
-		r.send(round, &ops, r.cut, r.cut.at(k), outbox.at(k), inbox.at(k)+r.Rank*bytes)
+		ops := r.newOps(section.fromSource)
+		r.send(round, r.cut.at(k), outbox.at(k), inbox.at(k)+r.Rank*bytes, ops.add)
 		return ops.done(), round
-	}}, terms{inbox, r.Ranks}, early, late
+	}}, terms{inbox, r.Ranks}
 }
 
-// scatterInLevels returns the stages that bring each domain's sum of a shard,
-// encoded by like, to the shard's owner.
-func (r *reduction) scatterInLevels(like Op) ([]stage, terms) {
-	inside, summands := r.scatterInside()
+// unroundedBytes is the size of some parts inside a domain. There a message has no
+// sections: all its pieces lie back to back, in Exact.
+func (r *reduction) unroundedBytes(parts []part) int { return r.Exact.Size(1, r.values(parts)) }
+
+// scatterInside returns the stage that brings a domain's copies of each shard,
+// unrounded, to its holder.
+func (r *reduction) scatterInside() (stage, terms) {
+	var outbox ring
+	if !r.fromSource {
+		outbox = r.outbox(r.cut.peak(r.unroundedBytes))
+	}
+	inbox := r.inbox(len(r.local)*r.mostHeld(r.unroundedBytes), 1)
+	return func(k int) ([]Op, *Round) {
+		round := &Round{Shape: r.shape(AllToAll), Level: r.inside, In: Span{At: inbox.at(k)}, FromSource: r.fromSource}
+		bytes := r.unroundedBytes(r.held[k][r.place])
+		var messages []part
+		for place, holder := range r.local {
+			r.expect(round, holder, bytes)
+			if held := r.held[k][place]; len(held) > 0 {
+				messages = append(messages, part{rank: holder, bytes: r.unroundedBytes(held)})
+			}
+		}
+		if r.fromSource {
+			start := r.cut.of(&r.held[k][0][0])[0].Offset
+			r.send(round, messages, start*r.Source.Size(), notExpected, func(*part, int) {})
+			round.Scatters = false
+			return nil, round
+		}
+		// Under feedback this pays in the whole residual, also where a flat call left it.
+		ops := r.newOps(func(s section) Op { return section{r.Exact, s.feedback}.fromSource() })
+		r.send(round, messages, outbox.at(k), inbox.at(k)+r.place*bytes, func(message *part, at int) {
+			r.copyUnrounded(ops, r.held[k][r.Domains.place(message.rank)], at)
+		})
+		return ops.done(), round
+	}, terms{inbox, len(r.local)}
+}
+
+// copyUnrounded lists the pieces of a message inside a domain. One op serves both
+// sections, unless only the rounded one has a residual.
+func (r *reduction) copyUnrounded(l *sectionOps, held []part, at int) {
+	l.startMessage()
+	for i := range held {
+		for _, piece := range r.cut.of(&held[i]) {
+			op, bytes := &l.ops[roundedSection], r.Exact.Size(piece.Rows, piece.Cols)
+			if r.Feedback {
+				op = &l.ops[r.sectionOf(piece)]
+			}
+			op.add(&piece, Span{at, bytes})
+			at += bytes
+		}
+	}
+}
+
+// scatterAcross returns the stage that adds a domain's copies of each shard, and
+// brings the encoded sum to the shard's owner.
+func (r *reduction) scatterAcross(summands terms) (stage, terms) {
 	outbox, inbox := r.outbox(r.mostHeld(totalBytes)), r.inbox(len(r.holders)*r.mostOwned(), 1)
-	like.Sum.Spec, like.Sum.Terms, like.Feedback = r.Exact, summands.count, r.Feedback
-	like.Scratch = r.scratch(r.Exact, r.mostHeld(r.values))
+	scratch := r.scratch(r.Exact, r.mostHeld(r.values))
 	// Terms are added in the order of the domains. A rail delivers them in that order,
 	// but the whole group's collective does so only if the domains follow one another.
 	ordered := r.inner || r.Domains.consecutive()
-	return []stage{inside, func(k int) ([]Op, *Round) {
+	return func(k int) ([]Op, *Round) {
 		held, bytes := r.held[k][r.place], r.own(r.cut.at(k)).bytes
 		round := &Round{Level: r.across, In: Span{At: inbox.at(k)}}
 		// The ranks of a rail hold the same parts, so all of them leave out a collective of no bytes.
@@ -49,35 +102,19 @@ func (r *reduction) scatterInLevels(like Op) ([]stage, terms) {
 		for _, holder := range r.holders {
 			r.expect(round, holder, bytes)
 		}
-		ops := opList{like: like}
-		ops.like.Summands = Span{summands.at(k), summands.count * r.Exact.Size(1, r.values(held))}
-		r.send(round, &ops, r.cut, held, outbox.at(k), inbox.at(k)+r.Domains.of[r.Rank]*bytes)
-		return ops.done(), round
-	}}, terms{inbox, len(r.holders)}
-}
-
-// scatterInside returns the stage that brings a domain's copies of each shard,
-// unrounded, to its holder.
-func (r *reduction) scatterInside() (stage, terms) {
-	outbox := r.outbox(r.Exact.Size(1, r.cut.peak(r.values)))
-	inbox := r.inbox(len(r.local)*r.Exact.Size(1, r.mostHeld(r.values)), 1)
-	return func(k int) ([]Op, *Round) {
-		round := &Round{Shape: r.shape(AllToAll), Level: r.inside, In: Span{At: inbox.at(k)}}
-		exact, parts := &chunks{codecs: []format.Spec{r.Exact}}, []part(nil)
-		bytes := r.Exact.Size(1, r.values(r.held[k][r.place]))
-		for place, holder := range r.local {
-			r.expect(round, holder, bytes)
-			first, held := len(exact.pieces), r.held[k][place]
-			for i := range held {
-				exact.pieces = append(exact.pieces, r.cut.of(&held[i])...)
+		l := r.newOps(func(s section) Op {
+			early, _ := r.factors(s)
+			sum := format.Sum{Spec: r.Exact, Terms: summands.count, Factor: early, Limit: r.limit(s)}
+			return Op{Codec: s.codec, Sum: sum, Summands: summands.of(k, r.unroundedBytes(held)), Scratch: scratch, Feedback: s.feedback}
+		})
+		termAt := 0
+		r.send(round, held, outbox.at(k), inbox.at(k)+r.Domains.of[r.Rank]*bytes, func(p *part, at int) {
+			l.startMessage()
+			for piece := range r.placed(p, at) {
+				l.ops[piece.section].addSum(&piece.Piece, piece.place, termAt)
+				termAt += r.Exact.Size(piece.Rows, piece.Cols)
 			}
-			if pieces := exact.pieces[first:]; len(pieces) > 0 {
-				parts = append(parts, part{rank: holder, bytes: size(r.Exact, pieces), first: int32(first), end: int32(len(exact.pieces))})
-			}
-		}
-		// Under feedback this pays in the whole residual, also where a flat call left it.
-		ops := r.encoding()
-		r.send(round, &ops, exact, parts, outbox.at(k), inbox.at(k)+r.place*bytes)
-		return ops.done(), round
-	}, terms{inbox, len(r.local)}
+		})
+		return l.done(), round
+	}, terms{inbox, len(r.holders)}
 }

@@ -4,12 +4,9 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/mxcomm/mxcomm/internal/codec/format"
-	"github.com/mxcomm/mxcomm/internal/codec/kernel"
+	"github.com/mxcomm/mxcomm/internal/codec/gpucodec"
 	"github.com/mxcomm/mxcomm/internal/codec/sample"
-	"github.com/mxcomm/mxcomm/internal/engine/kernels"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
-	"github.com/mxcomm/mxcomm/internal/raw"
 	"github.com/mxcomm/mxcomm/internal/testutil/grouptest"
 )
 
@@ -58,7 +55,7 @@ func (r *rank) advance(t *testing.T, me int, all []*rank) (moved bool) {
 			r.finish(t, me, round)
 		}
 		for i := range step.Ops {
-			if err := r.OnHost(&step.Ops[i], r.workspace); err != nil {
+			if err := r.run(&step.Ops[i], r.workspace); err != nil {
 				t.Fatal(err)
 			}
 		}
@@ -100,51 +97,23 @@ func (r *rank) finish(t *testing.T, me int, round *plan.Round) {
 	}
 }
 
-// tensors are one rank's memory in a call.
-type tensors struct {
-	kernels.Memory
-	src, dst []byte
-}
-
-// newTensors rounds the values to the source's type. An all-reduce works in place.
-func newTensors(c plan.Params, p *plan.Plan, values []float32) *tensors {
-	m := &tensors{src: cast(values, c.Source), dst: cast(grouptest.Poison(p.Recv.Values), c.Target)}
-	if p.Shards != 0 && p.Send.Values == p.Recv.Values && c.Source == c.Target {
-		m.dst = m.src
-	}
-	m.Src, m.Dst = kernels.Host(format.View(m.src, c.Source)), kernels.Host(format.View(m.dst, c.Target))
-	m.Residual, m.Seed = kernels.Float32s(make([]float32, len(values))), 1
-	return m
-}
-
-func (m *tensors) result() []float32 {
-	values := make([]float32, m.Dst.Len)
-	convert(kernel.Job{Spec: format.Exact(m.Dst.DType), Decode: true, Data: m.dst}, values)
-	return values
-}
-
-func cast(values []float32, dtype format.DType) []byte {
-	data := make([]byte, len(values)*dtype.Size())
-	convert(kernel.Job{Spec: format.Exact(dtype), Data: data}, values)
-	return data
-}
-
-func convert(job kernel.Job, values []float32) {
-	job.Tensor, job.Factor, job.Terms = raw.Bytes(values), 1, 1
-	if err := kernel.Run(job, []format.Piece{{Rows: 1, Cols: len(values)}}); err != nil {
-		panic(err)
-	}
-}
-
 // simulate runs one collective on every rank, and returns the results.
 func simulate(t *testing.T, c plan.Params, f call) [][]float32 {
 	t.Helper()
+	return simulateOn(t, nil, c, f)
+}
+
+// simulateOn is simulate with a GPU's kernels, unless it is nil.
+func simulateOn(t *testing.T, gpu *gpucodec.Device, c plan.Params, f call) [][]float32 {
+	t.Helper()
+	m := &machine{gpu: gpu}
+	defer m.free(t)
 	all, results := make([]*rank, c.Ranks), make([][]float32, c.Ranks)
 	var balance uint64
 	for c.Rank = range all {
 		p, src := f(c)
 		all[c.Rank] = &rank{
-			Plan: p, tensors: newTensors(c, p, src), workspace: make([]byte, p.Workspace),
+			Plan: p, tensors: m.newTensors(t, c, p, src), workspace: m.own(t, make([]byte, p.Workspace)),
 			rounds: roundsOf(p), ahead: c.Link.Ahead, arrived: map[int][][]byte{},
 		}
 		balance += p.Balance
@@ -166,10 +135,10 @@ func simulate(t *testing.T, c plan.Params, f call) [][]float32 {
 				t.Fatalf("rank %d never takes a message from rank %d", me, peer)
 			}
 		}
-		results[me] = r.result()
+		results[me] = r.result(t, c, r.Plan)
 	}
 	if c.Ranks <= 16 {
-		for rank, got := range inPeerMemory(t, c, f) {
+		for rank, got := range inPeerMemory(t, m, c, f) {
 			grouptest.Equal(t, "in peer memory", got, results[rank])
 		}
 	}
