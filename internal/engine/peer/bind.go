@@ -9,12 +9,14 @@ import (
 
 // Workspace says where a plan's spans lie.
 type Workspace struct {
-	// Out and In are the same, except in a verbatim plan, where they are its two tensors.
+	// Out and In are the address of the workspace. In a verbatim plan they are
+	// those of the source and the destination.
 	Out, In uintptr
 	// InPlace is set if the kernels can reach the windows. If not, every message
 	// is copied, and the caller may run the plan's own ops in place of Compute.
 	InPlace bool
-	// Turn is added to every slot, alike on all members. A script that is replayed has 0.
+	// Turn is added to every slot number, so that consecutive calls can start in different
+	// slots. It must be the same on all members, and 0 in a script that is replayed.
 	Turn int
 }
 
@@ -24,32 +26,33 @@ type Workspace struct {
 // All ranks take a plan's steps in one order, and each wait in a script is for
 // something that a peer does earlier in that order. So scripts cannot deadlock.
 func (l *Link) Bind(p *plan.Plan, w Workspace) *Script {
-	b := binder{Link: l, Workspace: w, script: &Script{Steps: make([]Step, len(p.Steps))}, depth: l.Slots()}
-	var readers [][]plan.Op // of each round, in the order in which they start
+	b := binder{Link: l, Workspace: w, script: &Script{Steps: make([]Step, len(p.Steps))}, stageSlots: l.Slots()}
+	// For each round, in the order in which they start, the ops of the step that awaits it.
+	var readers [][]plan.Op
 	for i := range p.Steps {
 		step := &p.Steps[i]
 		if step.Await != nil {
 			readers = append(readers, step.Ops)
 		}
 		if step.Start != nil && step.Start.Stage > 0 {
-			b.depth = l.Lag + 1
+			b.stageSlots = l.Lag + 1
 		}
 	}
-	var flying []*flight
+	var inFlight []*boundRound
 	for i := range p.Steps {
 		from, to := &p.Steps[i], &b.script.Steps[i]
-		in, out := &grounded, &grounded
+		awaited, started := &noRound, &noRound
 		if from.Await != nil {
-			in, flying = flying[0], flying[1:]
-			to.Await = in.outer
-			b.arrive(&to.arrive, in)
+			awaited, inFlight = inFlight[0], inFlight[1:]
+			to.Await = awaited.outer
+			b.arrive(&to.arrive, awaited)
 		}
 		if from.Start != nil {
-			out, readers = b.flight(from.Start, readers[0], i == 0), readers[1:]
-			to.Start, flying = out.outer, append(flying, out)
-			b.depart(&to.depart, out)
+			started, readers = b.bindRound(from.Start, readers[0], i == 0), readers[1:]
+			to.Start, inFlight = started.outer, append(inFlight, started)
+			b.depart(&to.depart, started)
 		}
-		b.compute(&to.compute, from.Ops, in, out)
+		b.compute(&to.compute, from.Ops, awaited, started)
 	}
 	return b.script
 }
@@ -57,140 +60,154 @@ func (l *Link) Bind(p *plan.Plan, w Workspace) *Script {
 // Nothing is the plan of a call that has only its headers to send.
 var Nothing = &plan.Plan{Steps: []plan.Step{{Start: new(plan.Round)}, {Await: new(plan.Round)}}}
 
-// Greeting is the script of Nothing.
+// Greeting is the script of Nothing: the members exchange their headers and no more.
 func (l *Link) Greeting() *Script { return l.Bind(Nothing, Workspace{}) }
 
+// binder is the state of one call of Bind.
 type binder struct {
 	*Link
 	Workspace
 	script *Script
-	// depth is the slots of a stage. A plan of one stage has them all.
-	depth int
+	// stageSlots is how many slots the rounds of one stage take in turn. Odd and even
+	// stages each have half of the slots, unless the plan has only one stage of rounds.
+	stageSlots int
 }
 
-// leg is a message between members, which may be empty in a call's first round.
-type leg struct {
+// message is a plan's message between this rank and another member. It is empty
+// only in a call's first round, which carries a header to every member.
+type message struct {
 	member int
 	plan.Span
 }
 
-// place says that a span of the workspace lies elsewhere.
-type place struct {
+// relocation says that the bytes of a span lie in a cell, and not in the workspace.
+type relocation struct {
 	plan.Span
 	addr uintptr
 }
 
-// flight is a round, as the members see it.
-type flight struct {
-	outer      *plan.Round
-	slot       int
+// boundRound is a plan's round, divided between the members and the outer link.
+type boundRound struct {
+	// outer has the messages of the ranks that are not members.
+	outer *plan.Round
+	slot  int
+	// first is set in a call's first round.
 	first      bool
-	send, recv []leg
-	// own is set if the plan leaves the rank's own bytes to the link.
+	send, recv []message
+	// own copies the rank's message to itself, if the round has one.
 	own []Copy
-	// written are the spans that ops encode into cells, and read those that they decode there.
-	written, read []place
-	// terms is where the first term of a sum lies, if all are in cells.
+	// written lists the spans that ops encode straight into cells, and read those
+	// that ops take straight from cells. Both are sorted by their place in the workspace.
+	written, read []relocation
+	// terms is the address of a sum's first term if all its terms stay in cells, and otherwise 0.
 	terms uintptr
 }
 
-// grounded stands for no round.
-var grounded flight
+// noRound stands in for the round of a step that awaits none, or starts none.
+var noRound boundRound
 
-func (b *binder) flight(r *plan.Round, readers []plan.Op, first bool) *flight {
-	f := &flight{outer: &plan.Round{Stage: r.Stage, Chunk: r.Chunk}, slot: (r.Stage%2*b.depth + r.Chunk%b.depth + b.Turn) % b.Slots(), first: first}
+// bindRound decides which of a round's messages need no copy. Readers are the ops
+// of the step that awaits the round.
+func (b *binder) bindRound(r *plan.Round, readers []plan.Op, first bool) *boundRound {
+	slot := (r.Stage%2*b.stageSlots + r.Chunk%b.stageSlots + b.Turn) % b.Slots()
+	bound := &boundRound{outer: &plan.Round{Stage: r.Stage, Chunk: r.Chunk}, slot: slot, first: first}
 	var from, to plan.Span
-	f.send, f.outer.Send, from = b.divide(r.Send, first)
-	f.recv, f.outer.Recv, to = b.divide(r.Recv, first)
+	bound.send, bound.outer.Send, from = b.divide(r.Send, first)
+	bound.recv, bound.outer.Recv, to = b.divide(r.Recv, first)
 	if from.Bytes > 0 && from.Bytes == to.Bytes {
-		f.own = []Copy{{b.In + uintptr(to.At), b.Out + uintptr(from.At), to.Bytes}}
+		bound.own = []Copy{{b.In + uintptr(to.At), b.Out + uintptr(from.At), to.Bytes}}
 	}
 	if !b.InPlace {
-		return f
+		return bound
 	}
 	if r.Scatters {
-		f.written = b.places(f.send, func(member int) uintptr { return b.cell(b.own, member, f.slot) })
+		bound.written = b.inCells(bound.send, func(member int) uintptr { return b.cell(b.own, member, slot) })
 	}
-	// What the step that awaits a round has no op for, later steps read.
+	// A step without ops passes the round's bytes on in a later round. They must then
+	// be copied to the workspace, because the step releases their cells.
 	if len(readers) > 0 {
+		arrivals := b.inCells(bound.recv, func(member int) uintptr { return b.cell(member, b.own, slot) })
+		// All ops of a step read the same number of terms.
 		if terms := max(readers[0].Terms, readers[0].Sum.Terms); terms == 1 && readers[0].Decode {
-			f.read = b.places(f.recv, func(member int) uintptr { return b.cell(member, b.own, f.slot) })
+			bound.read = arrivals
 		} else {
-			b.placeTerms(f, r, terms)
+			b.keepTermsInCells(bound, arrivals, r.In, terms)
 		}
 	}
-	slices.SortFunc(f.written, byStart)
-	slices.SortFunc(f.read, byStart)
-	return f
+	slices.SortFunc(bound.written, byStart)
+	slices.SortFunc(bound.read, byStart)
+	return bound
 }
 
-// divide sorts messages into those of other members, those of the outer link, and this rank's own.
-func (b *binder) divide(messages []plan.Message, first bool) (legs []leg, outer []plan.Message, own plan.Span) {
-	legs = make([]leg, b.Members)
-	for _, m := range messages {
+// divide sorts a round's messages into those of other members, those of the outer link, and this rank's own.
+func (b *binder) divide(all []plan.Message, first bool) (members []message, outer []plan.Message, own plan.Span) {
+	members = make([]message, b.Members)
+	for _, m := range all {
 		if member, is := b.Member(m.Peer); is {
-			legs[member].Span = m.Span
+			members[member].Span = m.Span
 		} else {
 			outer = append(outer, m)
 		}
 	}
-	own = legs[b.own].Span
-	for member := range legs {
-		legs[member].member = member
+	own = members[b.own].Span
+	for member := range members {
+		members[member].member = member
 	}
-	return slices.DeleteFunc(legs, func(l leg) bool { return l.member == b.own || l.Bytes == 0 && !first }), outer, own
+	return slices.DeleteFunc(members, func(m message) bool { return m.member == b.own || m.Bytes == 0 && !first }), outer, own
 }
 
-// places puts each leg that fits a cell in one.
-func (b *binder) places(legs []leg, cell func(member int) uintptr) []place {
-	places := make([]place, 0, len(legs)+1)
-	for _, l := range legs {
-		if 0 < l.Bytes && l.Bytes <= b.Cell {
-			places = append(places, place{l.Span, cell(l.member)})
+// inCells relocates each message that fits a cell to its cell.
+func (b *binder) inCells(messages []message, cell func(member int) uintptr) []relocation {
+	moved := make([]relocation, 0, len(messages)+1)
+	for _, m := range messages {
+		if 0 < m.Bytes && m.Bytes <= b.Cell {
+			moved = append(moved, relocation{m.Span, cell(m.member)})
 		}
 	}
-	return places
+	return moved
 }
 
-// placeTerms leaves the terms of a sum in their cells, if they come from members
-// that follow one another. This rank's own is then encoded into its cell too.
-func (b *binder) placeTerms(f *flight, r *plan.Round, terms int) {
-	bytes := r.In.Bytes / terms
-	places := b.places(f.recv, func(member int) uintptr { return b.cell(member, b.own, f.slot) })
-	if len(places) == 0 || len(places) != terms-1 {
+// keepTermsInCells lets a sum read its terms from the cells in which they arrive. A
+// kernel needs them at one stride, so they must all come from members that follow one
+// another. This rank's own term is then encoded into its own cell.
+func (b *binder) keepTermsInCells(bound *boundRound, arrivals []relocation, in plan.Span, terms int) {
+	if len(arrivals) == 0 || len(arrivals) != terms-1 {
 		return
 	}
-	start := places[0].addr - uintptr((places[0].At-r.In.At)/bytes*b.Cell)
-	own := place{plan.Span{At: r.In.At, Bytes: bytes}, b.cell(b.own, b.own, f.slot)}
-	for slices.ContainsFunc(places, func(p place) bool { return p.At == own.At }) {
+	bytes := in.Bytes / terms
+	fromFirst := func(term relocation) uintptr { return uintptr((term.At - in.At) / bytes * b.Cell) }
+	first := arrivals[0].addr - fromFirst(arrivals[0])
+	own := relocation{plan.Span{At: in.At, Bytes: bytes}, b.cell(b.own, b.own, bound.slot)}
+	for slices.ContainsFunc(arrivals, func(term relocation) bool { return term.At == own.At }) {
 		own.At += bytes
 	}
-	for _, p := range append(places, own) {
-		if p.addr != start+uintptr((p.At-r.In.At)/bytes*b.Cell) {
+	for _, term := range append(arrivals, own) {
+		if term.addr != first+fromFirst(term) {
 			return
 		}
 	}
-	f.terms, f.read, f.written = start, places, append(f.written, own)
+	bound.terms, bound.read, bound.written = first, arrivals, append(bound.written, own)
 }
 
-func byStart(a, b place) int { return cmp.Compare(a.At, b.At) }
+func byStart(a, b relocation) int { return cmp.Compare(a.At, b.At) }
 
-// find returns the address of a byte of the workspace, if one of the places has it.
-func find(places []place, at int) (uintptr, bool) {
-	i, exact := slices.BinarySearchFunc(places, at, func(p place, at int) int { return cmp.Compare(p.At, at) })
+// find returns the address of a byte of the workspace, if it has been relocated.
+func find(moved []relocation, at int) (uintptr, bool) {
+	i, exact := slices.BinarySearchFunc(moved, at, func(r relocation, at int) int { return cmp.Compare(r.At, at) })
 	if !exact {
 		i--
 	}
-	if i < 0 || at >= places[i].At+places[i].Bytes {
+	if i < 0 || at >= moved[i].At+moved[i].Bytes {
 		return 0, false
 	}
-	return places[i].addr + uintptr(at-places[i].At), true
+	return moved[i].addr + uintptr(at-moved[i].At), true
 }
 
-// compute lists a step's ops, at the addresses of their bytes.
-func (b *binder) compute(list *actions, ops []plan.Op, in, out *flight) {
-	if len(out.written) > 0 {
-		list.signal(acquire, b.mail(out.send, out.slot, 0), false)
+// compute lists a step's ops, with addresses in place of their spans. It acquires the
+// cells that the ops write, and afterwards releases those that they have read.
+func (b *binder) compute(list *actions, ops []plan.Op, awaited, started *boundRound) {
+	if len(started.written) > 0 {
+		list.signal(acquire, b.fragments(started.send, started.slot, 0), false)
 	}
 	ops = slices.Clone(ops)
 	for i := range ops {
@@ -198,33 +215,33 @@ func (b *binder) compute(list *actions, ops []plan.Op, in, out *flight) {
 		op.Scratch.At += int(b.In)
 		op.Summands.At += int(b.In)
 		switch {
-		case in.terms != 0 && op.Decode:
-			op.Encoded = plan.Span{At: int(in.terms), Bytes: op.Terms * b.Cell}
+		case awaited.terms != 0 && op.Decode:
+			op.Encoded = plan.Span{At: int(awaited.terms), Bytes: op.Terms * b.Cell}
 		case op.Terms > 1:
 			op.Encoded.At += int(b.In)
 		case op.Decode:
-			b.relocate(op, in.read)
+			b.relocate(op, awaited.read)
 		default:
-			if b.relocate(op, out.written); in.terms != 0 {
-				op.Summands = plan.Span{At: int(in.terms), Bytes: op.Sum.Terms * b.Cell}
+			if b.relocate(op, started.written); awaited.terms != 0 {
+				op.Summands = plan.Span{At: int(awaited.terms), Bytes: op.Sum.Terms * b.Cell}
 			}
 		}
-		*list = append(*list, action{verb: run, op: op})
+		*list = append(*list, action{kind: runOp, op: op})
 	}
-	if len(in.read) > 0 {
-		list.signal(release, b.mail(b.short(in.recv), in.slot, 0), false)
+	if len(awaited.read) > 0 {
+		list.signal(release, b.fragments(b.fitting(awaited.recv), awaited.slot, 0), false)
 	}
 }
 
-// relocate gives each piece of an op its address.
-func (b *binder) relocate(op *plan.Op, places []place) {
+// relocate gives each piece of an op its address, in a cell or in the workspace.
+func (b *binder) relocate(op *plan.Op, moved []relocation) {
 	offsets, at, end := make([]int, len(op.Pieces)), op.Encoded.At, 0
 	for i, piece := range op.Pieces {
 		if op.Offsets != nil {
 			at = op.Encoded.At + op.Offsets[i]
 		}
-		addr, moved := find(places, at)
-		if !moved {
+		addr, inCell := find(moved, at)
+		if !inCell {
 			addr = b.In + uintptr(at)
 		}
 		bytes := op.Codec.Size(piece.Rows, piece.Cols)
@@ -239,71 +256,77 @@ func (b *binder) relocate(op *plan.Op, places []place) {
 	}
 }
 
-// depart sends a round. A leg that is longer than a cell passes through it in
-// fragments, which its receiver takes at once: no later action would make room.
-func (b *binder) depart(list *actions, f *flight) {
-	long := slices.DeleteFunc(slices.Clone(f.recv), func(l leg) bool { return l.Bytes <= b.Cell })
+// depart sends a round to the members. A message that is longer than a cell passes
+// through its cell in fragments. The receiver copies those out here too, and not in the
+// step that awaits the round, because the sender needs the cell for the next fragment.
+func (b *binder) depart(list *actions, r *boundRound) {
+	long := slices.DeleteFunc(slices.Clone(r.recv), func(m message) bool { return m.Bytes <= b.Cell })
 	for done := 0; ; done += b.Cell {
-		out, in, opens := b.mail(f.send, f.slot, done), b.mail(long, f.slot, done), f.first && done == 0
+		out, in, hasHeaders := b.fragments(r.send, r.slot, done), b.fragments(long, r.slot, done), r.first && done == 0
 		if len(out)+len(in) == 0 {
 			return
 		}
-		if done > 0 || len(f.written) == 0 {
+		// If ops have written into the cells, compute has acquired them for the first fragment.
+		if done > 0 || len(r.written) == 0 {
 			list.signal(acquire, out, false)
 		}
 		var copies []Copy
-		for _, l := range f.send {
-			if _, there := find(f.written, l.At); l.Bytes > done && !there {
-				copies = append(copies, Copy{b.cell(b.own, l.member, f.slot), b.Out + uintptr(l.At+done), min(b.Cell, l.Bytes-done)})
+		for _, m := range r.send {
+			if _, inCell := find(r.written, m.At); m.Bytes > done && !inCell {
+				copies = append(copies, Copy{b.cell(b.own, m.member, r.slot), b.Out + uintptr(m.At+done), min(b.Cell, m.Bytes-done)})
 			}
 		}
 		list.copy(copies)
-		list.signal(post, out, opens)
+		list.signal(post, out, hasHeaders)
 		for _, m := range out {
 			b.script.Bytes += m.Bytes
 		}
-		if opens {
-			list.signal(await, b.mail(f.recv, f.slot, 0), true)
+		if hasHeaders {
+			list.signal(await, b.fragments(r.recv, r.slot, 0), true)
 		} else {
 			list.signal(await, in, false)
 		}
-		b.unpack(list, long, f.slot, done)
+		b.copyOut(list, long, r.slot, done)
 	}
 }
 
-// arrive takes the legs that fit a cell.
-func (b *binder) arrive(list *actions, f *flight) {
-	short := b.short(f.recv)
-	if !f.first {
-		list.signal(await, b.mail(short, f.slot, 0), false)
+// arrive receives the messages that fit a cell. Those of a call's first round have
+// been awaited already, for their headers.
+func (b *binder) arrive(list *actions, r *boundRound) {
+	fitting := b.fitting(r.recv)
+	if !r.first {
+		list.signal(await, b.fragments(fitting, r.slot, 0), false)
 	}
-	if list.copy(f.own); len(f.read) == 0 {
-		b.unpack(list, short, f.slot, 0)
+	if list.copy(r.own); len(r.read) == 0 {
+		b.copyOut(list, fitting, r.slot, 0)
 	}
 }
 
-// unpack copies a fragment of each leg to the workspace, and releases the cells.
-func (b *binder) unpack(list *actions, legs []leg, slot, done int) {
+// copyOut copies the fragment that follows so many bytes of each message to the
+// workspace, and releases the cells.
+func (b *binder) copyOut(list *actions, messages []message, slot, done int) {
 	var copies []Copy
-	for _, l := range legs {
-		if l.Bytes > done {
-			copies = append(copies, Copy{b.In + uintptr(l.At+done), b.cell(l.member, b.own, slot), min(b.Cell, l.Bytes-done)})
+	for _, m := range messages {
+		if m.Bytes > done {
+			copies = append(copies, Copy{b.In + uintptr(m.At+done), b.cell(m.member, b.own, slot), min(b.Cell, m.Bytes-done)})
 		}
 	}
 	list.copy(copies)
-	list.signal(release, b.mail(legs, slot, done), false)
+	list.signal(release, b.fragments(messages, slot, done), false)
 }
 
-func (b *binder) short(legs []leg) []leg {
-	return slices.DeleteFunc(slices.Clone(legs), func(l leg) bool { return l.Bytes > b.Cell })
+// fitting returns the messages that fit a cell.
+func (b *binder) fitting(messages []message) []message {
+	return slices.DeleteFunc(slices.Clone(messages), func(m message) bool { return m.Bytes > b.Cell })
 }
 
-// mail lists the fragments that follow so many bytes of each leg.
-func (b *binder) mail(legs []leg, slot, done int) []Mail {
-	mail := make([]Mail, 0, len(legs))
-	for _, l := range legs {
-		if l.Bytes > done || done == 0 {
-			mail = append(mail, Mail{b.members[l.member], l.member, slot, min(b.Cell, l.Bytes-done)})
+// fragments lists the fragment that follows so many bytes of each message. Every
+// message has a first fragment, even an empty one.
+func (b *binder) fragments(messages []message, slot, done int) []Mail {
+	mail := make([]Mail, 0, len(messages))
+	for _, m := range messages {
+		if m.Bytes > done || done == 0 {
+			mail = append(mail, Mail{b.members[m.member], m.member, slot, min(b.Cell, m.Bytes-done)})
 		}
 	}
 	return mail

@@ -17,14 +17,17 @@ func TestOnlyGathersAreCopied(t *testing.T) {
 	c := plan.Params{Rank: 1, Ranks: ranks, Link: g.Link(), Policy: plan.Fixed(codec), Factor: 1}
 	each := func(n int) []int { return slices.Repeat([]int{n}, ranks) }
 	gathered := (ranks - 1) * codec.Size(1, values/ranks)
+	mixed := c
+	mixed.Unrounded = []plan.Range{{Start: values + 1024, End: values + 2048}}
 	for name, test := range map[string]struct {
 		plan   *plan.Plan
 		copied int
 	}{
-		"all-to-all":     {plan.Exchange(c, plan.Runs(each(values)), plan.Runs(each(values))), 0},
-		"pooled":         {plan.Pooled(c, plan.Rows(each(512), 1, 64), plan.Columns(each(64), 512), each(512), each(64)), 0},
-		"reduce-scatter": {plan.ReduceScatter(c, plan.Runs(each(values)), nil), 0},
-		"all-reduce":     {plan.AllReduce(c, values), gathered},
+		"all-to-all":        {plan.Exchange(c, plan.Runs(each(values)), plan.Runs(each(values))), 0},
+		"pooled":            {plan.Pooled(c, plan.Rows(each(512), 1, 64), plan.Columns(each(64), 512), each(512), each(64)), 0},
+		"reduce-scatter":    {plan.ReduceScatter(c, plan.Runs(each(values)), nil), 0},
+		"with exact pieces": {plan.ReduceScatter(mixed, plan.Runs(each(values)), nil), 0},
+		"all-reduce":        {plan.AllReduce(c, values), gathered},
 	} {
 		script, copied := link.Bind(test.plan, Workspace{InPlace: true}), 0
 		for _, step := range script.Steps {

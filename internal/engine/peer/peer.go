@@ -22,11 +22,11 @@ import (
 
 // Geometry divides a window. All members have the same.
 type Geometry struct {
-	// Members counts the rank itself.
+	// Members is the number of members, including this rank.
 	Members int
-	// Cell is the bytes of a message that needs no copy, a multiple of 256.
+	// Cell is the size of a cell in bytes, a multiple of 256. A longer message is copied in fragments.
 	Cell int
-	// Lag is that of the plans' link.
+	// Lag is the plan.Link.Lag of the plans that use the window.
 	Lag int
 }
 
@@ -45,7 +45,8 @@ func (g Geometry) Link() plan.Link {
 // Link is one rank's view of the members' windows.
 type Link struct {
 	Geometry
-	rank, own int // in the group, and among the members
+	// rank is this rank's number in the group, and own its index among the members.
+	rank, own int
 	members   []int
 	windows   []uintptr
 }
@@ -64,12 +65,13 @@ func (l *Link) cell(from, to, slot int) uintptr {
 	return l.windows[to] + uintptr((slot*l.Members+from)*l.Cell)
 }
 
-// Mail is a cell on its way between this rank and a peer.
+// Mail names one cell between this rank and a peer, and the length of the message
+// or fragment in it.
 type Mail struct {
 	// Peer is a rank of the group, and Member its index among the members.
 	Peer, Member int
 	Slot         int
-	// Bytes is 0 only in a call's first mail.
+	// Bytes is 0 only in a call's first round, where a cell may carry just the header.
 	Bytes int
 }
 
@@ -79,20 +81,21 @@ type Copy struct {
 	Bytes    int
 }
 
-// Medium is a kind of memory. Its methods take effect in the order of their
-// calls, and a script cannot deadlock even if each holds all later ones back.
-// No list is empty.
+// Medium carries out a script's actions on one kind of memory. Its methods take
+// effect in the order of their calls, and a script cannot deadlock even if each
+// blocks until it is done. No method is called with an empty list.
 type Medium interface {
 	// Acquire holds later work back until the peers have released these cells. It changes nothing.
 	Acquire([]Mail) error
-	// Post hands cells to the peers, once earlier work has written them. A call's
-	// first mail goes to every peer, in the slot of its Turn, and bears its header.
+	// Post hands cells to the peers, once earlier work has written them. A call's first
+	// Post goes to every peer, in the slot of the call's Turn, and carries the call's header.
 	Post(mail []Mail, first bool) error
 	// Await holds later work back until the peers have posted these cells, and checks
-	// their lengths. The first follows the first Post at once, and checks the headers.
+	// their lengths. A call's first Await follows its first Post at once, and checks the headers.
 	Await(mail []Mail, first bool) error
 	// Release gives cells back to their senders, once earlier work has read them.
 	Release([]Mail) error
+	// Copy moves bytes between cells and the workspace.
 	Copy([]Copy) error
 	// Run carries out an op whose spans are addresses. Its terms are a stride
 	// apart, which is their span divided by their number.

@@ -4,22 +4,22 @@ import "github.com/mxcomm/mxcomm/internal/engine/plan"
 
 // Script is a plan at fixed addresses, whose messages between members go through their windows.
 type Script struct {
-	// Steps match the plan's.
+	// Steps has one step for each of the plan's.
 	Steps []Step
-	// Bytes are written to other members.
+	// Bytes counts what the script writes to other members' windows.
 	Bytes int
 }
 
 // Step is done in this order: Await on the outer link, Arrive, Compute, Start on
 // the outer link, Depart.
 type Step struct {
-	// Await and Start are the plan's rounds, less the messages of members.
+	// Await and Start are the plan's rounds, with only the messages of ranks that are not members.
 	Await, Start *plan.Round
 
 	arrive, compute, depart actions
 }
 
-// Arrive holds later work back until the members' part of the awaited round is in.
+// Arrive holds later work back until the members' part of the awaited round has arrived.
 func (s *Step) Arrive(m Medium) error { return s.arrive.do(m) }
 
 // Compute runs the step's ops.
@@ -28,7 +28,7 @@ func (s *Step) Compute(m Medium) error { return s.compute.do(m) }
 // Depart sends the members their part of the round that starts.
 func (s *Step) Depart(m Medium) error { return s.depart.do(m) }
 
-// Outer moves the messages of ranks that are no members, as a plan.Runner would.
+// Outer moves the messages of ranks that are not members, as a plan.Runner would.
 type Outer interface {
 	Start(*plan.Round) error
 	Await(*plan.Round) error
@@ -62,20 +62,21 @@ func (s *Step) run(m Medium, outer Outer) error {
 	return s.Depart(m)
 }
 
-type verb uint8
+// actionKind names a method of Medium.
+type actionKind uint8
 
 const (
-	acquire verb = iota
+	acquire actionKind = iota
 	post
 	await
 	release
-	move
-	run
+	copyBytes
+	runOp
 )
 
 // action is one call of a Medium.
 type action struct {
-	verb   verb
+	kind   actionKind
 	first  bool
 	mail   []Mail
 	copies []Copy
@@ -84,21 +85,22 @@ type action struct {
 
 type actions []action
 
-func (list *actions) signal(v verb, mail []Mail, first bool) {
+// signal adds an action on some cells, unless there are none.
+func (list *actions) signal(kind actionKind, mail []Mail, first bool) {
 	if len(mail) > 0 {
-		*list = append(*list, action{verb: v, mail: mail, first: first})
+		*list = append(*list, action{kind: kind, mail: mail, first: first})
 	}
 }
 
 func (list *actions) copy(copies []Copy) {
 	if len(copies) > 0 {
-		*list = append(*list, action{verb: move, copies: copies})
+		*list = append(*list, action{kind: copyBytes, copies: copies})
 	}
 }
 
 func (list actions) do(m Medium) (err error) {
 	for i := 0; i < len(list) && err == nil; i++ {
-		switch a := &list[i]; a.verb {
+		switch a := &list[i]; a.kind {
 		case acquire:
 			err = m.Acquire(a.mail)
 		case post:
@@ -107,9 +109,9 @@ func (list actions) do(m Medium) (err error) {
 			err = m.Await(a.mail, a.first)
 		case release:
 			err = m.Release(a.mail)
-		case move:
+		case copyBytes:
 			err = m.Copy(a.copies)
-		case run:
+		case runOp:
 			err = m.Run(a.op)
 		}
 	}

@@ -29,18 +29,19 @@ func Pooled(c Params, send, recv Layout, batch, dims []int) *Plan {
 	return exchange(c, send, recv, l, rounds)
 }
 
-// exchange plans an all-to-all in whose first shared rounds all ranks take part.
+// exchange plans an all-to-all. All ranks take part in its first rounds, whose number is shared.
 func exchange(c Params, send, recv Layout, l limit, shared int) *Plan {
-	b := &builder{Params: c, plan: c.pair(send, recv)}
+	b := &builder{Params: c, plan: c.newAllToAll(send, recv)}
 	outs, ins := cut(&b.plan.Send, l), cut(&b.plan.Recv, l)
-	defer spareParts.give(outs.parts[0])
-	defer spareParts.give(ins.parts[0])
+	defer partPool.put(outs.parts[0])
+	defer partPool.put(ins.parts[0])
 	b.chunks = max(len(outs.parts), len(ins.parts))
 	if c.Link.Collectives {
 		b.chunks = max(b.chunks, shared)
 	}
-	// A call whose own leg differs at its two ends is refused, but only after the first encode.
-	fits := digest(send.Of(c.Rank)) == digest(recv.Of(c.Rank))
+	// A rank may send itself more than it expects. The balance reveals that only after
+	// the first encode, which must then not write into the smaller place among the arrivals.
+	ownAgrees := digest(send.Of(c.Rank)) == digest(recv.Of(c.Rank))
 	outbox, inbox := b.outbox(outs.peak(totalBytes)), b.inbox(ins.peak(totalBytes), 1)
 	return b.schedule(func(k int) ([]Op, *Round) {
 		arrivals, own := ins.at(k), notExpected
@@ -49,7 +50,7 @@ func exchange(c Params, send, recv Layout, l limit, shared int) *Plan {
 			r.Shape = b.shape(AllToAll)
 		}
 		for i := range arrivals {
-			if at := b.expect(r, arrivals[i].rank, arrivals[i].bytes); arrivals[i].rank == c.Rank && fits {
+			if at := b.expect(r, arrivals[i].rank, arrivals[i].bytes); arrivals[i].rank == c.Rank && ownAgrees {
 				own = at
 			}
 		}
@@ -66,13 +67,13 @@ func exchange(c Params, send, recv Layout, l limit, shared int) *Plan {
 	})
 }
 
-// pair starts the plan of an all-to-all with its legs.
-func (c *Params) pair(send, recv Layout) *Plan {
+// newAllToAll starts the plan of an all-to-all with its legs, its balance and its statistics.
+func (c *Params) newAllToAll(send, recv Layout) *Plan {
 	p := &Plan{Send: c.side(send, true), Recv: c.side(recv, false)}
 	largest, most := c.Rank, 0
 	for peer := range c.Ranks {
 		out := send.Of(peer)
-		p.Balance += c.weigh(c.Rank, peer, digest(out)) - c.weigh(peer, c.Rank, digest(recv.Of(peer)))
+		p.Balance += c.hashLeg(c.Rank, peer, digest(out)) - c.hashLeg(peer, c.Rank, digest(recv.Of(peer)))
 		if values := count(out); peer != c.Rank {
 			if c.Domains.Of(peer) != c.Domains.Of(c.Rank) {
 				p.StockBetween += values
@@ -94,9 +95,9 @@ func (c *Params) pair(send, recv Layout) *Plan {
 // each rank's pieces must lie together, in rank order. It includes the rank's own.
 func Verbatim(c Params, send, recv Layout, valueBytes int) *Plan {
 	c.Policy = Fixed{}
-	b := &builder{Params: c, plan: c.pair(send, recv), chunks: 1}
+	b := &builder{Params: c, plan: c.newAllToAll(send, recv), chunks: 1}
 	r := &Round{Shape: b.shape(AllToAll)}
-	lay := func(l Layout, whole *Span) (messages []Message) {
+	messagesOf := func(l Layout, whole *Span) (messages []Message) {
 		for peer := range c.Ranks {
 			if bytes := valueBytes * l.Count(peer); bytes > 0 {
 				messages = append(messages, Message{peer, Span{whole.Bytes, bytes}})
@@ -105,6 +106,6 @@ func Verbatim(c Params, send, recv Layout, valueBytes int) *Plan {
 		}
 		return messages
 	}
-	r.Send, r.Recv = lay(send, &r.Out), lay(recv, &r.In)
+	r.Send, r.Recv = messagesOf(send, &r.Out), messagesOf(recv, &r.In)
 	return b.schedule(func(int) ([]Op, *Round) { return nil, r }, func(int) ([]Op, *Round) { return nil, nil })
 }

@@ -6,8 +6,8 @@ import "github.com/mxcomm/mxcomm/internal/codec/format"
 // leg that it expects. So one integer from each rank tells all of them whether
 // every pair agrees, although a split is known only to its two ends.
 
-// weigh hashes what travels between two ranks.
-func (c *Params) weigh(from, to int, digest uint64) uint64 {
+// hashLeg hashes the digest of what one rank sends to another, with the two ranks and the salt.
+func (c *Params) hashLeg(from, to int, digest uint64) uint64 {
 	return mix(digest + c.Salt + (uint64(from)<<32|uint64(to))*golden)
 }
 

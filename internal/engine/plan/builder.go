@@ -14,13 +14,15 @@ type builder struct {
 	chunks int
 }
 
-// stage gives the ops of chunk k that follow one round, and the next round if there is one.
+// A stage returns the ops that chunk k needs after the previous stage's round, and
+// the round that follows them. The last stage has no round.
 type stage func(k int) ([]Op, *Round)
 
+// schedule interleaves the stages of all chunks into the steps of the plan.
 func (b *builder) schedule(stages ...stage) *Plan {
 	p, lag := b.plan, b.Link.Lag
 	p.Steps = make([]Step, 0, len(stages)*b.chunks)
-	flying := make([]*Round, 0, (len(stages)-1)*b.chunks)
+	inFlight := make([]*Round, 0, (len(stages)-1)*b.chunks)
 	for tick := range b.chunks + lag*(len(stages)-1) {
 		for s, stage := range stages {
 			k := tick - s*lag
@@ -29,11 +31,11 @@ func (b *builder) schedule(stages ...stage) *Plan {
 			}
 			var step Step
 			if s > 0 {
-				step.Await, flying = flying[0], flying[1:]
+				step.Await, inFlight = inFlight[0], inFlight[1:]
 			}
 			if step.Ops, step.Start = stage(k); step.Start != nil {
 				step.Start.Stage, step.Start.Chunk = s, k
-				flying = append(flying, step.Start)
+				inFlight = append(inFlight, step.Start)
 				b.tally(step.Start)
 			}
 			p.Steps = append(p.Steps, step)
@@ -62,26 +64,29 @@ func (b *builder) tally(r *Round) {
 	}
 }
 
-// ring is a slot in the workspace for each chunk that is in use at one time.
+// ring is a ring buffer in the workspace. It has a slot for each of the chunks that
+// use it at one time.
 type ring struct{ start, size, slots int }
 
 func (r ring) at(k int) int { return r.start + k%r.slots*r.size }
 
+// ring reserves so many slots of so many bytes.
 func (b *builder) ring(bytes, slots int) ring {
 	r := ring{b.plan.Workspace, roundUp(bytes, slotAlign), min(slots, b.chunks)}
 	b.plan.Workspace += r.size * r.slots
 	return r
 }
 
-// outbox holds what a round sends.
+// outbox reserves a ring for what a round sends.
 func (b *builder) outbox(bytes int) ring { return b.ring(bytes, b.Link.Lag+1) }
 
-// inbox holds what a round receives, until so many rounds have ended.
+// inbox reserves a ring for what a round receives. The bytes stay until so many of
+// their chunk's rounds have ended, counting the one that brings them.
 func (b *builder) inbox(bytes, rounds int) ring {
 	return b.ring(bytes, rounds*b.Link.Lag+1+b.Link.Ahead)
 }
 
-// shape returns s where the link has collectives.
+// shape returns s where the link has collectives, and otherwise Pairs.
 func (b *builder) shape(s Shape) Shape {
 	if b.Link.Collectives {
 		return s
@@ -89,10 +94,11 @@ func (b *builder) shape(s Shape) Shape {
 	return Pairs
 }
 
-// messages returns room for those of chunk k. Most calls have only the first chunk.
+// messages returns an empty list for the messages of chunk k. Most calls have only
+// the first chunk, so its lists come from a pool.
 func (b *builder) messages(k, count int) []Message {
 	if k == 0 {
-		return spareMessages.take(b.Ranks)
+		return messagePool.get(b.Ranks)
 	}
 	return make([]Message, 0, count)
 }

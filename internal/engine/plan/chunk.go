@@ -10,14 +10,15 @@ import (
 // so full chunks that lie back to back stay aligned for wide loads.
 const chunkAlign = 16
 
-// part is one chunk of a rank's leg. None is empty.
+// part is what one rank's leg has in one chunk. A chunk lists no empty parts.
 type part struct {
 	rank, bytes int
-	first, end  int32 // of its pieces
-	codec       uint8
+	first, end  int32 // the range of its pieces in chunks.pieces
+	codec       uint8 // its index in chunks.codecs
 }
 
-// chunks is a side, cut so that the cut changes no result.
+// chunks is a side that has been cut for the rounds. Cuts lie between rows or
+// groups, and so change no result.
 type chunks struct {
 	parts  [][]part // of each chunk, in rank order
 	pieces []format.Piece
@@ -42,20 +43,29 @@ func (c *chunks) peak(measure func([]part) int) (most int) {
 	return most
 }
 
-// limit bounds a chunk. A row with a single scale cannot be divided, and may exceed it.
+// limit bounds each part of a chunk. A row with a single scale cannot be divided, and may exceed it.
 type limit struct {
 	bytes int
-	rows  int // of each piece, unless 0
+	// rows, unless 0, bounds the rows of each piece.
+	rows int
 	// codecOf, unless nil, gives each piece a codec in place of its leg's.
 	codecOf func(format.Piece) format.Spec
 }
 
-// cut divides legs between rows or groups. Both ends of a leg cut alike, since
-// its codec and the shapes of its pieces decide.
+func (l *limit) mixedSize(pieces []format.Piece) (bytes int) {
+	for _, p := range pieces {
+		bytes += l.codecOf(p).Size(p.Rows, p.Cols)
+	}
+	return bytes
+}
+
+// cut divides legs between rows or groups. A leg's sender and receiver cut it alike,
+// because only its codec and the shapes of its pieces decide where.
 func cut(s *Side, l limit) *chunks {
 	c := &chunks{[][]part{nil}, slices.Clip(s.pieces), s.codecs}
-	whole := spareParts.take(len(s.ends))
-	var cols, rowBytes, first int // Most legs have rows of one width.
+	firstChunk := partPool.get(len(s.ends))
+	// Most legs have rows of one width, whose size is then computed once.
+	var cols, rowBytes, first int
 	for rank, end := range s.ends {
 		pieces, codec, bytes := s.pieces[first:end], s.index(rank), 0
 		for i := range pieces {
@@ -64,21 +74,25 @@ func cut(s *Side, l limit) *chunks {
 			}
 			bytes += pieces[i].Rows * rowBytes
 		}
-		if bytes > l.bytes || l.codecOf != nil || l.rows > 0 && bytes > 0 && pieces[0].Rows > l.rows {
-			c.parts[0] = whole
+		if l.codecOf != nil {
+			bytes = l.mixedSize(pieces)
+		}
+		if bytes > l.bytes || l.rows > 0 && bytes > 0 && pieces[0].Rows > l.rows {
+			c.parts[0] = firstChunk
 			c.divide(rank, codec, pieces, l)
-			whole = c.parts[0]
+			firstChunk = c.parts[0]
 		} else if bytes > 0 {
-			whole = whole[:len(whole)+1]
-			p := &whole[len(whole)-1]
+			firstChunk = firstChunk[:len(firstChunk)+1]
+			p := &firstChunk[len(firstChunk)-1]
 			p.rank, p.bytes, p.first, p.end, p.codec = rank, bytes, int32(first), int32(end), codec
 		}
 		first = end
 	}
-	c.parts[0] = whole
+	c.parts[0] = firstChunk
 	return c
 }
 
+// divide adds the parts of a leg that does not fit one chunk.
 func (c *chunks) divide(rank int, codec uint8, pieces []format.Piece, l limit) {
 	for k, rest := 0, (cursor{Codec: c.codecs[codec], Pieces: pieces}); len(rest.Pieces) > 0; k++ {
 		if k == len(c.parts) {
@@ -97,6 +111,7 @@ type cursor struct {
 	row, col int
 }
 
+// next takes the pieces of the next part, which has at least one row or group.
 func (c *cursor) next(l limit) (chunk []format.Piece) {
 	for room := l.bytes; len(c.Pieces) > 0; {
 		whole, codec := c.Pieces[0], c.Codec
@@ -138,6 +153,7 @@ func fit(wanted, room int) int {
 	return alignDown(room)
 }
 
+// alignDown rounds a number of rows or groups down to a multiple of chunkAlign, unless that leaves none.
 func alignDown(n int) int {
 	if n < chunkAlign {
 		return n

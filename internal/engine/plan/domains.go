@@ -9,8 +9,8 @@ import (
 // numbered in the order of their first ranks. Nil stands for a single domain.
 type Domains struct {
 	of       []int   // each rank's domain
-	members  [][]int // of each domain, in rank order
-	position []int   // of each rank, among all domains' members one after another
+	members  [][]int // each domain's ranks, in rank order
+	position []int   // each rank's index when the lists in members are joined
 	digest   uint64
 }
 
@@ -104,8 +104,9 @@ func (d *Domains) holder(domain, owner int) int {
 	return d.members[domain][d.position[owner]%len(d.members[domain])]
 }
 
-// ringShare is a rank's share of what a ring sends out of its domain in one pass over a tensor.
-func (d *Domains) ringShare(rank, values int) int {
+// stockBetween is a rank's share of the values that a stock ring sends out of its
+// domain, in one pass over a tensor.
+func (d *Domains) stockBetween(rank, values int) int {
 	if d == nil {
 		return 0
 	}

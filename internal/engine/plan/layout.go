@@ -18,7 +18,7 @@ type Layout struct {
 }
 
 func newLayout(ranks int) Layout {
-	return Layout{pieces: sparePieces.take(ranks), ends: spareEnds.take(ranks)}
+	return Layout{pieces: piecePool.get(ranks), ends: endPool.get(ranks)}
 }
 
 // Of returns a rank's pieces.

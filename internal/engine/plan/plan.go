@@ -15,14 +15,16 @@ type Params struct {
 	Link        Link
 	Domains     *Domains
 	Policy      Policy
-	// Exact stands in for the codec none, and carries what is not worth encoding.
+	// Exact is the codec of values that are not rounded: under the codec none, in
+	// Unrounded, inside a domain, and where encoding would not shrink them.
 	Exact format.Spec
 	// A message or shard that takes fewer than MinBytes under Exact is not encoded.
 	MinBytes int
 	// Source and Target are the types of the two tensors.
 	Source, Target format.DType
 	// Factor multiplies the result.
-	Factor   float32
+	Factor float32
+	// Feedback is set if the call has a residual for error feedback.
 	Feedback bool
 	// Unrounded lists the values of a reduction or gather that travel in Exact,
 	// whatever the policy. They count from the start of the whole tensor: a bucket,
@@ -46,18 +48,19 @@ type Link struct {
 	// Ahead is how many rounds early the link may begin to receive.
 	Ahead int
 	// Collectives is set where a round in which all ranks take part costs less
-	// as a collective than as Pairs. PairChunk is then the least chunk that
-	// repays a round of Pairs.
+	// as a collective than as Pairs. PairChunk is then the least chunk for which
+	// a round of Pairs is worth its cost.
 	Collectives bool
 	PairChunk   int
-	// Apart is set where messages may be moved out of the workspace, one by one.
-	// No piece of an op then spans two of them.
+	// Apart is set where each message may be given an address of its own outside the
+	// workspace, as in peer memory. No piece of an op then spans two messages.
 	Apart bool
 	// Inner is set where the link has a communicator for this rank's domain and one
 	// for its rail. Plans use them only if all domains have the same size.
 	Inner bool
 }
 
+// chunk is the most encoded bytes that a round has for one rank.
 func (l Link) chunk(ranks int) int { return max(min(l.RoundBytes/ranks, l.MaxChunk), l.MinChunk, 1) }
 
 // Plan is one rank's part in one collective.
@@ -76,8 +79,9 @@ type Plan struct {
 	// Encodes says whether the policy chose it, or it only stands in for none.
 	Codec   format.Spec
 	Encodes bool
-	// Bytes go to other ranks, and Between of them to other domains. Values and
-	// StockBetween count the values that a stock collective would send in their place.
+	// Bytes counts what this rank sends to other ranks, padding included, and Between the
+	// part of that for other domains. Values and StockBetween count the values that a stock
+	// collective would send in their place.
 	Bytes, Between, Values, StockBetween int
 
 	// unrounded is Params.Unrounded, and sourceStart is where the source starts in the whole tensor.
@@ -96,7 +100,7 @@ type Step struct {
 // Span is a run of bytes in the workspace.
 type Span struct{ At, Bytes int }
 
-// Message is bytes to or from one rank. None is empty.
+// Message is bytes to or from one rank. A round lists no empty messages.
 type Message struct {
 	Peer int
 	Span
@@ -111,7 +115,8 @@ const (
 	// AllToAll involves all ranks. The messages fill Out and In, in rank order,
 	// and include the rank's own.
 	AllToAll
-	// Gather involves all ranks. In has an equal slot for each, and Out is this rank's.
+	// Gather involves all ranks. In has an equal slot for each, and Out is this rank's
+	// slot in it. A message may leave the end of its slot unused. The rank's own is not listed.
 	Gather
 	// Spread involves all ranks. Every message sent is Out, and those received fill
 	// In, in rank order. They include the rank's own.
@@ -139,9 +144,11 @@ type Round struct {
 	Level      Level
 	Send, Recv []Message
 	Out, In    Span
-	// Stage counts the rounds that this Chunk has been through. Both are the same at a message's two ends.
+	// Chunk numbers the chunk that the round carries, and Stage counts that chunk's earlier
+	// rounds. A message's sender and receiver have the same numbers.
 	Stage, Chunk int
-	// Scatters is set if the step's ops write each message for its receiver alone.
+	// Scatters is set if the step's ops write each message, and only its receiver reads it.
+	// The ops may then write straight into the receiver's memory.
 	Scatters bool
 	// FromSource is set if Out and the messages sent are bytes of the source tensor, and not of the workspace.
 	FromSource bool
@@ -169,10 +176,11 @@ type Op struct {
 	Sum               format.Sum
 	Summands, Scratch Span
 	SummandOffsets    []int
-	// Rounding counts the earlier ones in the call, which draw other random numbers.
+	// Rounding is 0 for a call's first rounding and 1 for that of its gather. The two
+	// draw different random numbers.
 	Rounding int
-	// With Feedback, value i of the pieces has its residual at Origin+i. Rescale
-	// is set in the call's first use of the residual, which follows the loss scale.
+	// With Feedback, value i of the pieces has its residual at Origin+i. Rescale is set
+	// in the call's first use of the residual, which brings it to the current loss scale.
 	Feedback, Rescale bool
 	Origin            int
 }

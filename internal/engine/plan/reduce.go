@@ -16,7 +16,7 @@ func ReduceScatter(c Params, shards Layout, features []int) *Plan {
 		return r.onOwn(k, terms.at(k), func(s section) Op {
 			early, late := r.ownerFactors(s)
 			encoded := terms.of(k, r.own(r.cut.at(k)).bytes)
-			return Op{Decode: true, Codec: s.codec, Encoded: encoded, Terms: terms.count, Factor: early * late, Saturate: r.finite()}
+			return Op{Decode: true, Codec: s.codec, Encoded: encoded, Terms: terms.count, Factor: early * late, Saturate: r.isFloat16Mean()}
 		}), nil
 	})...)
 }
@@ -50,7 +50,7 @@ func planAllReduce(c Params, what collective, segments, names []int) *Plan {
 	values := sum(segments)
 	r := newReduction(c, what, ceilDiv(values, c.Ranks), func(codec format.Spec) Layout {
 		if what == bucket && c.Feedback {
-			return pinned(segments, names, c.Ranks)
+			return ownersByName(segments, names, c.Ranks)
 		}
 		return c.newFlatTensor(segments, codec).balanced(c.Ranks)
 	})
@@ -77,14 +77,14 @@ func planAllReduce(c Params, what collective, segments, names []int) *Plan {
 	}
 	decode := func(s section) Op {
 		_, late := r.factors(s)
-		return Op{Decode: true, Codec: s.codec, Terms: 1, Factor: late, Saturate: r.limit(s) > 0 || r.finite()}
+		return Op{Decode: true, Codec: s.codec, Terms: 1, Factor: late, Saturate: r.limit(s) > 0 || r.isFloat16Mean()}
 	}
 	return r.schedule(append(stages, r.gather(encodeSum, decode)...)...)
 }
 
 // factors divides the call's factor into one that comes before a sum is rounded,
-// and one for the last decode. A rank puts its part of the residual through both
-// roundings, so that one residual serves. Sums must then be in the source's units.
+// and one for the last decode. Under feedback one residual serves both roundings,
+// so sums must stay in the source's units and the whole factor comes last.
 func (r *reduction) factors(s section) (early, late float32) {
 	if s.feedback {
 		return 1, r.Factor
@@ -101,9 +101,9 @@ func (r *reduction) ownerFactors(s section) (early, late float32) {
 	return early, late
 }
 
-// finite reports whether the result is a mean of float16 values, which only the
-// rounding of the domains' sums could carry out of range.
-func (r *reduction) finite() bool {
+// isFloat16Mean reports whether the call takes a mean of float16 values in two levels.
+// Only the rounding of the domains' sums could carry that out of range, so it saturates.
+func (r *reduction) isFloat16Mean() bool {
 	return r.nested && r.Target == format.Float16 && r.Source == format.Float16 && max(r.Factor, -r.Factor) <= 1/float32(r.Ranks)
 }
 
@@ -112,7 +112,7 @@ func (r *reduction) finite() bool {
 // from one that is rounded up too far. The limit is 0 where the two cannot be confused.
 func (r *reduction) limit(s section) float32 {
 	const overflow = 65520
-	if _, late := r.factors(s); s.codec.MayExceedFloat16() && r.Target == format.Float16 && !r.finite() {
+	if _, late := r.factors(s); s.codec.MayExceedFloat16() && r.Target == format.Float16 && !r.isFloat16Mean() {
 		return overflow / max(late, -late)
 	}
 	return 0

@@ -54,7 +54,7 @@ func newReduction(c Params, what collective, values int, layout func(format.Spec
 
 	r := &reduction{
 		builder: builder{Params: c, plan: &Plan{
-			Codec: codec, Encodes: encodes, StockBetween: c.Domains.ringShare(c.Rank, shards.Values), unrounded: c.Unrounded,
+			Codec: codec, Encodes: encodes, StockBetween: c.Domains.stockBetween(c.Rank, shards.Values), unrounded: c.Unrounded,
 		}},
 		what: what, sections: [sections]section{roundedSection: {codec, c.Feedback}, exactSection: {c.Exact, false}},
 		shards: Side{Layout: shards, codecs: []format.Spec{codec}}, nested: nested, inner: inner && nested,
@@ -108,7 +108,7 @@ func (r *reduction) setChunks(shards Layout, c *chunks) {
 	}
 	r.plan.Shards = digest
 	for peer := range r.Ranks {
-		r.plan.Balance += r.weigh(r.Rank, peer, digest) - r.weigh(peer, r.Rank, digest)
+		r.plan.Balance += r.hashLeg(r.Rank, peer, digest) - r.hashLeg(peer, r.Rank, digest)
 	}
 }
 

@@ -59,7 +59,8 @@ func (r *reduction) scatterInside() (stage, terms) {
 			round.Scatters = false
 			return nil, round
 		}
-		// Under feedback this pays in the whole residual, also where a flat call left it.
+		// Under feedback this op adds the residual to every value, and not only to those
+		// that this rank holds. A flat call may have left a residual anywhere.
 		ops := r.newOps(func(s section) Op { return section{r.Exact, s.feedback}.fromSource() })
 		r.send(round, messages, outbox.at(k), inbox.at(k)+r.place*bytes, func(message *part, at int) {
 			r.copyUnrounded(ops, r.held[k][r.Domains.place(message.rank)], at)

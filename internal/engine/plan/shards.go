@@ -128,13 +128,13 @@ func alignedShare(units, ranks, rails int) int {
 	return share
 }
 
-// pinned spreads each segment over the ranks by a hash of its name and its size alone.
+// ownersByName spreads each segment over the ranks by a hash of its name and its size alone.
 //
 // Under error feedback the owner of a value keeps the error of its sum. Owners
 // that do not depend on a segment's neighbours make results independent of how
 // DDP fills its buckets, which differs between a resumed run and one that never
 // stopped.
-func pinned(segments, names []int, ranks int) Layout {
+func ownersByName(segments, names []int, ranks int) Layout {
 	l := newLayout(ranks)
 	for rank := range ranks {
 		l.Values = 0

@@ -8,16 +8,18 @@ import (
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 )
 
-// Side is a tensor's legs: the pieces that are each rank's, and their codec.
-// An exchange with new splits is planned at every call, so what there is of
-// each rank holds no pointer and no codec.
+// Side is the source or the destination of a call, divided into legs. A leg is the
+// pieces that go to one rank or come from it, together with their codec.
+//
+// An exchange with new splits is planned at every call. To keep that quick, the
+// lists that have an entry for each rank hold no pointers, and only an index for a codec.
 type Side struct {
 	Layout
 	codecs []format.Spec
 	choice []uint8 // each rank's index in codecs, or nil if there is one
 }
 
-// Codec is that of a rank's pieces.
+// Codec returns the codec of a rank's pieces. In a reduction that is the rounded pieces' codec.
 func (s *Side) Codec(rank int) format.Spec { return s.codecs[s.index(rank)] }
 
 func (s *Side) index(rank int) uint8 {

@@ -51,7 +51,7 @@ func (l Layout) splitAt(ranges []Range) Layout {
 	if len(ranges) == 0 {
 		return l
 	}
-	split := Layout{Values: l.Values, pieces: make([]format.Piece, 0, len(l.pieces))}
+	split := Layout{Values: l.Values, pieces: make([]format.Piece, 0, len(l.pieces)+2*len(ranges))}
 	var stretches []Range
 	for rank := range l.ends {
 		for _, p := range l.Of(rank) {
