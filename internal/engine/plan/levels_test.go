@@ -136,9 +136,14 @@ func shardedLayer(c plan.Params) (_ plan.Params, _ plan.Layout, widths []int) {
 func TestAt4096RanksOnlyTheDomainAndTheRailTakePart(t *testing.T) {
 	c := onHosts(512)
 	for name, call := range largeCalls {
+		// Only a bucket's shards are unequal, so that it takes a whole host to count its bytes.
+		sample := []int{2405}
+		if name == "bucket" {
+			sample = []int{2400, 2401, 2402, 2403, 2404, 2405, 2406, 2407}
+		}
 		for _, c.Link.Collectives = range []bool{true, false} {
 			var between, betweenOnWhole int
-			for c.Rank = 8 * 300; c.Rank < 8*301; c.Rank++ {
+			for _, c.Rank = range sample {
 				c.Link.Inner = true
 				p := call(c)
 				checkRounds(t, c, p)
@@ -148,8 +153,7 @@ func TestAt4096RanksOnlyTheDomainAndTheRailTakePart(t *testing.T) {
 				c.Link.Inner = false
 				between, betweenOnWhole = between+p.Between, betweenOnWhole+call(c).Between
 			}
-			// Only a bucket's shards are unequal, so that a rail's all-gather may pad them.
-			if name == "bucket" {
+			if name == "bucket" { // A rail's all-gather pads its shards.
 				betweenOnWhole += betweenOnWhole / 400
 			}
 			if between == 0 || between > betweenOnWhole {
