@@ -153,9 +153,6 @@ func TestAt4096RanksOnlyTheDomainAndTheRailTakePart(t *testing.T) {
 				c.Link.Inner = false
 				between, betweenOnWhole = between+p.Between, betweenOnWhole+call(c).Between
 			}
-			if name == "bucket" { // A rail's all-gather pads its shards.
-				betweenOnWhole += betweenOnWhole / 400
-			}
 			if between == 0 || between > betweenOnWhole {
 				t.Errorf("%s sends %d bytes out of a host, over %d", name, between, betweenOnWhole)
 			}
