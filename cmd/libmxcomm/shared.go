@@ -18,7 +18,7 @@ import (
 	"github.com/mxcomm/mxcomm/internal/engine/survey"
 )
 
-// hostPeers is a process group's shared memory, and the shm.Party of its call in hand.
+// hostPeers is a process group's shared memory, and the shm.Caller of its current call.
 type hostPeers struct {
 	shm.Watch
 	header  shm.Header
@@ -31,7 +31,7 @@ var errMismatch = errors.New("ranks disagree")
 
 func (p *hostPeers) Header(int) shm.Header { return p.header }
 
-// Check leaves the verdict to Agreed, which all ranks reach at the same point.
+// Check leaves the decision to Agreed, which all ranks reach at the same point.
 func (p *hostPeers) Check(_ int, h shm.Header) error {
 	p.balance, p.differs = p.balance+h.Balance, p.differs || h.Digest != p.header.Digest
 	return nil
@@ -91,7 +91,7 @@ func mxcomm_shared_do(shared, handle C.uint64_t, action C.int32_t, step C.int64_
 	})
 }
 
-func (p *hostPeers) do(c *shm.Call, call *planned, action C.int32_t, step int, memory *C.mxcomm_memory, state *C.mxcomm_shared_state) error {
+func (p *hostPeers) do(c *shm.Medium, call *planned, action C.int32_t, step int, memory *C.mxcomm_memory, state *C.mxcomm_shared_state) error {
 	if memory != nil {
 		m, _, err := call.memory(memory)
 		if err != nil {
@@ -104,7 +104,7 @@ func (p *hostPeers) do(c *shm.Call, call *planned, action C.int32_t, step int, m
 	workspace := peer.Workspace{Out: uintptr(state.outgoing), In: uintptr(state.incoming), InPlace: state.in_place != 0}
 	switch action {
 	case C.MXCOMM_AGREE:
-		return c.Greet()
+		return c.ExchangeHeaders()
 	case C.MXCOMM_RUN:
 		return c.Bind(call.Plan, workspace).Run(c, nil)
 	case C.MXCOMM_BIND:

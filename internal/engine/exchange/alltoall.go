@@ -20,7 +20,7 @@ type Splits struct {
 func (g *Group) AllToAll(ctx context.Context, e Engine, dst, src kernels.Buffer, splits Splits, s Settings) error {
 	const name = "all-to-all"
 	s.Codec = cmp.Or(s.Codec, ForwardCodec)
-	c, subject, err := g.prepare(ctx, e, name, fmt.Sprintf("width %d", splits.Width), s)
+	c, signature, err := g.prepare(ctx, e, name, fmt.Sprintf("width %d", splits.Width), s)
 	if err != nil {
 		return err
 	}
@@ -33,8 +33,8 @@ func (g *Group) AllToAll(ctx context.Context, e Engine, dst, src kernels.Buffer,
 	if sent, expected := send.Count(g.rank), recv.Count(g.rank); sent != expected {
 		return g.Abort(name, fmt.Errorf("rank %d sends itself %d values and expects %d", g.rank, sent, expected))
 	}
-	subject.splits = p
-	return g.carryOut(ctx, e, &collective{subject: subject, plan: p}, dst, src, s)
+	signature.splits = p
+	return g.execute(ctx, e, &collective{signature: signature, plan: p}, dst, src, s)
 }
 
 // split lays counts out in a buffer. Nil counts divide its length evenly.

@@ -21,49 +21,49 @@ var (
 
 // collective is a planned call, which fits any buffers of its lengths.
 type collective struct {
-	subject
+	signature
 	plan *plan.Plan
 	// With inPlace set, the rank's own piece may be the same memory in both buffers.
 	inPlace bool
 }
 
-// prepare resolves a call's codec, and returns what it is planned from and its
-// subject, which holds all that decides its bytes and results.
-func (g *Group) prepare(ctx context.Context, e Engine, name, shape string, s Settings) (plan.Params, subject, error) {
+// prepare resolves a call's codec. It returns the planner's parameters, and the call's
+// signature, which holds everything that decides its bytes and results.
+func (g *Group) prepare(ctx context.Context, e Engine, name, shape string, s Settings) (plan.Params, signature, error) {
 	if s.BackwardCodec != "" {
-		return plan.Params{}, subject{}, g.Abort(name, errBackward)
+		return plan.Params{}, signature{}, g.Abort(name, errBackward)
 	}
 	policy, err := g.Policy(ctx, e, s.Codec)
 	if err != nil {
-		return plan.Params{}, subject{}, err
+		return plan.Params{}, signature{}, err
 	}
 	c := plan.Params{Rank: g.rank, Ranks: g.size, Domains: g.Domains(e.Route()), Policy: policy, Factor: 1, Feedback: s.Feedback != nil}
 	e.Fit(&c)
-	terms := "codec " + policy.String()
+	details := "codec " + policy.String()
 	if s.Mean {
-		c.Factor, terms = 1/float32(g.size), terms+", mean"
+		c.Factor, details = 1/float32(g.size), details+", mean"
 	}
 	if route := e.Route(); route != "" {
-		terms += ", over " + route
+		details += ", over " + route
 	} else {
-		c.Link = g.rounds(c.Link)
+		c.Link = g.adaptRounds(c.Link)
 	}
-	return c, newSubject(name, terms+", "+shape), nil
+	return c, newSignature(name, details+", "+shape), nil
 }
 
-// carryOut makes a collective the group's next call, with the error feedback that s asks for.
-func (g *Group) carryOut(ctx context.Context, e Engine, op *collective, dst, src kernels.Buffer, s Settings) error {
-	return g.run(ctx, &op.subject, func(c *Call) error {
+// execute makes a collective the group's next call, with the error feedback that s asks for.
+func (g *Group) execute(ctx context.Context, e Engine, op *collective, dst, src kernels.Buffer, s Settings) error {
+	return g.run(ctx, &op.signature, func(c *Call) error {
 		if err := op.check(g.rank, dst, src); err != nil {
 			return err
 		}
-		c.first.Balance = op.plan.Balance
-		step := c.first.Seq*transport.MaxRanks + uint64(g.rank)
+		c.header.Balance = op.plan.Balance
+		step := c.header.Seq*transport.MaxRanks + uint64(g.rank)
 		m := &kernels.Memory{Dst: dst, Src: src, Steps: [2]uint64{step, step + uint64(op.calls-1)*transport.MaxRanks}}
 		if f := s.Feedback; f != nil {
 			f.mu.Lock()
 			defer f.mu.Unlock()
-			if err := f.lend(s.Key, g, e, m); err != nil {
+			if err := f.attach(s.Key, g, e, m); err != nil {
 				return err
 			}
 		}

@@ -11,19 +11,19 @@ const MaxShare = 1 << 20
 
 // Barrier returns once every rank has called it with the same name.
 func (g *Group) Barrier(ctx context.Context, name string) error {
-	op := newSubject(name, "")
+	op := newSignature(name, "")
 	return g.run(ctx, &op, (*Call).Agree)
 }
 
 // Share returns every rank's data, in rank order.
 func (g *Group) Share(ctx context.Context, data []byte) ([][]byte, error) {
-	all, op := make([][]byte, g.size), newSubject("share", "")
+	all, op := make([][]byte, g.size), newSignature("share", "")
 	err := g.run(ctx, &op, func(c *Call) error {
 		if len(data) > MaxShare {
 			return fmt.Errorf("%d bytes is over the limit of %d", len(data), MaxShare)
 		}
 		all[g.rank] = bytes.Clone(data)
-		return c.swap(data, func(peer int, payload []byte) { all[peer] = bytes.Clone(payload) })
+		return c.exchangeWithAll(data, func(peer int, payload []byte) { all[peer] = bytes.Clone(payload) })
 	})
 	if err != nil {
 		return nil, err

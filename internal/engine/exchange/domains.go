@@ -17,14 +17,14 @@ func (g *Group) SetLocator(l Locator) {
 	g.locator = l
 }
 
-// SetDomains states those of every route, alike on all ranks.
+// SetDomains sets the domains of every route that has not been located. All ranks must give the same.
 func (g *Group) SetDomains(domains *plan.Domains) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.domains[""] = domains
 }
 
-// Domains returns those of a route, as an Engine names it.
+// Domains returns the domains of a route, which is named as by Engine.Route.
 func (g *Group) Domains(route string) *plan.Domains {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -55,7 +55,7 @@ func (g *Group) Locate(ctx context.Context, e Engine) error {
 	})
 }
 
-// Uncounted runs f, whose calls leave no trace in the counts, or in the numbers of later calls.
+// Uncounted runs f, whose calls change neither the counts nor the numbers of later calls.
 func (g *Group) Uncounted(what string, f func() error) error {
 	before, seq := g.Counts(), g.seq
 	if err := f(); err != nil {

@@ -48,8 +48,8 @@ func (r *Residual) MoveToHost() error {
 	return device.Free()
 }
 
-// Evict is MoveToHost outside a call, and only if the values are still in this
-// copy: another group may have taken them over.
+// Evict moves the values to the host outside a call. It does nothing unless they are
+// still in the given copy, since another group may have moved them to its own.
 func (r *Residual) Evict(from DeviceCopy) error {
 	r.owner.mu.Lock()
 	defer r.owner.mu.Unlock()
@@ -88,8 +88,8 @@ func (f *Feedback) replace(residuals map[string]*Residual) error {
 	return nil
 }
 
-// lend gives a call the residual of a key. The caller holds f.mu until the call ends.
-func (f *Feedback) lend(key string, g *Group, e Engine, m *kernels.Memory) error {
+// attach puts the residual of a key into a call's memory. The caller holds f.mu until the call ends.
+func (f *Feedback) attach(key string, g *Group, e Engine, m *kernels.Memory) error {
 	r, err := f.residual(key, m.Src.Len, g)
 	if err != nil {
 		return err

@@ -1,6 +1,6 @@
 // Package exchange runs collectives for a Go group: it has each call planned,
 // checks that all ranks make the same one, and moves its rounds. Packages all2all
-// and all2all/device are its two public faces, and differ only in the Engine
+// and all2all/device are its two public interfaces, and differ only in the Engine
 // that they supply.
 package exchange
 
@@ -79,7 +79,7 @@ func (g *Group) Counts() Counts {
 	return counts
 }
 
-// CountWire adds bytes that an engine sent past the transport.
+// CountWire adds bytes that an engine sent by other means than the transport.
 func (g *Group) CountWire(bytes int) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -106,8 +106,8 @@ func (g *Group) Close() error {
 	return first
 }
 
-// Abort ends the group over an error of this rank's own, since the others
-// would wait for it in vain, and returns the group's failure.
+// Abort ends the group because of an error on this rank, and returns the group's failure.
+// The transport tells the other ranks, which would otherwise wait for this one.
 func (g *Group) Abort(what string, err error) error {
 	return g.fail(transport.Aborted, g.rank, what+": "+err.Error())
 }

@@ -15,7 +15,7 @@ const headerSize = 4*8 + 4
 // uint32 before the text.
 type header struct {
 	shm.Header
-	text string // behind the digest; empty when the group has agreed on it lately
+	text string // what the digest is a hash of; empty if the group has agreed on it lately
 }
 
 func (h header) appendTo(b []byte) []byte {

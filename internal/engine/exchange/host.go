@@ -17,40 +17,35 @@ type Host struct{}
 var workspaces = sync.Pool{New: func() any { return new([]byte) }}
 
 // Fit implements Engine.
-func (Host) Fit(c *plan.Params) { c.Link = TransportLink }
+func (Host) Fit(c *plan.Params) {
+	c.Link = TransportLink
+	c.Link.Apart = true // The kernels work on each message where it lies.
+}
 
 // Run implements Engine.
 func (Host) Run(c *Call, p *plan.Plan, m *kernels.Memory) error {
 	if c.g.shared != nil {
-		return c.inMemory(func() error { return c.runInPlace(p, m) })
+		return c.withSharedMemory(func() error { return c.runInSharedMemory(p, m) })
 	}
 	workspace := workspaces.Get().(*[]byte)
 	defer workspaces.Put(workspace)
 	if len(*workspace) < p.Workspace {
 		*workspace = make([]byte, p.Workspace)
 	}
-	return c.overTransport(p, *workspace, func(w peer.Outer) error { return p.Run(hostRunner{w, m, *workspace}) })
+	return c.overTransport(p, *workspace, func(l *messageLink) error { return l.runOnHost(p, m) })
 }
 
-// runInPlace encodes into the cells of the ranks that share memory with this one, and decodes from its own.
-func (c *Call) runInPlace(p *plan.Plan, m *kernels.Memory) error {
-	workspace, err := c.memory.Workspace(p.Workspace)
+// runInSharedMemory encodes into the cells of the ranks that share memory with this one, and decodes from its own.
+func (c *Call) runInSharedMemory(p *plan.Plan, m *kernels.Memory) error {
+	workspace, err := c.medium.Workspace(p.Workspace)
 	if err != nil {
 		return err
 	}
 	at := raw.Address(workspace)
-	script := c.memory.Bind(p, peer.Workspace{Out: at, In: at, InPlace: true})
-	c.memory.Memory = m
-	return c.overTransport(p, workspace, func(w peer.Outer) error { return script.Run(c.memory, w) })
+	script := c.medium.Bind(p, peer.Workspace{Out: at, In: at, InPlace: true})
+	c.medium.Memory = m
+	return c.overTransport(p, workspace, func(l *messageLink) error { return script.Run(c.medium, l.asOuter()) })
 }
-
-type hostRunner struct {
-	peer.Outer
-	memory    *kernels.Memory
-	workspace []byte
-}
-
-func (r hostRunner) Run(op *plan.Op) error { return r.memory.OnHost(op, r.workspace) }
 
 // Route implements Engine.
 func (Host) Route() string { return "" }

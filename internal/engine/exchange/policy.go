@@ -61,7 +61,7 @@ func (g *Group) Resolved(name, kernel string) plan.Policy {
 func (g *Group) resolve(ctx context.Context, e Engine, name string, resolver Resolver) (plan.Policy, error) {
 	switch {
 	case resolver != nil && plan.ByJob(name):
-		return g.ask(ctx, e, name, resolver)
+		return g.runResolver(ctx, e, name, resolver)
 	case plan.IsAuto(name):
 		return nil, errors.New("the codec auto needs the job's topology: make the group with mxcomm.Join")
 	}
@@ -69,9 +69,9 @@ func (g *Group) resolve(ctx context.Context, e Engine, name string, resolver Res
 	return plan.Fixed(codec), err
 }
 
-// ask runs the resolver between two barriers. The first names both codecs to
-// ranks that disagree, and each makes the count of wire bytes complete.
-func (g *Group) ask(ctx context.Context, e Engine, name string, resolver Resolver) (plan.Policy, error) {
+// runResolver runs the resolver between two barriers. If the ranks name different codecs, the
+// first gives an error that quotes both. Each also brings the count of wire bytes up to date.
+func (g *Group) runResolver(ctx context.Context, e Engine, name string, resolver Resolver) (plan.Policy, error) {
 	if err := g.Barrier(ctx, "choosing codec "+name); err != nil {
 		return nil, err
 	}

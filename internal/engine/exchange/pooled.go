@@ -61,11 +61,11 @@ func (p *Pooled) Backward(ctx context.Context, e Engine, dst, src kernels.Buffer
 
 func (p *Pooled) move(ctx context.Context, e Engine, d *direction, dst, src kernels.Buffer) error {
 	if d.op == nil {
-		c, subject, err := p.g.prepare(ctx, e, d.name, fmt.Sprintf("batch %v, dims %v", p.batch, p.dims), d.settings)
+		c, signature, err := p.g.prepare(ctx, e, d.name, fmt.Sprintf("batch %v, dims %v", p.batch, p.dims), d.settings)
 		if err != nil {
 			return err
 		}
-		d.op = &collective{subject: subject, plan: plan.Pooled(c, d.src, d.dst, p.batch, p.dims)}
+		d.op = &collective{signature: signature, plan: plan.Pooled(c, d.src, d.dst, p.batch, p.dims)}
 	}
-	return p.g.carryOut(ctx, e, d.op, dst, src, d.settings)
+	return p.g.execute(ctx, e, d.op, dst, src, d.settings)
 }

@@ -42,20 +42,20 @@ func (g *Group) equalShards(values int) plan.Layout {
 	return plan.Runs(slices.Repeat([]int{values}, g.size))
 }
 
-// reduce runs a collective on a sharded tensor of so many values, which complete plans.
+// reduce runs a collective on a sharded tensor of so many values. makePlan gives it its plan.
 func (g *Group) reduce(ctx context.Context, e Engine, name string, values int, dst, src kernels.Buffer, s Settings,
-	complete func(plan.Params, *collective)) error {
+	makePlan func(plan.Params, *collective)) error {
 	s.Codec = cmp.Or(s.Codec, BackwardCodec)
 	shape := fmt.Sprintf("%d values", values)
 	if domains := g.Domains(e.Route()); domains != nil {
 		shape += ", " + domains.String()
 	}
-	c, subject, err := g.prepare(ctx, e, name, shape, s)
+	c, signature, err := g.prepare(ctx, e, name, shape, s)
 	if err != nil {
 		return err
 	}
 	c.Source, c.Target = src.DType, dst.DType
-	op := &collective{subject: subject, inPlace: true}
-	complete(c, op)
-	return g.carryOut(ctx, e, op, dst, src, s)
+	op := &collective{signature: signature, inPlace: true}
+	makePlan(c, op)
+	return g.execute(ctx, e, op, dst, src, s)
 }

@@ -37,77 +37,78 @@ func (g *Group) Route() string {
 // Waited is the time spent waiting for a peer outside the transport.
 func (g *Group) Waited(peer int) (send, receive time.Duration) { return g.shared.Waited(peer) }
 
-// rounds adapts the transport's to shared memory.
-func (g *Group) rounds(l plan.Link) plan.Link {
+// adaptRounds fits the transport's rounds to shared memory, if the group uses any.
+func (g *Group) adaptRounds(l plan.Link) plan.Link {
 	if g.shared != nil && g.shared.Whole {
 		return g.shared.Geometry.Link()
 	}
-	l.Apart = g.shared != nil
+	l.Apart = l.Apart || g.shared != nil
 	return l
 }
 
-// inMemory runs body with the call's part in shared memory.
-func (c *Call) inMemory(body func() error) (err error) {
-	if c.memory, err = c.g.shared.Begin(party{c}); err != nil {
+// withSharedMemory runs body with c.medium set.
+func (c *Call) withSharedMemory(body func() error) (err error) {
+	if c.medium, err = c.g.shared.Begin(sharedCaller{c}); err != nil {
 		return err
 	}
-	defer c.memory.End()
-	c.memory.Describe(c.op.digest, c.op.text)
+	defer c.medium.End()
+	c.medium.Describe(c.signature.digest, c.signature.text)
 	err = body()
-	c.g.CountWire(c.memory.Written)
+	c.g.CountWire(c.medium.Written)
 	return err
 }
 
-// party is a call's shm.Party. A rank that waits long sleeps in the transport, and
+// sharedCaller is a call's shm.Caller. A rank that waits long sleeps in the transport, and
 // its peer wakes it with an empty message. So the transport knows who waits for
 // whom, and ends the wait as it does any other.
-type party struct{ *Call }
+type sharedCaller struct{ *Call }
 
-func (p party) Header(peer int) shm.Header { return p.headerFor(peer).Header }
+func (p sharedCaller) Header(peer int) shm.Header { return p.headerFor(peer).Header }
 
-func (p party) Check(peer int, h shm.Header) error {
+func (p sharedCaller) Check(peer int, h shm.Header) error {
 	theirs := header{Header: h}
-	if h.Digest != p.op.digest {
-		theirs.text = p.memory.Description(peer)
+	if h.Digest != p.signature.digest {
+		theirs.text = p.medium.Description(peer)
 	}
 	return p.checkHeader(peer, theirs)
 }
 
-func (p party) Agreed() error {
+func (p sharedCaller) Agreed() error {
 	if !p.g.shared.Whole {
 		return nil
 	}
 	return p.checkBalance()
 }
 
-func (p party) Busy(peer int, w shm.Wait) error {
+func (p sharedCaller) BeforeWait(peer int, w shm.Wait) error {
 	if err := p.g.link.Err(); err != nil {
 		return err
 	}
-	return p.waited(p.ctx.Err(), peer, w)
+	return p.blameIfLate(p.ctx.Err(), peer, w)
 }
 
-func (p party) Sleep(peer int, w shm.Wait) error {
+func (p sharedCaller) Sleep(peer int, w shm.Wait) error {
 	msg, err := p.g.link.Recv(p.ctx, peer)
 	if err == nil {
 		msg.Release()
 	}
-	return p.waited(err, peer, w)
+	return p.blameIfLate(err, peer, w)
 }
 
-func (p party) Wake(peer int) error {
-	return p.waited(p.g.link.Send(p.ctx, peer, transport.NewMessage(0)), peer, shm.ToSend)
+func (p sharedCaller) Wake(peer int) error {
+	return p.blameIfLate(p.g.link.Send(p.ctx, peer, transport.NewMessage(0)), peer, shm.ToSend)
 }
 
-// copier moves the rounds of a workspace whose kernels cannot reach shared memory.
-type copier struct {
-	memory *shm.Call
+// copyingLink moves the rounds of a call whose kernels cannot reach shared memory, by copying
+// between the workspace and the cells.
+type copyingLink struct {
+	medium *shm.Medium
 	outer  peer.Outer
-	// The steps from the next that starts a round, and from the next that awaits one.
+	// starts and awaits are the steps that Start and Await have not passed yet.
 	starts, awaits []peer.Step
 }
 
-func (c *copier) Start(*plan.Round) error {
+func (c *copyingLink) Start(*plan.Round) error {
 	for c.starts[0].Start == nil {
 		c.starts = c.starts[1:]
 	}
@@ -117,10 +118,10 @@ func (c *copier) Start(*plan.Round) error {
 			return err
 		}
 	}
-	return step.Depart(c.memory)
+	return step.Depart(c.medium)
 }
 
-func (c *copier) Await(*plan.Round) error {
+func (c *copyingLink) Await(*plan.Round) error {
 	for c.awaits[0].Await == nil {
 		c.awaits = c.awaits[1:]
 	}
@@ -130,5 +131,5 @@ func (c *copier) Await(*plan.Round) error {
 			return err
 		}
 	}
-	return step.Arrive(c.memory)
+	return step.Arrive(c.medium)
 }

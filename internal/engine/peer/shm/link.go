@@ -32,8 +32,8 @@ const (
 	page          = 64 << 10 // the largest of any host
 )
 
-// geometry is that of so many members beside an outer link of some lag; or, with
-// no lag, of a whole group whose kernels have so many threads a rank.
+// geometry sizes the windows. An outerLag of 0 means that the members are the whole
+// group, and the cells then suit the threads that each rank's kernels have.
 func geometry(members, outerLag, threads int) peer.Geometry {
 	g := peer.Geometry{Members: members, Cell: outerCell, Lag: cmp.Or(outerLag, 1)}
 	switch {
@@ -47,17 +47,17 @@ func geometry(members, outerLag, threads int) peer.Geometry {
 	return g
 }
 
-// Header is what a rank says of a call in its first mail to a peer.
+// Header is what a rank says of a call in its first post to a peer.
 type Header struct {
 	Seq, Digest uint64
 	// Balance is the plan's, and Values are those of an all-to-all for this peer.
 	Balance, Values uint64
 }
 
-// box is one direction of a pair. Each cache line has one writer.
-type box struct {
+// mailbox holds the signals for one direction of a pair. Each cache line has one writer.
+type mailbox struct {
 	slots [maxSlots]struct {
-		// posted counts the slot's mail, and is written last.
+		// posted counts the slot's posts, and is written last.
 		posted, bytes atomic.Uint32
 		header        Header
 		_             [24]byte
@@ -66,22 +66,22 @@ type box struct {
 	_        [32]byte
 }
 
-// desk is what a member shows to all others.
-type desk struct {
+// memberState is what a member publishes to all others.
+type memberState struct {
 	// waiting is 0, or says for whom the member has gone to sleep. That peer clears it.
 	waiting atomic.Uint32
-	// gone is set when it has given up.
+	// gone is set when the member has hung up.
 	gone   atomic.Uint32
 	length atomic.Uint32 // of text
-	// core counts from 1.
+	// core is the one on which the member last waited, counted from 1.
 	core atomic.Uint32
 	_    [48]byte
 	text [maxText]byte
 }
 
-// The file has every desk, then every box by receiver and sender, then the windows.
+// The file has every memberState, then every mailbox by receiver and sender, then the windows.
 func signalBytes(members int) int {
-	return (members*int(unsafe.Sizeof(desk{})) + members*members*int(unsafe.Sizeof(box{})) + page - 1) &^ (page - 1)
+	return (members*int(unsafe.Sizeof(memberState{})) + members*members*int(unsafe.Sizeof(mailbox{})) + page - 1) &^ (page - 1)
 }
 
 // fileBytes is enough for any geometry. Only the pages that calls touch take memory.
@@ -93,21 +93,21 @@ type Link struct {
 	// Whole is set if the members are the whole group.
 	Whole bool
 
-	file   *os.File
-	memory []byte
-	desks  []desk
-	boxes  []box
-	own    int
-	pairs  []pair
+	file      *os.File
+	memory    []byte
+	states    []memberState
+	mailboxes []mailbox
+	own       int
+	pairs     []pair
 
 	mu        sync.Mutex // held from Begin to End
 	workspace []byte
-	digest    uint64     // of the text on this rank's desk
-	turn      int        // of the next call
-	bound     [8]binding // the latest first
+	digest    uint64     // of the text in this rank's memberState
+	turn      int        // the slot in which the next call starts
+	bound     [8]binding // cached scripts, the latest first
 }
 
-// pair is what a rank keeps to itself about another member, and checks that one's counts against.
+// pair is a rank's private state for another member. That member's counts are checked against it.
 type pair struct {
 	sent, taken [maxSlots]uint32
 	waited      [2]atomic.Int64 // to send, and to receive
@@ -119,7 +119,7 @@ func newLink(file *os.File, memory []byte, rank int, members, locks []int, g pee
 	n, start := len(members), unsafe.Pointer(unsafe.SliceData(memory))
 	l := &Link{
 		file: file, memory: memory, pairs: make([]pair, n),
-		desks: unsafe.Slice((*desk)(start), n), boxes: unsafe.Slice((*box)(unsafe.Add(start, n*int(unsafe.Sizeof(desk{})))), n*n),
+		states: unsafe.Slice((*memberState)(start), n), mailboxes: unsafe.Slice((*mailbox)(unsafe.Add(start, n*int(unsafe.Sizeof(memberState{})))), n*n),
 	}
 	windows := make([]uintptr, n)
 	for i := range windows {
@@ -130,7 +130,7 @@ func newLink(file *os.File, memory []byte, rank int, members, locks []int, g pee
 	return l
 }
 
-func (l *Link) box(from, to int) *box { return &l.boxes[to*len(l.pairs)+from] }
+func (l *Link) mailbox(from, to int) *mailbox { return &l.mailboxes[to*len(l.pairs)+from] }
 
 // Has reports whether a rank is a member. A nil link has none.
 func (l *Link) Has(rank int) (is bool) {
@@ -151,7 +151,7 @@ func (l *Link) Route() string {
 	return "shared memory and network"
 }
 
-// Waited is the time spent waiting to send to a rank and to receive from it, short of a Party's Sleep.
+// Waited is the time spent waiting to send to a rank and to receive from it, not counting Caller.Sleep.
 func (l *Link) Waited(rank int) (send, receive time.Duration) {
 	if !l.Has(rank) {
 		return 0, 0
@@ -171,7 +171,7 @@ func (l *Link) Close() error {
 		return nil
 	}
 	err := cmp.Or(unmap(l.memory), l.dropWorkspace(), l.file.Close())
-	l.memory, l.desks, l.boxes = nil, nil, nil
+	l.memory, l.states, l.mailboxes = nil, nil, nil
 	return err
 }
 

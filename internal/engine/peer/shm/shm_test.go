@@ -71,10 +71,10 @@ func TestAPeersWordIsOnlyCompared(t *testing.T) {
 		"at step 7 of a slot, expected 0":   {1, 32, 7},
 	} {
 		links, _ := connect(t, peer.Auto, nil)
-		in := &links[1].box(1, 0).slots[0]
+		in := &links[1].mailbox(1, 0).slots[0]
 		in.bytes.Store(c.bytes)
 		in.posted.Store(c.posted)
-		links[1].box(0, 1).released[0].Store(c.released)
+		links[1].mailbox(0, 1).released[0].Store(c.released)
 		err := exchange(links[0])
 		if corrupt, is := errors.AsType[*CorruptError](err); want == "" && err != nil || want != "" && (!is || corrupt.Peer != 1 || !strings.Contains(err.Error(), want)) {
 			t.Errorf("got %v, want %q", err, want)
@@ -86,12 +86,12 @@ func TestAPeersWordIsOnlyCompared(t *testing.T) {
 func FuzzSignals(f *testing.F) {
 	f.Add([]byte{1, 0, 0, 0, 32}, []byte{})
 	f.Add([]byte("\xff\xff\xff\xff\xff\xff\xff\xff"), []byte("\x01\x00\x00\x80\xff\xff\xff\xff\xff\xff\xff\xff"))
-	f.Fuzz(func(t *testing.T, box, desk []byte) {
+	f.Fuzz(func(t *testing.T, mailbox, memberState []byte) {
 		links, _ := connect(t, peer.Auto, nil)
-		copy(raw.At(uintptr(unsafe.Pointer(links[1].box(1, 0))), int(unsafe.Sizeof(links[1].boxes[0]))), box)
-		copy(raw.At(uintptr(unsafe.Pointer(&links[1].desks[1])), 64), desk)
-		if err := exchange(links[0]); err == nil && !strings.HasPrefix(string(box)+"\x00\x00\x00", "\x01\x00\x00\x00\x20\x00\x00\x00") {
-			t.Errorf("%x passed for mail", box)
+		copy(raw.At(uintptr(unsafe.Pointer(links[1].mailbox(1, 0))), int(unsafe.Sizeof(links[1].mailboxes[0]))), mailbox)
+		copy(raw.At(uintptr(unsafe.Pointer(&links[1].states[1])), 64), memberState)
+		if err := exchange(links[0]); err == nil && !strings.HasPrefix(string(mailbox)+"\x00\x00\x00", "\x01\x00\x00\x00\x20\x00\x00\x00") {
+			t.Errorf("%x passed for mail", mailbox)
 		}
 	})
 }
@@ -102,15 +102,15 @@ func TestCountsWrapAround(t *testing.T) {
 	for rank, l := range links {
 		const last = 1<<32 - 3
 		l.pairs[1-rank].sent[0], l.pairs[1-rank].taken[0] = last, last
-		l.box(rank, 1-rank).slots[0].posted.Store(last)
-		l.box(rank, 1-rank).released[0].Store(last)
+		l.mailbox(rank, 1-rank).slots[0].posted.Store(last)
+		l.mailbox(rank, 1-rank).released[0].Store(last)
 	}
 	for _, l := range links {
 		wg.Go(func() {
 			c, _ := l.Begin(trusting{Watch{l, time.Minute}})
 			defer c.End()
 			for range 6 {
-				if err := c.Greet(); err != nil {
+				if err := c.ExchangeHeaders(); err != nil {
 					t.Error(err)
 				}
 			}
@@ -120,7 +120,7 @@ func TestCountsWrapAround(t *testing.T) {
 }
 
 func TestOnlyTheGroupsFileIsOpened(t *testing.T) {
-	other := func(card string) string { return strings.Replace(card, "mxcomm-", "another-", 1) }
+	other := func(info string) string { return strings.Replace(info, "mxcomm-", "another-", 1) }
 	before, _ := os.ReadDir("/proc/self/fd")
 	if links, errs := connect(t, peer.Auto, other); links != [2]*Link{} || errs != [2]error{} {
 		t.Errorf("got %v and %v, want the network", links, errs)

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// realm is equal among the processes of a host that see each other in /proc as one user.
-func realm() string {
+// scope is equal among the processes of a host that see each other in /proc as one user.
+func scope() string {
 	namespace, _ := os.Readlink("/proc/self/ns/pid")
 	return fmt.Sprint(namespace, os.Geteuid())
 }
@@ -91,14 +91,14 @@ func core() (number uint32) {
 	return number
 }
 
-const futexWait, futexWake = 0, 1
+const opWait, opWake = 0, 1
 
-// nap may return early, and does at once unless the word has the value.
-func nap(word *atomic.Uint32, value uint32, limit time.Duration) {
+// futexWait blocks while the word has the value, up to the limit. It may return early.
+func futexWait(word *atomic.Uint32, value uint32, limit time.Duration) {
 	timeout := unix.NsecToTimespec(int64(limit))
-	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), futexWait, uintptr(value), uintptr(unsafe.Pointer(&timeout)), 0, 0)
+	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), opWait, uintptr(value), uintptr(unsafe.Pointer(&timeout)), 0, 0)
 }
 
-func rouse(word *atomic.Uint32) {
-	_, _, _ = unix.Syscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), futexWake, 1)
+func futexWake(word *atomic.Uint32) {
+	_, _, _ = unix.Syscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), opWake, 1)
 }

@@ -13,14 +13,14 @@ import (
 
 var errSystem = errors.New("it needs Linux")
 
-func realm() string                                { return "" }
-func create(string, int) (*os.File, error)         { return nil, errSystem }
-func open(int, int, string) (*os.File, error)      { return nil, errSystem }
-func mapShared(*os.File, int, int) ([]byte, error) { return nil, errSystem }
-func mapPrivate(int) ([]byte, error)               { return nil, errSystem }
-func unmap([]byte) error                           { return errSystem }
-func unlock(*os.File, int)                         {}
-func locked(*os.File, int) bool                    { return false }
-func core() uint32                                 { return 0 }
-func nap(*atomic.Uint32, uint32, time.Duration)    {}
-func rouse(*atomic.Uint32)                         {}
+func scope() string                                   { return "" }
+func create(string, int) (*os.File, error)            { return nil, errSystem }
+func open(int, int, string) (*os.File, error)         { return nil, errSystem }
+func mapShared(*os.File, int, int) ([]byte, error)    { return nil, errSystem }
+func mapPrivate(int) ([]byte, error)                  { return nil, errSystem }
+func unmap([]byte) error                              { return errSystem }
+func unlock(*os.File, int)                            {}
+func locked(*os.File, int) bool                       { return false }
+func core() uint32                                    { return 0 }
+func futexWait(*atomic.Uint32, uint32, time.Duration) {}
+func futexWake(*atomic.Uint32)                        {}

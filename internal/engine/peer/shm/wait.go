@@ -22,52 +22,52 @@ func (w Wait) String() string {
 	return [...]string{ToSend: "take our data", ToReceive: "send the rest of its data", ToStart: "start the call"}[w]
 }
 
-// A wait spins, then naps in the kernel, and at last sleeps in its Party's way, which
-// notices failures. It never yields: any busy process would keep the core for a whole slice.
+// A wait spins, then blocks on a futex, and at last calls Caller.Sleep, which notices
+// failures. It never yields, since any busy process would keep the core for a whole time slice.
 const (
 	spins = 200
-	// spinTime is a few times what it costs to nap and be woken.
-	spinTime = 50 * time.Microsecond
-	napTime  = 5 * time.Millisecond
+	// spinTime is a few times what it costs to block on a futex and be woken.
+	spinTime  = 50 * time.Microsecond
+	futexTime = 5 * time.Millisecond
 
-	// asleep marks desk.waiting when it is for Party.Wake.
+	// asleep is set in memberState.waiting when the peer must use Caller.Wake, and not the futex.
 	asleep = 1 << 31
 )
 
-// reach waits for a peer's count, which is at most one short of a value, to have it.
-func (c *Call) reach(count *atomic.Uint32, value uint32, m peer.Mail, w Wait) error {
+// awaitCount waits until a peer's count has a value. Any count but that or one less is corrupt.
+func (m *Medium) awaitCount(count *atomic.Uint32, value uint32, cell peer.Mail, w Wait) error {
 	for i := 0; i < spins && count.Load() == value-1; i++ {
 	}
 	if count.Load() == value-1 {
-		if err := c.linger(func() bool { return count.Load() != value-1 }, m, w); err != nil {
+		if err := m.waitUntil(func() bool { return count.Load() != value-1 }, cell, w); err != nil {
 			return err
 		}
 	}
 	if found := count.Load(); found != value {
-		return &CorruptError{m.Peer, fmt.Sprintf("it is at step %d of a slot, expected %d", found, value)}
+		return &CorruptError{cell.Peer, fmt.Sprintf("it is at step %d of a slot, expected %d", found, value)}
 	}
 	return nil
 }
 
-func (c *Call) linger(done func() bool, m peer.Mail, w Wait) error {
-	start, waiting, whom := time.Now(), &c.desks[c.own].waiting, uint32(m.Member+1)
-	if c.hasCore() {
+func (m *Medium) waitUntil(done func() bool, cell peer.Mail, w Wait) error {
+	start, waiting, whom := time.Now(), &m.states[m.own].waiting, uint32(cell.Member+1)
+	if m.hasCore() {
 		for !done() && time.Since(start) < spinTime {
 		}
 	}
-	for !done() && time.Since(start) < napTime {
+	for !done() && time.Since(start) < futexTime {
 		if waiting.Store(whom); !done() {
-			nap(waiting, whom, napTime)
+			futexWait(waiting, whom, futexTime)
 		}
 		waiting.Store(0)
 	}
-	c.pairs[m.Member].waited[min(w, ToReceive)].Add(int64(time.Since(start)))
+	m.pairs[cell.Member].waited[min(w, ToReceive)].Add(int64(time.Since(start)))
 	for !done() {
-		// Once the peer has cleared the word it will call Wake, and Sleep must take that.
+		// Once the peer has cleared the word it will call Wake, and Sleep must consume that call.
 		if waiting.Store(whom | asleep); done() && waiting.Swap(0) != 0 {
 			break
 		}
-		if err := c.party.Sleep(m.Peer, w); err != nil {
+		if err := m.caller.Sleep(cell.Peer, w); err != nil {
 			return err
 		}
 	}
@@ -75,29 +75,29 @@ func (c *Call) linger(done func() bool, m peer.Mail, w Wait) error {
 }
 
 // hasCore reports whether no other member was on this rank's core when it last waited.
-func (c *Call) hasCore() bool {
+func (m *Medium) hasCore() bool {
 	own := core() + 1
-	if mine := &c.desks[c.own].core; mine.Load() != own {
+	if mine := &m.states[m.own].core; mine.Load() != own {
 		mine.Store(own)
 	}
-	for member := range c.desks {
-		if member != c.own && c.desks[member].core.Load() == own {
+	for member := range m.states {
+		if member != m.own && m.states[member].core.Load() == own {
 			return false
 		}
 	}
 	return true
 }
 
-// wake rouses those of the peers that wait for this rank.
-func (c *Call) wake(mail []peer.Mail) error {
-	for _, m := range mail {
-		waiting := &c.desks[m.Member].waiting
+// wake wakes the peers that wait for this rank.
+func (m *Medium) wake(mail []peer.Mail) error {
+	for _, cell := range mail {
+		waiting := &m.states[cell.Member].waiting
 		switch state := waiting.Load(); {
-		case state&^asleep != uint32(c.own+1) || !waiting.CompareAndSwap(state, 0):
+		case state&^asleep != uint32(m.own+1) || !waiting.CompareAndSwap(state, 0):
 		case state&asleep == 0:
-			rouse(waiting)
+			futexWake(waiting)
 		default:
-			if err := c.party.Wake(m.Peer); err != nil {
+			if err := m.caller.Wake(cell.Peer); err != nil {
 				return err
 			}
 		}

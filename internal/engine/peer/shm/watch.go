@@ -5,17 +5,17 @@ import (
 	"time"
 )
 
-// lookTime is how often a sleeping rank looks whether its peer lives.
-const lookTime = 20 * time.Millisecond
+// livenessInterval is how often a sleeping rank checks that its peer is alive.
+const livenessInterval = 20 * time.Millisecond
 
-// Watch is the waiting half of a Party, for a group with no other way to watch its ranks.
+// Watch implements the waits of a Caller, for a group with no other way to notice a lost rank.
 type Watch struct {
 	Link *Link
 	// Timeout bounds each wait.
 	Timeout time.Duration
 }
 
-// LostError is a wait that a Watch has ended.
+// LostError says that a peer has gone, or has not answered in time.
 type LostError struct {
 	Peer   int
 	Detail string
@@ -23,18 +23,18 @@ type LostError struct {
 
 func (e *LostError) Error() string { return e.Detail }
 
-// Busy implements Party.
-func (Watch) Busy(int, Wait) error { return nil }
+// BeforeWait implements Caller.
+func (Watch) BeforeWait(int, Wait) error { return nil }
 
-// Sleep implements Party.
+// Sleep implements Caller.
 func (w Watch) Sleep(rank int, what Wait) error {
 	l, start := w.Link, time.Now()
 	member, _ := l.Member(rank)
-	for waiting := &l.desks[l.own].waiting; ; {
+	for waiting := &l.states[l.own].waiting; ; {
 		// A peer may do its part and then leave, so its part is looked at last.
 		var fault string
 		switch lock := l.pairs[member].lock; {
-		case l.desks[member].gone.Load() != 0:
+		case l.states[member].gone.Load() != 0:
 			fault = fmt.Sprintf("the shared memory was given up by peer %d, which did not %v", rank, what)
 		case lock >= 0 && !locked(l.file, lock):
 			fault = fmt.Sprintf("the shared memory was closed by peer %d, which did not %v", rank, what)
@@ -48,16 +48,16 @@ func (w Watch) Sleep(rank int, what Wait) error {
 		if fault != "" {
 			return &LostError{rank, fault}
 		}
-		nap(waiting, state, lookTime)
+		futexWait(waiting, state, livenessInterval)
 	}
 }
 
-// Wake implements Party.
+// Wake implements Caller.
 func (w Watch) Wake(rank int) error {
 	member, _ := w.Link.Member(rank)
-	rouse(&w.Link.desks[member].waiting)
+	futexWake(&w.Link.states[member].waiting)
 	return nil
 }
 
 // HangUp ends the peers' waits for this rank. It may run beside a call, but not beside Close.
-func (l *Link) HangUp() { l.desks[l.own].gone.Store(1) }
+func (l *Link) HangUp() { l.states[l.own].gone.Store(1) }
