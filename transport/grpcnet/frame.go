@@ -12,7 +12,7 @@ import (
 
 // version changes with any change to frames, controls, flow control or the
 // payloads of a call.
-const version = "2"
+const version = "3"
 
 // A frame is a payload, the name of the sender's call, and a trailer:
 //

@@ -21,7 +21,7 @@ func sealed(kind frameKind, msg *transport.Message, n uint32) []byte {
 // Other bytes need another protocol version.
 func TestFrameBytes(t *testing.T) {
 	const want = "6869" + "7368617265" + "0008000000000000" + "0700000000000000" + "05" + "00" + "c5383b88"
-	if got := hex.EncodeToString(sealed(dataFrame, message([]byte("hi")), 3)); got != want || version != "2" {
+	if got := hex.EncodeToString(sealed(dataFrame, message([]byte("hi")), 3)); got != want || version != "3" {
 		t.Errorf("version %s gives %s, want %s", version, got, want)
 	}
 }
