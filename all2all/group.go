@@ -28,7 +28,8 @@ import (
 	"github.com/mxcomm/mxcomm/transport"
 )
 
-// Config holds the settings of a group. The zero value is ready to use.
+// Config holds the settings of a group. The zero value is ready to use. It holds
+// a function, so two cannot be compared with ==.
 type Config struct {
 	// Timeout bounds each call, waiting for slower ranks included; a context's
 	// earlier deadline holds too. The default is 5 minutes.
