@@ -12,14 +12,14 @@ import (
 const (
 	// witnesses is how many other ranks try to reach a suspect.
 	witnesses = 3
-	// patience is how long a suspect has to answer. Once heartbeats have already
-	// stopped on every path to it, it has only shortPatience.
-	patience      = time.Second
-	shortPatience = 200 * time.Millisecond
-	// longPatience applies after a lost connection. Witnesses confirm a death at
+	// answerTimeout is how long a suspect has to answer. Once heartbeats have already
+	// stopped on every path to it, it has only shortAnswerTimeout.
+	answerTimeout      = time.Second
+	shortAnswerTimeout = 200 * time.Millisecond
+	// longAnswerTimeout applies after a lost connection. Witnesses confirm a death at
 	// once, so one that has not yet is slow, and may still reach the suspect.
-	longPatience = 3 * time.Second
-	maxAwaits    = 8
+	longAnswerTimeout = 3 * time.Second
+	maxAwaits         = 8
 )
 
 // probe asks Target what it is doing. It travels from Asker through Via, which
@@ -81,7 +81,7 @@ func (t *Transport) awaits() []int {
 // GPU's transfer. It returns this rank if there is none.
 func (t *Transport) silentPeer() int {
 	for l := range t.each {
-		if l.down() && !closed(l.left) && !t.question(t.Rank(), l.peer, patience).direct {
+		if l.down() && !closed(l.left) && !t.question(t.Rank(), l.peer, answerTimeout).direct {
 			return l.peer
 		}
 	}
@@ -93,9 +93,9 @@ func (t *Transport) silentPeer() int {
 func (t *Transport) investigate(cause transport.Error) transport.Error {
 	waiter, suspect := t.Rank(), cause.Rank
 	seen := map[int]bool{waiter: true}
-	limit := patience
+	limit := answerTimeout
 	if cause.Kind == transport.Lost {
-		limit = longPatience
+		limit = longAnswerTimeout
 	}
 	for start := time.Now(); ; {
 		seen[suspect] = true
@@ -122,7 +122,7 @@ func (t *Transport) investigate(cause transport.Error) transport.Error {
 			e.Detail += "; it answers no rank: it is stopped, or its host or network is down"
 		case len(f.answer.Awaits) == 0:
 			e.Detail += "; it is alive and waits for no rank: it is busy, or stuck in its own code"
-		case next < 0 || time.Since(start) > patience:
+		case next < 0 || time.Since(start) > answerTimeout:
 			e.Detail += fmt.Sprintf("; it is alive and waits for rank %d: the timeout may be too short for this link", f.answer.Awaits[0])
 		default:
 			waiter, suspect = suspect, f.answer.Awaits[next]
@@ -140,7 +140,7 @@ func (t *Transport) investigate(cause transport.Error) transport.Error {
 // lost behind data that it was not reading.
 func (t *Transport) unlessPaused(e transport.Error) transport.Error {
 	p := t.pause.Load()
-	if p == nil || time.Since(p.end) > 2*longPatience {
+	if p == nil || time.Since(p.end) > 2*longAnswerTimeout {
 		return e
 	}
 	return transport.Error{Kind: transport.Timeout, Rank: t.Rank(), Reporter: t.Rank(),
@@ -163,7 +163,7 @@ func (t *Transport) question(waiter, suspect int, limit time.Duration) finding {
 	}
 	var f finding
 	missing := map[int]bool{}
-	short, long := time.After(shortPatience), time.After(limit)
+	short, long := time.After(shortAnswerTimeout), time.After(limit)
 	for {
 		select {
 		case p := <-t.replies:
@@ -177,7 +177,7 @@ func (t *Transport) question(waiter, suspect int, limit time.Duration) finding {
 			case !f.around:
 				// A suspect that has only now woken up gets time for its direct answer.
 				f.answer, f.around = p, true
-				short, long = time.After(shortPatience), time.After(patience)
+				short, long = time.After(shortAnswerTimeout), time.After(answerTimeout)
 			}
 		case <-short:
 			short = nil
