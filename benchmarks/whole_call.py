@@ -11,6 +11,7 @@ is 1 if any differs.
 import argparse
 import base64
 import collections
+import datetime
 import itertools
 import json
 import random
@@ -28,7 +29,7 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import mxcomm
-from mxcomm._compat import groups
+from mxcomm._compat import groups, nccl, timeouts
 from mxcomm._core import control, group
 
 ROWS, WIDTH = 1024, 7168
@@ -79,40 +80,73 @@ def kernel_microseconds(call: Callable[[], object], repeats: int = 10) -> dict[s
 
 
 class Mirror:
-    """Makes the fake group's all-to-all hand back what it is given, or this rank's share of it from all."""
+    """A backend whose all-to-all hands back what it is given, or this rank's share of it from all."""
 
     def __init__(self, same_share: bool) -> None:
         self.same_share = same_share
 
-    def __call__(self, dst: Tensor, src: Tensor, receives: list[int], sends: list[int]) -> Any:
+    def alltoall_base(self, dst: Tensor, src: Tensor, receives: list[int], sends: list[int], _: Any) -> None:
         dst.copy_(src[: sends[0]].repeat(len(dst) // sends[0] + 1)[: len(dst)] if self.same_share else src)
-        return dist.group.WORLD.allreduce([dst[:0]])
+
+    def _allgather_base(self, dst: Tensor, src: Tensor, _: Any) -> None:
+        dst.copy_(src.repeat(len(dst) // len(src)))
+
+    def allreduce(self, *_: Any) -> None:
+        pass
+
+
+class Silent:
+    """The fake backend, without the copies that its all-gather makes."""
+
+    def __init__(self, fake: Any) -> None:
+        self.allreduce, self.alltoall_base = fake.allreduce, fake.alltoall_base
+
+    def _allgather_base(self, dst: Tensor, src: Tensor, _: Any) -> Any:
+        return self.allreduce([src])
+
+
+def use(make: Callable[[Any], Any]) -> None:
+    """Gives later calls other backends, which `make` derives from the fake ones."""
+    link = group.member(None).link(torch.device("cuda", 0))
+    link.backend = make(groups.backend_of(dist.group.WORLD, link.device))
+    for level in link.inner.backends if link.inner else ():
+        link.inner.backends[level] = make(link.inner.fakes[level])
+    group.member(None).calls.clear()
 
 
 def divide(ranks: int, host_size: int) -> None:
-    """Has the fake ranks say that they are on hosts of this size."""
+    """Has the fake ranks say that they are on hosts of this size, and gives them fake inner groups."""
     labels = [base64.b64encode(b"stated %d" % (rank // host_size)).decode() for rank in range(ranks)]
     answers = [json.dumps({"Data": label}).encode() for label in labels]
-    group.member(None).link((probe := gaussian(1024)).device).alone = False
-    with mock.patch.object(control._Talk, "share", lambda *_: answers):
+    link = group.member(None).link((probe := gaussian(1024)).device)
+    link.alone = False
+
+    def connect(parent: Any, device: Any, store: Any, members: list[int], name: str) -> Any:
+        return torch._C._distributed_c10d.FakeProcessGroup._create_internal(0, len(members))
+
+    with (
+        mock.patch.object(control._Messenger, "share", lambda *_: answers),
+        mock.patch.object(nccl, "connect", connect),
+        mock.patch.object(timeouts, "getter", lambda *_: datetime.timedelta),
+    ):
         mxcomm.all_reduce(probe)
+    if link.inner:
+        link.inner.fakes = dict(link.inner.backends)
 
 
 def is_right(ranks: int, host_size: int, values: int) -> bool:
     x, splits = gaussian(ROWS, WIDTH), next(new_splits(ranks))
-    with mock.patch.object(dist.ProcessGroup, "alltoall_base", Mirror(False)):
-        mxcomm.all_to_all_single(out := torch.empty_like(x), x, splits, splits)
-    # With equal shards, the fake all-gather's copies of this rank's are right too.
-    shard = gaussian(values // ranks // 16 * 16)
+    use(lambda _: Mirror(False))
+    mxcomm.all_to_all_single(out := torch.empty_like(x), x, splits, splits)
+    # Every stretch of the tensor is the same, so this rank's sum is right for all ranks.
+    shard = gaussian(16)
     term = total = round_trip(shard.float() * host_size, "mx4:16")
     for _ in range(ranks // host_size - 1):
         total = total + term
-    with mock.patch.object(dist.ProcessGroup, "alltoall_base", Mirror(True)):
-        mxcomm.all_reduce(whole := shard.repeat(ranks))
-    expected = round_trip(total, "mx4:16").bfloat16().expand(ranks, -1)
-    return torch.equal(out, round_trip(x, "mx4:8").bfloat16()) and torch.equal(
-        whole.view(ranks, -1), expected
-    )
+    use(lambda _: Mirror(True))
+    mxcomm.all_reduce(whole := shard.repeat(values // ranks // 4096 * 256 * ranks))
+    expected = round_trip(total, "mx4:16").bfloat16().expand(len(whole) // 16, -1)
+    return torch.equal(out, round_trip(x, "mx4:8").bfloat16()) and torch.equal(whole.view(-1, 16), expected)
 
 
 def time_hosts(ranks: int) -> None:
@@ -140,8 +174,9 @@ def time_kernels(ranks: int, mebibytes: int) -> None:
     tensor = torch.empty_like(source)
     copy = sum(kernel_microseconds(lambda: tensor.copy_(source)).values())
     # The copy brings back random values. The terms that "arrive" are what this call leaves in the workspace.
-    with mock.patch.object(dist.ProcessGroup, "alltoall_base", Mirror(True)):
-        mxcomm.all_reduce(tensor.copy_(source))
+    use(lambda _: Mirror(True))
+    mxcomm.all_reduce(tensor.copy_(source))
+    use(Silent)
     times = kernel_microseconds(lambda: mxcomm.all_reduce(tensor.copy_(source)))
     ours = {name: took for name, took in times.items() if "memcpy" not in name.lower()}
     total, parts = (
@@ -157,7 +192,7 @@ def main() -> None:
     parser.add_argument("--host-size", type=int, default=1, choices=[1, 2, 4, 8], help="for two levels")
     args = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, {mxcomm.kernel('cuda')}, torch {torch.__version__}, bfloat16")
-    all_right = True
+    all_right, nccl.is_nccl = True, lambda *_: True
     for ranks in args.ranks:
         dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
         mxcomm.configure(sample_every=100, check="first")
@@ -165,11 +200,12 @@ def main() -> None:
         right = all(is_right(ranks, args.host_size, mebibytes << 19) for mebibytes in (25, 512))
         all_right &= right
         print(f"{ranks} ranks: results {'right' if right else 'WRONG'}")
-        with mock.patch.object(groups, "all_gather_bytes", lambda group, dst, src: group.allreduce([src])):
-            time_hosts(ranks)
+        use(Silent)
+        time_hosts(ranks)
         mxcomm.configure(sample_every=0, check="first")
         for mebibytes in (25, 512):
             time_kernels(ranks, mebibytes)
+        use(lambda fake: fake)
         dist.destroy_process_group()
     sys.exit(0 if all_right else 1)
 

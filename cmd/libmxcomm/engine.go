@@ -38,9 +38,9 @@ func mxcomm_plan(call *C.const_call, send *C.const_word, sendWords C.int64_t, re
 			return err
 		}
 		table := unsafe.Slice((*int)(unsafe.Pointer(out)), room)
-		table[0], table[1] = int(newHandle(p)), tableWords(p.Plan, p.ranks)
+		table[0], table[1] = int(newHandle(p)), p.tableWords()
 		if table[1] <= len(table) {
-			fillTable(table[2:], p.Plan, p.ranks)
+			p.fillTable(table[2:])
 		}
 		return nil
 	})
@@ -96,14 +96,18 @@ func mxcomm_resolve(resolver C.uint64_t, name *C.const_char, rank, ranks, platfo
 }
 
 //export mxcomm_domains
-func mxcomm_domains(stated *C.const_char, rank, ranks, platform C.int32_t, ask C.mxcomm_ask, domains *C.uint64_t) *C.char {
+func mxcomm_domains(stated *C.const_char, rank, ranks, platform C.int32_t, ask C.mxcomm_ask, numbers *C.int64_t, domains *C.uint64_t) *C.char {
 	return guard(func() error {
 		r := &callerRanks{rank: int(rank), size: int(ranks), at: place{platform: platform}, callback: ask}
 		found, err := r.domains(C.GoString(stated))
-		if err == nil {
-			*domains = newHandle(found)
+		if err != nil {
+			return err
 		}
-		return err
+		for rank, list := 0, words(numbers, C.int64_t(ranks)); rank < r.size; rank++ {
+			list[rank] = found.Of(rank)
+		}
+		*domains = newHandle(found)
+		return nil
 	})
 }
 

@@ -18,7 +18,7 @@ typedef struct {
   int64_t source, target; /* types */
   int64_t verbatim;       /* 0, or the bytes of a value that no kernel reads */
   int64_t min_bytes, feedback, on_gpu;
-  int64_t round_bytes, min_chunk, max_chunk, pair_chunk, lag, ahead, collectives, apart;
+  int64_t round_bytes, min_chunk, max_chunk, pair_chunk, lag, ahead, collectives, apart, inner;
   double factor;
   uint64_t domains; /* a handle, or 0 for one domain */
 } mxcomm_call;
@@ -61,9 +61,10 @@ uint64_t mxcomm_resolver(const char *plan_file);
 char *mxcomm_resolve(uint64_t resolver, const char *name, int32_t rank, int32_t ranks,
                      int32_t platform, int32_t device, mxcomm_ask ask, uint64_t *policy);
 
-/* Gives a handle of the ranks' domains. `stated` may be "". All ranks call it together. */
+/* Gives a handle of the ranks' domains, and in `numbers` each rank's, counted from 0 in the
+ * order of their first ranks. `stated` may be "". All ranks call it together. */
 char *mxcomm_domains(const char *stated, int32_t rank, int32_t ranks, int32_t platform,
-                     mxcomm_ask ask, uint64_t *domains);
+                     mxcomm_ask ask, int64_t *numbers, uint64_t *domains);
 
 /* Gives a text that is equal among the ranks of one domain, for mxcomm_free. It asks nothing of other ranks. */
 char *mxcomm_label(const char *stated, int32_t platform, int32_t probe, mxcomm_ask ask, char **label);

@@ -5,13 +5,15 @@ package main
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 )
 
-// A layout travels as words: its kind, height, width, stride and number of
-// sizes, then the sizes, then any more. A stride other than 0 is that of a matrix
-// whose rows lie apart. The kinds are:
+// A layout travels as words: its kind, height, width and stride, the number of
+// sizes and the number of exact ranges; then the sizes, then the start and end of
+// each range of values that no codec may round, then any more. A stride other than
+// 0 is that of a matrix whose rows lie apart. The kinds are:
 const (
 	// Each rank has its size of values.
 	runs = iota
@@ -25,12 +27,13 @@ const (
 	segments
 )
 
-const layoutHead = 5
+const layoutHead = 6
 
 type layout struct {
 	plan.Layout
 	kind        int
 	sizes, more []int
+	unrounded   []plan.Range
 }
 
 func (l layout) features() []int {
@@ -46,8 +49,12 @@ func readLayout(words []int, ranks int) (l layout, err error) {
 	if len(words) < layoutHead || words[4] < 0 || words[4] > len(words)-layoutHead {
 		return l, errLayout
 	}
-	height, width, stride := words[1], words[2], words[3]
-	l = layout{kind: words[0], sizes: words[layoutHead:][:words[4]], more: words[layoutHead+words[4]:]}
+	height, width, stride, rest := words[1], words[2], words[3], words[layoutHead+words[4]:]
+	if words[5] < 0 || words[5] > len(rest)/2 {
+		return l, errLayout
+	}
+	bounds := rest[:2*words[5]]
+	l = layout{kind: words[0], sizes: words[layoutHead:][:words[4]], more: rest[len(bounds):]}
 	if l.kind == segments {
 		ranks = len(l.sizes)
 	}
@@ -77,6 +84,12 @@ func readLayout(words []int, ranks int) (l layout, err error) {
 		l.Values = total
 	default:
 		return l, errLayout
+	}
+	if len(bounds) > 0 && (stride != 0 || !slices.IsSorted(bounds) || bounds[0] < 0 || bounds[len(bounds)-1] > l.Values) {
+		return l, errLayout
+	}
+	for pair := range slices.Chunk(bounds, 2) {
+		l.unrounded = append(l.unrounded, plan.Range{Start: pair[0], End: pair[1]})
 	}
 	if stride != 0 && l.Values != 0 {
 		if l.kind != rows && l.kind != columns || stride < width || !fits(l.Values/width, stride) {

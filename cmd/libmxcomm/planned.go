@@ -21,6 +21,7 @@ import (
 type planned struct {
 	*plan.Plan
 	collective, rank, ranks int
+	domains                 *plan.Domains
 	source, target          format.DType
 	feedback                bool
 	bound                   binding
@@ -33,11 +34,12 @@ func newPlanned(call *C.mxcomm_call, sendWords, recvWords []int) (*planned, erro
 		Exact: format.Exact(p.source), Source: p.source, Target: p.target, MinBytes: int(call.min_bytes), Factor: float32(call.factor), Feedback: call.feedback != 0,
 		Link: plan.Link{
 			RoundBytes: int(call.round_bytes), MinChunk: int(call.min_chunk), MaxChunk: int(call.max_chunk), PairChunk: int(call.pair_chunk),
-			Lag: int(call.lag), Ahead: int(call.ahead), Collectives: call.collectives != 0, Apart: call.apart != 0,
+			Lag: int(call.lag), Ahead: int(call.ahead), Collectives: call.collectives != 0, Apart: call.apart != 0, Inner: call.inner != 0,
 		},
 	}
 	if call.domains != 0 {
 		c.Domains = value[*plan.Domains](call.domains)
+		p.domains = c.Domains
 	}
 	if call.on_gpu != 0 {
 		c.Scratch = gpukernel.ScratchBytes
@@ -47,6 +49,7 @@ func newPlanned(call *C.mxcomm_call, sendWords, recvWords []int) (*planned, erro
 	if err := cmp.Or(sendErr, recvErr); err != nil {
 		return nil, err
 	}
+	c.Unrounded = send.unrounded
 	if call.verbatim != 0 {
 		p.Plan = plan.Verbatim(c, send.Layout, recv.Layout, int(call.verbatim))
 	} else if p.lay(c, send, recv); c.Feedback && !p.Encodes {
@@ -131,7 +134,9 @@ func (p *planned) account(legs bool) account {
 			continue
 		}
 		for _, piece := range p.Send.Of(rank) {
-			a.Pieces = append(a.Pieces, [4]int{piece.Offset, piece.Rows, piece.Cols, piece.Stride})
+			if !p.IsUnrounded(piece) {
+				a.Pieces = append(a.Pieces, [4]int{piece.Offset, piece.Rows, piece.Cols, piece.Stride})
+			}
 		}
 	}
 	if !legs {

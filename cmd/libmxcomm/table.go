@@ -12,29 +12,38 @@ import "github.com/mxcomm/mxcomm/internal/engine/plan"
 //
 // and each round
 //
-//	the start and end of Out, those of In, and the lengths of two lists
+//	its level, whether it is FromSource, the start and end of Out, those of In, and the lengths of two lists
 //
 // which follow: what is sent and what is received. For an AllToAll or a Spread they hold each
 // rank's bytes, for Pairs the peer, start and end of each message, and for a
-// Gather nothing.
-const tableHead, stepHead, roundHead = 9, 3, 6
+// Gather nothing. Ranks are those of the level's communicator.
+const tableHead, stepHead, roundHead = 9, 3, 8
 
-func listWords(r *plan.Round, messages []plan.Message, ranks int) int {
+// inCommunicator returns a rank's index in the communicator of a level, and that communicator's size.
+func (p *planned) inCommunicator(level plan.Level, rank int) (index, size int) {
+	if level == plan.Whole {
+		return rank, p.ranks
+	}
+	return p.domains.Inner(level, rank)
+}
+
+func (p *planned) listWords(r *plan.Round, messages []plan.Message) int {
+	_, ranks := p.inCommunicator(r.Level, p.rank)
 	return [...]int{plan.Pairs: 3 * len(messages), plan.AllToAll: ranks, plan.Gather: 0, plan.Spread: ranks}[r.Shape]
 }
 
-func tableWords(p *plan.Plan, ranks int) int {
+func (p *planned) tableWords() int {
 	length := tableHead + stepHead*len(p.Steps)
 	for _, step := range p.Steps {
 		if r := step.Start; r != nil {
-			length += roundHead + listWords(r, r.Send, ranks) + listWords(r, r.Recv, ranks)
+			length += roundHead + p.listWords(r, r.Send) + p.listWords(r, r.Recv)
 		}
 	}
 	return length
 }
 
 // fillTable writes all but the first two words, over zeros.
-func fillTable(table []int, p *plan.Plan, ranks int) {
+func (p *planned) fillTable(table []int) {
 	put := func(words ...int) { table = table[copy(table, words):] }
 	put(p.Workspace, int(p.Balance), flag(p.Encodes), p.Values, p.Bytes, p.StockBetween, p.Between)
 	for _, step := range p.Steps {
@@ -43,19 +52,23 @@ func fillTable(table []int, p *plan.Plan, ranks int) {
 			put(-1)
 			continue
 		}
-		put(int(r.Shape), r.Out.At, r.Out.At+r.Out.Bytes, r.In.At, r.In.At+r.In.Bytes, listWords(r, r.Send, ranks), listWords(r, r.Recv, ranks))
+		put(int(r.Shape), int(r.Level), flag(r.FromSource), r.Out.At, r.Out.At+r.Out.Bytes, r.In.At, r.In.At+r.In.Bytes)
+		put(p.listWords(r, r.Send), p.listWords(r, r.Recv))
 		for _, messages := range [][]plan.Message{r.Send, r.Recv} {
-			switch r.Shape {
-			case plan.Pairs:
-				for _, m := range messages {
-					put(m.Peer, m.At, m.At+m.Bytes)
-				}
-			case plan.AllToAll, plan.Spread:
-				for _, m := range messages {
-					table[m.Peer] = m.Bytes
-				}
-				table = table[ranks:]
-			}
+			p.fillList(table, r, messages)
+			table = table[p.listWords(r, messages):]
+		}
+	}
+}
+
+func (p *planned) fillList(list []int, r *plan.Round, messages []plan.Message) {
+	for i := range messages {
+		m := &messages[i]
+		switch peer, _ := p.inCommunicator(r.Level, m.Peer); r.Shape {
+		case plan.Pairs:
+			list[3*i], list[3*i+1], list[3*i+2] = peer, m.At, m.At+m.Bytes
+		case plan.AllToAll, plan.Spread:
+			list[peer] = m.Bytes
 		}
 	}
 }

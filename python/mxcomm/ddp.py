@@ -6,7 +6,6 @@ mxcomm.ddp.register(model)
 
 # DDP checks the hook's annotations at run time, so they must not become strings.
 
-import zlib
 from typing import Any
 
 import torch
@@ -16,15 +15,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ._compat import groups, pytorch
 from ._compat.groups import AnyGroup
-from ._core import call
 from ._core.feedback import ErrorFeedback, Segment, check_feedback
 from ._core.group import member
-from ._native.layout import SEGMENTS, Layout
 from ._native.plan import BUCKET
-from ._ops import reduce
-from ._policy import names
+from ._ops import buckets, buffers, passing, reduce
+from ._ops.buckets import Buckets
+from ._policy import names, settings
+from ._policy.exact import Patterns
 
 __all__ = ["State", "hook", "register"]
+
+_NO_PATTERNS = Patterns(())
 
 
 class State:
@@ -58,9 +59,8 @@ class State:
                 raise ValueError("mxcomm: error feedback is kept by parameter, so State needs the model")
             self._names = feedback._adopt(model)
         self._steps = -1
-        self._next_bucket: int | None = None
         self._loss_scale = 1.0
-        self._reduced: set[Tensor] = set()
+        self._buckets = Buckets()
 
     def __getstate__(self) -> dict[str, Any]:
         # DDP copies and pickles its hook's state, and a process group cannot be pickled.
@@ -68,67 +68,50 @@ class State:
         saved = (
             (group.group_name, groups.global_ranks(group)) if isinstance(group, dist.ProcessGroup) else group
         )
-        return vars(self) | {"_group": saved}
+        return {key: value for key, value in vars(self).items() if key != "_buckets"} | {"_group": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            {"_reduced": set()} | {key: value for key, value in state.items() if key != "_pact"}
-        )
+        outdated = "_pact", "_next_bucket", "_reduced"  # Earlier releases pickled these too.
+        vars(self).update({key: value for key, value in state.items() if key not in outdated})
+        self._buckets = Buckets()
 
     def _process_group(self) -> dist.ProcessGroup | None:
         if isinstance(self._group, tuple):
             self._group = groups.find(*self._group)
         return self._group
 
-    def _note_bucket(self, bucket: dist.GradBucket) -> bool:
-        """Says whether a bucket starts a backward pass. DDP may skip buckets, but keeps their order."""
-        first = self._next_bucket is None or bucket.index() < self._next_bucket
-        self._next_bucket = None if bucket.is_last() else bucket.index() + 1
-        return first
-
-    def _note_parameter(self, parameter: Tensor) -> bool:
-        """Is `_note_bucket` for the Python reducer, where a pass starts when a parameter comes again."""
-        if first := not self._reduced or parameter in self._reduced:
-            self._reduced.clear()
-        self._reduced.add(parameter)
-        return first
-
-    def _segment(self, parameter: Tensor) -> Segment:
+    def _names_of(self, parameter: Tensor) -> tuple[str, ...]:
         if self._feedback is not None and parameter not in self._names:
             raise ValueError("mxcomm: this hook's State was made for another model")
-        values = parameter.numel() * (2 if parameter.is_complex() else 1)  # DDP views them as real.
-        return Segment(self._names.get(parameter, ""), values)
+        return (self._names.get(parameter, ""),)
 
-    def _average(self, gradients: Tensor, parameters: list[Tensor], first: bool, bucket: bool) -> dist.Work:
+    def _average(
+        self, gradients: Tensor, parameters: list[Tensor], first: bool, overlaps: bool
+    ) -> torch.futures.Future[Tensor]:
         group, feedback = member(self._process_group()), self._feedback
         if first:
             self._steps += 1
             if feedback is not None:  # Once a step, since reading it waits for the GPU.
                 self._loss_scale = feedback._loss_scale()
-
-        def stock(dst: Tensor, src: Tensor, async_op: bool = False) -> Any:
-            return dist.all_reduce(dst.div_(group.size), group=group.process_group, async_op=async_op)
-
-        what = reduce.collective("ddp", BUCKET, self._codec, gradients, 1 / group.size, feedback is not None)
-        segments = () if what is None else tuple(map(self._segment, parameters))
-        hashes = [zlib.crc32(segment.name.encode()) for segment in segments]
-        whole = Layout((), SEGMENTS, [segment.values for segment in segments], more=hashes)
-        if what is None or reduce.left_to_pytorch(group, what, whole, gradients):
-            return stock(gradients, gradients, async_op=True)  # type: ignore[no-any-return]
-        residual = None if feedback is None else feedback._lend(segments, gradients.device, self._loss_scale)
-        # After the first step DDP gives all ranks rank 0's buckets, so one check a step is enough.
-        vouched = bucket and self._steps > 0 and not first
-        options: dict[str, Any] = {
-            "residual": residual,
-            "stock": stock,
-            "overlaps": bucket,
-            "vouched": vouched,
-        }
-        work = call.start(
-            group, what, whole, whole, gradients, gradients, True, step=self._steps, forward=False, **options
-        )
-        assert work is not None
-        return work
+        more = {"feedback": feedback is not None, "overlaps": overlaps}
+        what, call = buffers.declared("ddp", BUCKET, self._codec, 1 / group.size, **more), None
+        if passing.is_encodable(gradients, self._codec):
+            contents = self._buckets.contents(parameters, self._names_of)
+            if settings.current().enabled:
+                call = self._buckets.call_for(group, what, contents, _NO_PATTERNS, gradients)
+            else:
+                reduce.left_to_pytorch(
+                    group, what, buffers.layout_of(group, what, contents, _NO_PATTERNS), gradients
+                )
+        if call is None:
+            return buckets.future_of(
+                buckets.all_reduce(gradients.div_(group.size), group.process_group), gradients
+            )
+        residual = None
+        if feedback is not None:
+            segments = tuple(Segment(part.names[0], part.values) for part in contents.shares[0])
+            residual = feedback._lend(segments, gradients.device, self._loss_scale)
+        return self._buckets.reduce(call, gradients, parameters, self._steps, residual)
 
 
 _SavedGroup = tuple[str, list[int] | None]
@@ -138,16 +121,12 @@ _SavedGroup = tuple[str, list[int] | None]
 def hook(state: State, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """Averages a bucket over the ranks while backward goes on. Sparse buckets pass uncompressed."""
     given: Any = bucket
-    if isinstance(given, tuple):  # The Python reducer gives one gradient, and never waits for it.
-        gradients, parameter = given
-        (
-            work := state._average(gradients, [parameter], state._note_parameter(parameter), bucket=False)
-        ).wait()
-    else:
-        gradients = bucket.buffer()
-        work = state._average(gradients, bucket.parameters(), state._note_bucket(bucket), bucket=True)
-    # An error reaches DDP's C++ only if a callback raises it.
-    return work.get_future().then(lambda done: (done.value() or [gradients])[0])
+    if not isinstance(given, tuple):
+        return state._average(bucket.buffer(), bucket.parameters(), state._buckets.starts_pass(bucket), True)
+    gradients, parameter = given  # The Python reducer gives one gradient, and never waits for it.
+    future = state._average(gradients, [parameter], state._buckets.starts_pass(parameter), False)
+    future.wait()
+    return future
 
 
 def register(model: nn.Module, *, codec: str = names.BACKWARD, feedback: ErrorFeedback | None = None) -> None:

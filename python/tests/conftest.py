@@ -24,7 +24,10 @@ def pytest_sessionstart():
 
 @pytest.fixture(scope="session")
 def ranks():
-    """`ranks(2).run(function, *args)` calls a module-level function on two ranks that tests share."""
+    """`ranks(2).run(function, *args)` calls a module-level function on two ranks that tests share.
+
+    `ranks.close()` ends them all, to make room for a large job.
+    """
     jobs = {}
 
     def get(size, backend="gloo"):
@@ -32,9 +35,13 @@ def ranks():
             jobs[size, backend] = support.Ranks(size, backend)
         return jobs[size, backend]
 
+    def close():
+        while jobs:
+            jobs.popitem()[1].close()
+
+    get.close = close
     yield get
-    for job in jobs.values():
-        job.close()
+    close()
 
 
 @pytest.fixture(autouse=True)

@@ -18,11 +18,11 @@ import torch
 import torch.distributed as dist
 
 import mxcomm
-from mxcomm._compat import groups
+from mxcomm._compat import groups, nccl, timeouts
 from mxcomm._core import group
 from mxcomm._links.backend import BackendLink
 from mxcomm._links.gloo import GlooLink
-from mxcomm._observe import stats, traffic
+from mxcomm._observe import ledger, traffic
 from mxcomm._policy import settings
 
 ROOT = Path(__file__).parents[2]
@@ -62,9 +62,10 @@ def assert_same(actual, expected):
 def reset():
     """Restores the settings, statistics and call counts of a fresh process."""
     settings._current = mxcomm.Settings()
-    stats._tallies.clear()
+    settings.version += 1
+    ledger.rows.clear()
     settings.statements = 0
-    traffic._request = None
+    traffic.request = None
     forget()
 
 
@@ -72,20 +73,31 @@ def forget():
     """Drops what the groups have counted, planned and resolved."""
     for each in group._groups.values():
         each.resolver = None
-        for kept in each._calls, each.kinds, each.policies, each.domains, each.gpu_peers:
+        each._links.pop("backend", None)
+        for kept in each._counts, each.calls, each.kinds, each.policies, each.domains, each.gpu_peers:
             kept.clear()
 
 
 @contextlib.contextmanager
 def route(collectives, chunk=4096):
-    """Makes chunks short, and sends CPU tensors over gloo, or with `collectives` as GPU tensors go."""
-    link, backends = group.Group.link, {}
+    """Makes chunks short, and sends CPU tensors over gloo, or with `collectives` as GPU tensors go.
+
+    The inner groups are then gloo's.
+    """
+    link, is_nccl = group.Group.link, nccl.is_nccl
 
     def chosen(self, device):
-        if not collectives or device.type != "cpu" or groups.abilities(self.process_group, device).hollow:
+        if not collectives or device.type != "cpu" or groups.abilities(self.process_group, device).fake:
             return getattr(found := link(self, device), "gloo", found)
-        able = groups.Abilities(tagged=False, batches=False, hollow=False)
-        return backends.setdefault(self, BackendLink(self.process_group, device, able))
+        able = groups.Abilities(tagged=False, batches=False, fake=False)
+        if "backend" not in self._links:  # The group then ends it as it does its own.
+            groups.watch_ends(group._end)
+            self._links["backend"] = BackendLink(self.process_group, device, able)
+        return self._links["backend"]
+
+    def connect(parent, device, store, members, name):
+        timeout = timeouts.getter(parent, device)()
+        return dist.ProcessGroupGloo(store, members.index(parent.rank()), len(members), timeout)
 
     def short(kind):
         return kind.rounds._replace(
@@ -96,6 +108,8 @@ def route(collectives, chunk=4096):
     with (
         mock.patch.object(group.Group, "link", chosen),
         mock.patch.object(group.Group, "share_memory"),
+        mock.patch.object(nccl, "is_nccl", lambda group, device: is_nccl(group, device) or collectives),
+        mock.patch.object(nccl, "connect", connect if collectives else nccl.connect),
         mock.patch.object(GlooLink, "rounds", short(GlooLink)),
         mock.patch.object(BackendLink, "rounds", short(BackendLink)),
     ):
@@ -110,13 +124,14 @@ class Ranks:
     three ranks take both gloo and shared memory, as between hosts.
     """
 
-    def __init__(self, size, backend="gloo", timeout=180, apart=None):
+    def __init__(self, size, backend="gloo", timeout=180, apart=None, env=()):
         apart = ([2] if size == 3 and backend == "gloo" else []) if apart is None else apart
         self._scratch = tempfile.TemporaryDirectory()
         self._pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = _context.Pipe()
-            arguments = (theirs, rank, size, backend, timeout, f"{self._scratch.name}/store", rank in apart)
+            own = dict(env) | ({"MXCOMM_ROUTE": "network"} if rank in apart else {})
+            arguments = (theirs, rank, size, backend, timeout, f"{self._scratch.name}/store", own)
             process = _context.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
@@ -153,9 +168,8 @@ class Ranks:
         self._scratch.cleanup()
 
 
-def _serve(pipe, rank, size, backend, timeout, store, apart):
-    if apart:
-        os.environ["MXCOMM_ROUTE"] = "network"
+def _serve(pipe, rank, size, backend, timeout, store, env):
+    os.environ.update(env)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ["LOCAL_RANK"] = "0" if backend == "nccl" else str(rank)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mxcomm
 from mxcomm import functional
-from mxcomm._core import call
+from mxcomm._core.call import PreparedCall
 from mxcomm._ops import graph
 from support import assert_same, forget, gaussian, needs_gpu
 
@@ -30,12 +30,16 @@ def outcome(function, x, *arguments):
     forget()
     torch.manual_seed(0)
     x = x.detach().clone().requires_grad_(x.requires_grad)
-    with mock.patch.object(call, "start", wraps=call.start) as start:
+    with mock.patch.object(PreparedCall, "job", autospec=True, side_effect=PreparedCall.job) as start:
         results = function(x, *arguments)
         if wanted := [y for y in results if y.requires_grad]:
             torch.autograd.backward(wanted, [gaussian(*y.shape).to(y) for y in wanted])
     assert not graph._flights
-    return [y.detach().clone() for y in results], x.grad, [each.args[1] for each in start.call_args_list]
+    return (
+        [y.detach().clone() for y in results],
+        x.grad,
+        [each.args[0].kind.what for each in start.call_args_list],
+    )
 
 
 def assert_alike(traced, function, *arguments):

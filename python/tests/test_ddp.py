@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import mxcomm
-from mxcomm._core.run import Run
+from mxcomm._core.call import PreparedCall
 from support import assert_same, gaussian, needs_gpu, round_trip
 
 
@@ -97,7 +97,7 @@ def check_overlap():
     for step in range(2):  # DDP then has several buckets.
         loss(model, step).backward()
     backward_went_on, reduced = threading.Event(), threading.Event()
-    run = Run.go
+    run = PreparedCall.run
 
     def held_back(*args):
         assert backward_went_on.wait(60), "the hook blocks backward"
@@ -109,7 +109,7 @@ def check_overlap():
         assert reduced.wait(60), "no bucket is reduced before backward ends"
 
     model.module[0].weight.register_hook(at_first_layer)
-    with mock.patch.object(Run, "go", held_back):
+    with mock.patch.object(PreparedCall, "run", held_back):
         loss(model, 2).backward()
 
 

@@ -109,7 +109,7 @@ def check_culprit(culprit, how, midway, **options):
     if dist.get_rank() == culprit:
         if midway:
             wait, waits = gloo._Transfer.wait, iter(range(midway))
-            gloo._Transfer.wait = lambda self: time.sleep(600) if next(waits, None) is None else wait(self)
+            gloo._Transfer.wait = lambda *args: time.sleep(600) if next(waits, None) is None else wait(*args)
             mxcomm.all_reduce(x, group=group, async_op=True, **options)
         if how == "killed":
             threading.Timer(1, os.kill, [os.getpid(), signal.SIGKILL]).start()

@@ -156,7 +156,9 @@ def test_ranks_with_other_options_fail_at_once():
 
 
 def test_a_rank_without_mxcomm_is_an_error_and_no_hang(tmp_path):
-    impatient = "import sys\nif roll := sys.modules.get('mxcomm._job.roll'):\n    roll._PATIENCE = 0.5\n"
+    impatient = (
+        "import sys\nif store := sys.modules.get('mxcomm._job.store'):\n    store._TIME_TO_START = 0.5\n"
+    )
     (script := tmp_path / "train.py").write_text(impatient + PARALLEL.read_text())
     ended = jobs.run(script, *TINY[1:], options=lambda rank: None if rank else [], fails=True)
     assert "runs in only 1 of the job's 2 ranks" in ended.outputs[0]
@@ -187,5 +189,5 @@ def test_the_page_stands_alone_and_keeps_names_as_text(tmp_path):
     assert {"svg", "rect", "table"} <= page.tags
     assert "script" not in page.tags and not {"src", "href"} & page.attributes
     assert f"--compress '{name}=int8:128'" in page.text
-    assert f"matched no traffic: gradients, weights, embeddings, {name.replace('=', '')}." in page.text
+    assert f"matched no traffic: gradients, embeddings, {name.replace('=', '')}." in page.text
     assert sorted(path.name for path in tmp_path.iterdir()) == ["r.html", "train.py"]

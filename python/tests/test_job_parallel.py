@@ -9,7 +9,7 @@ from jobs import PARALLEL, SCRIPTS, saving
 from support import needs_gpu
 
 SMALL = ["--depth", 2, "--width", 128, "--steps", 8]
-ACTIVATIONS = ["--compress", "tp=int8:128", "--compress", "pp=int8:128"]
+ACTIVATIONS = ["--compress", "tp=int8:128", "--compress", "pp=int8:128", "--compress", "weights=int8:128"]
 REDUCED, SCATTERED = (("gradients", call, "mx4:16") for call in ("all_reduce", "reduce_scatter"))
 GATHERED = "weights", "all_gather", "int8:128"
 COMPRESSED = {
@@ -46,7 +46,8 @@ def test_a_script_is_observed_unchanged_and_learns_alike_when_compressed(kind, d
 
     assert not observed.compressed()
     assert compressed.compressed() == COMPRESSED[kind]
-    assert set(observed.report["advice"]) == {f"--compress {t}={codec}" for t, _, codec in COMPRESSED[kind]}
+    advised = COMPRESSED[kind] - {GATHERED}  # No rounding of weights is known to be safe.
+    assert set(observed.report["advice"]) == {f"--compress {t}={codec}" for t, _, codec in advised}
     for target, call, codec in COMPRESSED[kind]:
         row, seen = (
             compressed.row(target=target, call=call, reason=""),
@@ -80,6 +81,7 @@ def test_mixed_precision_recomputation_compiling_and_accumulation_go_together(wa
 @pytest.mark.parametrize("kind", ["ddp", "replicate", "fsdp1", "nosh1", "hsdp1", "fsdp2", "hsdp2"])
 def test_vectors_and_named_parameters_stay_exact(kind):
     options = ["--exact", "head", "--exact", "body.*1.w*", "--exact", "lm_head", "--min-bytes", "1KiB"]
+    options += ["--compress", "weights=int8:128"]
     ended = jobs.run(SCRIPTS / "parameters.py", kind, options=options, ranks=4, env=jobs.two_hosts)
     exact, named = json.loads(ended.find("exact: (.*)")), ["body.1.weight", "head.weight", "head.bias"]
     assert exact["gradients"] == named
@@ -100,7 +102,8 @@ def test_calls_by_hand_are_rounded_only_where_they_carry_activations(device):
         "vector",
         "float64",
         "other group",
-        "in a loss",
+        "counts",
+        "all_to_all outside a pass",
         "broadcast",
         "outside a pass",
         "small batch",
@@ -109,8 +112,8 @@ def test_calls_by_hand_are_rounded_only_where_they_carry_activations(device):
         errors = json.loads(output.partition("errors: ")[2].splitlines()[0])
         assert {name for name, error in errors.items() if error == 0} == exact
         assert len(errors) > 17 and max(errors.values()) < 0.012
-    assert ended.row(target="all_to_all")["stock_between"] == 253 * 128 * 4
-    assert ended.report["unmatched_targets"] == ["gradients", "weights", "embeddings"]
+    assert ended.row(target="all_to_all", reason="")["stock_between"] == 253 * 128 * 4
+    assert ended.report["unmatched_targets"] == ["gradients", "embeddings"]
 
 
 @needs_gpu
@@ -122,4 +125,4 @@ def test_gpus_of_one_domain_stay_exact_unless_the_target_is_named():
     ended = jobs.run(*program, options=["--compress", "weights=int8:128"], env=env)
     assert ended.compressed() == {GATHERED}
     assert "one domain" in ended.row(target="gradients")["reason"]
-    assert sorted(ended.report["advice"]) == ["--compress gradients=none", "--compress weights=none"]
+    assert ended.report["advice"] == ["--compress gradients=none"]

@@ -38,13 +38,13 @@ class InProcess(dist.ProcessGroup):
         dst.copy_(result.view_as(dst))
         return types.SimpleNamespace(wait=lambda: None)
 
-    def allreduce(self, tensors):
+    def allreduce(self, tensors, options):
         return self._collective(tensors[0], tensors[0], lambda all: torch.stack(all).sum(0))
 
-    def _allgather_base(self, dst, src):
+    def _allgather_base(self, dst, src, options):
         return self._collective(dst, src, torch.cat)
 
-    def alltoall_base(self, dst, src, receives, sends):
+    def alltoall_base(self, dst, src, receives, sends, options):
         def combine(offers):
             parts = [data[ends[rank] : ends[rank + 1]] for data, ends in offers]
             assert list(map(len, parts)) == receives
@@ -126,7 +126,7 @@ def test_only_the_first_call_of_a_kind_is_checked_on_request():
     def checks(rank, group):
         mxcomm.all_reduce(torch.ones(64), group=group)  # Finding the domains is always checked.
         counted, allreduce = [], group.allreduce
-        group.allreduce = lambda tensors: (counted.append(1), allreduce(tensors))[1]
+        group.allreduce = lambda *args: (counted.append(1), allreduce(*args))[1]
         for rows, codec in [(2, "mx4:8"), (4, "mx4:8"), (6, "mx4:8"), (2, "int8")]:
             x = torch.ones(rows, 32)
             mxcomm.all_to_all_single(out := torch.empty_like(x), x, group=group, codec=codec)

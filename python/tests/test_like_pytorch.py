@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import mxcomm
-from mxcomm._core.run import Run
+from mxcomm._core.call import PreparedCall
 from support import assert_same, gaussian, needs_gpu, round_trip
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16] * 2 + [
@@ -139,7 +139,7 @@ def check_switched_off():
     mxcomm.configure(enabled=False)
     # The peer has no mxcomm.
     module, rank = [mxcomm, dist][dist.get_rank()], dist.get_rank()
-    with mock.patch.object(Run, "go", side_effect=AssertionError("a call reached the link")):
+    with mock.patch.object(PreparedCall, "run", side_effect=AssertionError("a call reached the link")):
         for dtype, op in [
             (torch.float32, ReduceOp.SUM),
             (torch.float64, ReduceOp.MAX),

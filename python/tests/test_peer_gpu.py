@@ -98,7 +98,7 @@ def check_stochastic_draws(device):
     results = []
     for name in "peer", "network":
         mxcomm.configure(route=name)
-        group.member(None)._calls.clear()
+        group.member(None)._counts.clear()
         mxcomm.all_reduce(x := gaussian(30_000).to(device), codec="mx4:16:stochastic=5")
         results.append(x)
     assert_same(*results)

@@ -21,7 +21,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mxcomm
 import mxcomm.ddp
-from mxcomm._links.shared import SharedLink
+from mxcomm._links.link import buffers
+from mxcomm._links.shared import _Binding
 from mxcomm._links.staged import StagedTransfer
 from mxcomm._native.shared import SharedMemory
 from support import ROOT, Ranks, assert_same, gaussian
@@ -97,12 +98,13 @@ def test_the_bits_are_those_of_gloo(ranks, domains, apart):
 def check_staged():
     """Rank 0's tensors take the way of a GPU's, and meet the others' in the same calls."""
 
-    def staged(link, plan, facts, check, outgoing, incoming):
-        return StagedTransfer(functools.partial(link._open, plan, facts, False), outgoing, incoming)
+    def staged(binding, dst, src):
+        on_host = functools.partial(binding.open_on, in_place=False)
+        return StagedTransfer(binding.plan, on_host, *buffers(binding.plan, dst, src))
 
     expected = list(every_collective(new_group(range(4)), 1, "int8:row", 400_000))
     for group in new_group(), new_group([3]):
-        with mock.patch.object(SharedLink, "open", staged if dist.get_rank() == 0 else SharedLink.open):
+        with mock.patch.object(_Binding, "open", staged if dist.get_rank() == 0 else _Binding.open):
             assert_same(list(every_collective(group, 1, "int8:row", 400_000)), expected)
 
 

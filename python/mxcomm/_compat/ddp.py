@@ -1,4 +1,7 @@
-"""Puts a hook on every DistributedDataParallel, which gives way to the script's own."""
+"""The adapter for DistributedDataParallel, tested on PyTorch 2.11 to 2.16.
+
+It puts a hook on every model, which gives way to the script's own.
+"""
 
 import functools
 import weakref
@@ -14,8 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from . import patch, pytorch
 
-Hook = Callable[[dist.GradBucket, str], torch.futures.Future[Tensor]]
-"""Takes a bucket and the name of a reduction."""
+Hook = Callable[[dist.GradBucket, bool], torch.futures.Future[Tensor]]
+"""Takes a bucket, and whether to average it. If not, it is to be summed."""
+Named = Callable[[Iterable[tuple[str, Tensor]]], None]
 _BUILT_IN = {"ALLREDUCE": default_hooks.allreduce_hook, "FP16_COMPRESS": default_hooks.fp16_compress_hook}
 
 
@@ -34,34 +38,36 @@ class _Slot:
         if self.given is not None:
             return self.given(bucket)
         if not self.counts_ranks:
-            return self.hook(bucket, "AVG")
+            return self.hook(bucket, True)
         if self.count is not None:  # A rank that never had input sends only zeros.
             self.count.wait()
             bucket.buffer().div_(self.count.result()[0][0])
-        return self.hook(bucket, "SUM")
+        return self.hook(bucket, False)
 
 
 _slots: weakref.WeakKeyDictionary[dist.Reducer, _Slot] = weakref.WeakKeyDictionary()
 
 
-def watch_groups(used: Callable[[dist.ProcessGroup], None]) -> None:
-    """Gives `used` the group of each model, which is left as it is."""
-    patch.after(
-        DistributedDataParallel, "_ddp_init_helper", lambda _, model, *args: used(model.process_group)
-    )
+def watch_groups(used: Callable[[dist.ProcessGroup], None], named: Named) -> None:
+    """Gives `used` the group of each model, which is left as it is, and `named` its parameters."""
+
+    def made(_: None, model: Any, *args: Any) -> None:
+        used(model.process_group)
+        named(model.module.named_parameters(remove_duplicate=False))
+
+    patch.after(DistributedDataParallel, "_ddp_init_helper", made)
 
 
 def hook_all(
     hook_for: Callable[[dist.ProcessGroup], Hook],
-    named: Callable[[Iterable[tuple[str, Tensor]]], None] | None,
+    named: Named,
     note: Callable[[str], None],
 ) -> None:
     """`named` learns the parameters of each model. The hooks leave no trace in a pickle."""
-    register = dist._register_comm_hook
+    register = patch.need(dist, "_register_comm_hook")
 
     def made(_: None, model: Any, *args: Any) -> None:
-        if named is not None:
-            named(model.module.named_parameters(remove_duplicate=False))
+        named(model.module.named_parameters(remove_duplicate=False))
         _slots[model.reducer] = slot = _Slot(hook_for(model.process_group), model.process_group)
         register(model.reducer, slot, _Slot.reduce)
 
@@ -86,19 +92,18 @@ def hook_all(
         if slot := _slots.get(reducer):
             slot.count = work
 
-    def watch_replicate() -> None:
-        from torch.distributed._composable.replicate import _ReplicateState
-
-        def started(_: None, state: Any, *args: Any) -> None:
-            if named is not None:  # Its DDP has only numbers.
-                named(zip(state._param_names, state._param_list, strict=True))
-
-        patch.after(_ReplicateState, "init", started)
-
     patch.after(DistributedDataParallel, "_ddp_init_helper", made)
     patch.after(DistributedDataParallel, "_update_process_group", regrouped)
     patch.after(Join, "__init__", joins)
     patch.after(dist.Reducer, "_set_forward_pass_work_handle", counts)
     patch.wrap(dist, "_register_comm_hook", own_hook)
     patch.wrap(dist, "_register_builtin_comm_hook", own_hook)
-    patch.on_import("torch.distributed._composable.replicate", watch_replicate)
+
+
+def watch_replicate(named: Named) -> None:
+    """Gives `named` the parameters of each model under `replicate`, whose DDP knows them only by number."""
+    from torch.distributed._composable.replicate import _ReplicateState
+
+    patch.before(
+        _ReplicateState, "init", lambda _, model, *args: named(model.named_parameters(remove_duplicate=False))
+    )

@@ -1,89 +1,112 @@
-"""What a collective is for, as the functions that led to it show."""
+"""Which part of PyTorch is running, by its own frames on the stack. A script's names count for nothing."""
 
 import enum
-import functools
-import re
 import sys
+from collections.abc import Container
 from types import CodeType, FrameType
+
+from torch import nn
 
 from . import pytorch
 
 
-class Origin(enum.Flag):
-    NONE = 0
-    PASS = enum.auto()  # a module's forward, or autograd
-    LOSS = enum.auto()
+class Origin(enum.Enum):
+    OUTSIDE = enum.auto()
+    PASS = enum.auto()  # a module's forward, a checkpointed function, or autograd
     NORM = enum.auto()
     CHECKPOINT = enum.auto()
-    DTENSOR = enum.auto()
     PIPELINE = enum.auto()
     EMBEDDINGS = enum.auto()
     TORCHREC = enum.auto()
 
 
-_MODULES = {
-    "torch.distributed.tensor.parallel.loss": Origin.LOSS,
-    "torch.nn.modules.loss": Origin.LOSS,
+_PACKAGES = {
     "torch.nn.utils.clip_grad": Origin.NORM,
     "torch.optim": Origin.NORM,
     "torch.distributed.checkpoint": Origin.CHECKPOINT,
     "torch.distributed._state_dict_utils": Origin.CHECKPOINT,
-    "torch.distributed.tensor": Origin.DTENSOR,
     "torch.distributed.pipelining": Origin.PIPELINE,
+    "torch.utils.checkpoint": Origin.PASS,
     "torchrec.distributed.comm_ops": Origin.EMBEDDINGS,
     "torchrec": Origin.TORCHREC,
 }
+_MODULE_CALL, _BACKWARD = (
+    ("torch.nn.modules.module", "_call_impl"),
+    ("torch.autograd.graph", "_engine_run_backward"),
+)
 _FUNCTIONS = {
-    re.compile("loss|cross_?entropy", re.IGNORECASE): Origin.LOSS,
-    re.compile("grad_?norm|clip_grad", re.IGNORECASE): Origin.NORM,
-    re.compile("full_tensor|state_dict|(save|load)_?(checkpoint|model)", re.IGNORECASE): Origin.CHECKPOINT,
+    _MODULE_CALL: Origin.PASS,
+    _BACKWARD: Origin.PASS,
+    ("torch.nn.modules.module", "state_dict"): Origin.CHECKPOINT,
+    ("torch.distributed.tensor._api", "full_tensor"): Origin.CHECKPOINT,
 }
-_PASSES = {("torch.nn.modules.module", "_call_impl"), ("torch.autograd.graph", "_engine_run_backward")}
-# These stand between a caller and the dispatcher.
+_API = "torch.distributed.distributed_c10d"
+# These stand between a caller and the tap.
 _PLUMBING = frozenset(
     [
+        __name__.replace("frames", "tap"),
+        _API,
         "torch._compile",
         "torch._dynamo.eval_frame",
         "torch.distributed.c10d_logger",
-        "torch.distributed.distributed_c10d",
         "typing_extensions",
         "warnings",
         "_py_warnings",
     ]
 )
+_MOST_KNOWN = 1 << 14
+_known: dict[CodeType, Origin | None] = {}
 
 
-def caller() -> str:
-    """Names the module that called torch.distributed, for a kernel. It is "" for autograd's C++."""
-    frame = sys._getframe(1).f_back
+def caller() -> tuple[str, bool]:
+    """Names the module that made the tap's call, and says whether it used torch.distributed's functions.
+
+    The name is "" for autograd's C++.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    through_api = False
     while frame is not None and (module := frame.f_globals.get("__name__", "")) in _PLUMBING:
-        frame = frame.f_back
-    return "" if frame is None or (module, frame.f_code.co_name) in _PASSES else str(module)
+        through_api, frame = through_api or module == _API, frame.f_back
+    return "" if frame is None or (module, frame.f_code.co_name) == _BACKWARD else str(module), through_api
 
 
 def origin() -> Origin:
-    """Looks no further than the innermost pass: a trainer's `compute_loss` holds the whole model."""
-    found = 0
+    """Returns the innermost part that is known: an optimizer's closure holds whole passes."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not found & Origin.PASS.value:
-        found |= _marks(frame.f_code, frame.f_globals.get("__name__", ""))
+    while frame is not None:
+        if (code := frame.f_code) not in _known:
+            if len(_known) >= _MOST_KNOWN:
+                _known.clear()
+            _known[code] = _classify(frame.f_globals.get("__name__", ""), code.co_name)
+        if found := _known.get(code):
+            return found
         frame = frame.f_back
-    return Origin(found) | (Origin.PASS if pytorch.in_backward() else Origin.NONE)
+    return Origin.PASS if pytorch.in_backward() else Origin.OUTSIDE
 
 
-@functools.lru_cache(maxsize=4096)
-def _marks(code: CodeType, module: str) -> int:
-    if (module, code.co_name) in _PASSES:
-        return Origin.PASS.value
-    marks, name = Origin.NONE, getattr(code, "co_qualname", code.co_name)
-    for package, mark in _MODULES.items():
-        if f"{module}.".startswith(f"{package}."):
-            marks |= mark
-    for pattern, mark in _FUNCTIONS.items():
-        if pattern.search(name):
-            marks |= mark
-    return marks.value
+def _classify(module: str, function: str) -> Origin | None:
+    inside = (found for package, found in _PACKAGES.items() if f"{module}.".startswith(f"{package}."))
+    return _FUNCTIONS.get((module, function)) or next(inside, None)
 
 
-def is_from_pipeline(caller: str) -> bool:
-    return caller.startswith("torch.distributed.pipelining.")
+def is_under(functions: Container[tuple[str, str]]) -> bool:
+    """Says whether the innermost module has called one of these, each a module's name and a function's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if (function := (frame.f_globals.get("__name__", ""), frame.f_code.co_name)) == _MODULE_CALL:
+            return False
+        if function in functions:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def running_model() -> nn.Module | None:
+    """Returns the outermost module whose forward is running on this thread."""
+    frame: FrameType | None = sys._getframe(1)
+    outermost = None
+    while frame is not None:
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _MODULE_CALL:
+            outermost = frame
+        frame = frame.f_back
+    return None if outermost is None else outermost.f_locals["self"]

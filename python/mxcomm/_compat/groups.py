@@ -1,6 +1,8 @@
 """Process groups and their backends."""
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +16,9 @@ from . import patch
 AnyGroup = dist.ProcessGroup | DeviceMesh | tuple[DeviceMesh, int] | str | None
 """The ways in which PyTorch's calls name a group. None is the default group."""
 
+world = c10d._world
+"""Its `default_pg` is the default group, or None."""
+
 # PyTorch 2.13 renamed these, and warns of the old names.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -26,9 +31,9 @@ class _NoDefaultGroup(ValueError, RuntimeError):
 def resolve(group: AnyGroup) -> dist.ProcessGroup | None:
     """Returns the process group, or None if this rank is not in it."""
     if group is None:
-        if (world := c10d._world.default_pg) is None:
+        if (default := world.default_pg) is None:
             raise _NoDefaultGroup("mxcomm: call torch.distributed.init_process_group first")
-        return world
+        return default
     if isinstance(group, dist.ProcessGroup | torch._C._distributed_c10d.Backend):
         return group
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
@@ -48,39 +53,65 @@ class Abilities(NamedTuple):
     """It matches messages in host memory by tag, from any thread, and takes one shorter than its box."""
     batches: bool
     """It can start many sends and receives as one. On a GPU, waiting then holds a stream and not the host."""
-    hollow: bool
-    """No rank is at the other end, as in a dry run."""
+    fake: bool
+    """It is PyTorch's fake backend: no rank is at the other end, as in a dry run."""
+
+
+def backend_for_calls(group: Any, device: torch.device) -> Any:
+    """Returns what takes a group's calls without a detour through the dispatcher, and so through the tap."""
+    if type(group) is not dist.ProcessGroup:
+        return weakref.proxy(group)  # What is kept for a group must not keep the group alive.
+    try:
+        return group._get_backend(device)
+    except RuntimeError:
+        raise ValueError(f"mxcomm: the process group has no backend for tensors on {device}") from None
 
 
 def backend_of(group: Any, device: torch.device) -> Any:
-    backend = group
-    if type(group) is dist.ProcessGroup:
-        try:
-            backend = group._get_backend(device)
-        except RuntimeError:
-            raise ValueError(f"mxcomm: the process group has no backend for tensors on {device}") from None
+    backend = backend_for_calls(group, device) if type(group) is dist.ProcessGroup else group
     return getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
 
 
 def abilities(group: Any, device: torch.device) -> Abilities:
     backend = backend_of(group, device)
-    hollow = isinstance(backend, torch._C._distributed_c10d.FakeProcessGroup)
+    fake = isinstance(backend, torch._C._distributed_c10d.FakeProcessGroup)
     batches = backend is not group and getattr(backend, "supports_coalescing", False)
-    return Abilities(isinstance(backend, getattr(dist, "ProcessGroupGloo", ())), batches, hollow)
+    return Abilities(isinstance(backend, getattr(dist, "ProcessGroupGloo", ())), batches, fake)
 
 
-def all_gather_bytes(group: Any, dst: torch.Tensor, src: torch.Tensor) -> dist.Work:
-    return group._allgather_base(dst, src)  # type: ignore[no-any-return]
+def _options(kind: Any, async_op: bool) -> Any:
+    options = kind()
+    options.asyncOp = async_op
+    return options
 
 
-def batch(group: Any, device: torch.device, post: Callable[[], object]) -> dist.Work:
-    """Starts, as one, the sends and receives that `post` makes."""
-    group._start_coalescing(device)
+# With async_op False, NCCL launches on the caller's stream and returns no Work, which saves the host time.
+ALL_REDUCE_OPTIONS, ALL_GATHER_OPTIONS, ALL_TO_ALL_OPTIONS = (
+    {async_op: _options(kind, async_op) for async_op in (False, True)}
+    for kind in (c10d.AllreduceOptions, c10d.AllgatherOptions, c10d.AllToAllOptions)
+)
+
+
+def all_gather_of(backend: Any) -> Callable[..., dist.Work | None]:
+    """Returns a backend's all-gather into one tensor, which takes the output, the input and options."""
+    return backend._allgather_base  # type: ignore[no-any-return]
+
+
+def batch(backend: Any, post: Callable[[], object]) -> dist.Work:
+    """Starts, as one, the sends and receives that `post` makes on a backend."""
+    backend._start_coalescing()
     try:
         post()
     finally:
-        work: dist.Work = group._end_coalescing(device)
+        work: dist.Work = backend._end_coalescing()
     return work
+
+
+@functools.cache
+def watch_ends(ending: Callable[[dist.ProcessGroup, bool], None]) -> None:
+    """Tells `ending` of each group that is about to be destroyed or aborted, and whether it is aborted."""
+    patch.before(dist.ProcessGroup, "shutdown", lambda group: ending(group, False))
+    patch.before(dist.ProcessGroup, "abort", lambda group: ending(group, True))
 
 
 def store(group: Any) -> dist.Store | None:
@@ -125,11 +156,16 @@ def watch_default(changed: Callable[[World | None], None]) -> None:
     tell()
 
 
-def premultiplier(op: object) -> float | None:
-    """Returns the factor of a PREMUL_SUM, which FSDP's set_gradient_divide_factor asks for."""
-    # isinstance is true of the plain constants too, and PyTorch 2.11 shows the factor only here.
-    factor = op.__getstate__()[1] if type(op) is dist.ReduceOp else None  # type: ignore[index]
-    return factor if isinstance(factor, float) and factor else None
+def factor(op: object, ranks: int) -> float | None:
+    """Returns what a reduction multiplies its sum by, or None if the operation is no sum."""
+    if op == dist.ReduceOp.SUM:
+        return 1.0
+    if op == dist.ReduceOp.AVG:
+        return 1 / ranks
+    # FSDP's set_gradient_divide_factor asks for a PREMUL_SUM. isinstance is true of the plain constants too,
+    # and PyTorch 2.11 shows the factor only here.
+    given = op.__getstate__()[1] if type(op) is dist.ReduceOp else None  # type: ignore[index]
+    return given if isinstance(given, float) and given else None
 
 
 def sparse_bytes(tensor: torch.Tensor) -> int:

@@ -1,28 +1,83 @@
 """Wraps other packages' functions, if need be as they are imported."""
 
+import contextlib
 import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from . import pytorch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_undo: list[Callable[[], None]] | None = None
+
+
+class MissingError(RuntimeError):
+    """The installed release of another package lacks a name that mxcomm needs."""
+
+
+def need(owner: Any, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise MissingError(f"mxcomm does not work with this release, which lacks {owner.__name__}.{name}")
+    return getattr(owner, name)
+
+
+def fails_closed(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks a function that reads another package's private attributes, which a release may lack."""
+
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        except AttributeError as error:
+            raise MissingError(f"mxcomm does not work with this release: {error}") from error
+
+    return guarded
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Sends a function's or method's calls to `wrapper`, which gets the function and then its arguments."""
-    if not callable(stock := getattr(owner, name, None)):
-        raise RuntimeError(f"mxcomm does not work with this release, which lacks {owner.__name__}.{name}")
+    stock, own = need(owner, name), vars(owner).get(name)
 
-    @functools.wraps(stock)
     @pytorch.not_compiled
+    @functools.wraps(stock)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(stock, *args, **kwargs)
 
-    setattr(owner, name, staticmethod(wrapped) if type(vars(owner).get(name)) is staticmethod else wrapped)
+    setattr(owner, name, staticmethod(wrapped) if type(own) is staticmethod else wrapped)
+    if _undo is not None:
+        _undo.append(lambda: delattr(owner, name) if own is None else setattr(owner, name, own))
+
+
+@contextlib.contextmanager
+def all_or_none() -> Iterator[None]:
+    """Takes back the wrappers that were put in place meanwhile, if an error ends the block."""
+    global _undo
+    outer, _undo = _undo, []
+    try:
+        yield
+    except BaseException:
+        for undo in reversed(_undo):
+            undo()
+        raise
+    finally:
+        _undo = outer
+
+
+def before(owner: Any, name: str, first: Callable[..., object]) -> None:
+    """Gives `first` the positional arguments of each call."""
+
+    def wrapper(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        first(*args)
+        return stock(*args, **kwargs)
+
+    wrap(owner, name, wrapper)
 
 
 def after(owner: Any, name: str, then: Callable[..., object]) -> None:
@@ -35,7 +90,7 @@ def after(owner: Any, name: str, then: Callable[..., object]) -> None:
     wrap(owner, name, wrapper)
 
 
-def on_import(name: str, then: Callable[[], None]) -> None:
+def on_import(name: str, then: Callable[[], object]) -> None:
     """Calls `then` once a module has been imported. Importing it just in case would take seconds."""
     if name in sys.modules:
         then()
@@ -44,7 +99,7 @@ def on_import(name: str, then: Callable[[], None]) -> None:
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
+    def __init__(self, name: str, then: Callable[[], object]) -> None:
         self._name, self._then, self._finding = name, then, False
 
     def find_spec(self, name: str, *_: object, **__: object) -> importlib.machinery.ModuleSpec | None:

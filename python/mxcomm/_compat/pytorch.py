@@ -1,5 +1,7 @@
 """Streams, tracing and autograd."""
 
+import functools
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,13 +17,29 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def not_compiled(function: F) -> F:
-    """Is `torch.compiler.disable`, but imports the compiler only at the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    """Keeps the compiler out of a function and of all that it calls, as `torch.compiler.disable` does.
+
+    It marks the function and does not wrap it, so a call costs no more and the compiler is not imported.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function).update(
+        _torchdynamo_disable=True, _torchdynamo_disable_msg="mxcomm makes this call eagerly"
+    )
+    return function
 
 
 def raw_stream(tensor: Tensor) -> int:
     """Returns the current stream of a tensor's device, as the driver knows it."""
     return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
+
+
+def raw_stream_getter(device: torch.device) -> Callable[[], int]:
+    """Returns `raw_stream` for one device, in a form that costs less at each call."""
+    if device.type != "cuda":
+        return itertools.repeat(0).__next__
+    return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
 
 
 def is_capturing(tensor: Tensor) -> bool:
@@ -58,8 +76,7 @@ def arrived(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def is_profiled() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
+is_profiled: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 
 def in_backward() -> bool:

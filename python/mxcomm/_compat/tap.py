@@ -4,19 +4,17 @@ All of them pass there: those of torch.distributed, DTensor, compiled graphs and
 stay PyTorch's own, which `batch_isend_irecv` needs to make one NCCL group of a batch.
 """
 
-import contextlib
-import dataclasses
-import datetime
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import frames, patch, pytorch
+from . import frames, patch, pytorch, works
+from .request import Request
 
 
 class _Op(NamedTuple):
@@ -47,70 +45,53 @@ _OPS = {
     "gather_into_tensor_": _Op("gather", 0, 1),
     "scatter_": _Op("scatter", 0, 1),
 }
-_REDUCTIONS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_SUM, _AVG = dist.ReduceOp.SUM.value, dist.ReduceOp.AVG.value
+
+R = TypeVar("R")
+Taker = Callable[[Request], dist.Work | None]
 
 
-@dataclasses.dataclass
-class Call:
-    """A collective, send or receive that has not started. A side is one tensor, or one for each rank."""
-
-    name: str
-    group: dist.ProcessGroup
-    dst: list[Tensor]
-    src: list[Tensor]
-    stock: Callable[..., dist.Work | None]
-    """Makes the call as PyTorch would, with any arguments changed that are given by name."""
-    async_op: bool = True
-    reduction: str = "SUM"
-    caller: str = ""
-    several: bool = False
-    """It is many calls in one."""
-    peer: int = -1  # or the root
-    tag: int = 0
-    splits: tuple[Sequence[int], Sequence[int]] = (), ()  # of dst and src
-    encoded: bool = False
-    """Is set by whoever makes the call with a codec."""
-
-    @property
-    def first(self) -> Tensor:
-        return (self.src or self.dst)[0]
-
-    @property
-    def whole(self) -> list[Tensor]:
-        """The larger side, which is the same on all ranks of a reduction or gather."""
-        return self.dst if self.name in ("all_gather", "recv") else self.src
-
-
-Handler = Callable[[Call], dist.Work | None]
+def _leave(request: Request) -> dist.Work | None:
+    return request.stock()
 
 
 class _Thread(threading.local):
-    claim: Handler | None = None
-    batch: list[Callable[[], None]] | None = None
+    taker: Taker | None = None
+    batch: list[tuple[Tensor | None, Callable[[], None]]] | None = None
+    """What is to follow the calls of the batch that is being collected, and the tensors that it fills."""
 
 
 _thread = _Thread()
-_others: Handler | None = None
-# C++ keeps only its half of a Work that was written in Python, and would then wait for ever.
-_unfinished: set["_Followed"] = set()
+_others: Taker = _leave
 
 
-def take_all(handler: Handler) -> None:
-    """Gives `handler` every call that nothing claims."""
+def take_all(taker: Taker) -> None:
+    """Gives `taker` every call that no adapter has declared."""
     global _others
-    _others = handler
-    _install()
+    install()
+    _others = taker
 
 
-@contextlib.contextmanager
-def claim(handler: Handler) -> Iterator[None]:
-    """Gives `handler` the calls that this thread makes meanwhile."""
-    _install()
-    outer, _thread.claim = _thread.claim, handler
+class declared:
+    """Gives `taker` the calls that this thread makes within a `with` block, once the tap is installed."""
+
+    def __init__(self, taker: Taker) -> None:
+        self._taker = taker
+
+    def __enter__(self) -> None:
+        self._outer, _thread.taker = _thread.taker, self._taker
+
+    def __exit__(self, *_: object) -> None:
+        _thread.taker = self._outer
+
+
+def unseen(function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    """Calls a function whose collectives the tap is to leave to PyTorch, because they are counted already."""
+    outer, _thread.taker = _thread.taker, _leave
     try:
-        yield
+        return function(*args, **kwargs)
     finally:
-        _thread.claim = outer
+        _thread.taker = outer
 
 
 def in_batch() -> bool:
@@ -118,66 +99,14 @@ def in_batch() -> bool:
     return _thread.batch is not None
 
 
-def follow(work: dist.Work | None, then: Callable[[], None]) -> dist.Work | None:
+def follow(work: dist.Work | None, then: Callable[[], None], fills: Tensor | None = None) -> dist.Work | None:
     """Returns a call's work such that `then` runs once it has been waited for, alone or with its batch."""
     if _thread.batch is not None:
-        _thread.batch.append(then)
+        _thread.batch.append((fills, then))
         return work
     if work is None:
-        raise RuntimeError("mxcomm cannot follow a receive in a batch that compiled code has started")
-    return _Followed(work, [then])
-
-
-class _Followed(dist.Work):
-    def __init__(self, work: dist.Work, then: list[Callable[[], None]]) -> None:
-        super().__init__()
-        self._work, self._then = work, then
-
-    def _finish(self) -> None:
-        _unfinished.discard(self)
-        while self._then:
-            self._then.pop(0)()
-
-    def wait(self, timeout: datetime.timedelta = datetime.timedelta()) -> bool:
-        done = self._work.wait(timeout)
-        self._finish()
-        return done
-
-    def is_completed(self) -> bool:
-        if done := self._work.is_completed():
-            self._finish()
-        return done
-
-    def get_future(self) -> Any:
-        def finish(done: Any) -> Any:
-            value = done.value()
-            self._finish()
-            return value
-
-        return self._work.get_future().then(finish)
-
-    def is_success(self) -> bool:
-        return self._work.is_success()
-
-    def exception(self) -> Any:
-        return self._work.exception()
-
-    def result(self) -> list[Tensor]:
-        return self._work.result()
-
-    def _source_rank(self) -> int:
-        return self._work._source_rank()
-
-
-class _Done(dist.Work):
-    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        return True
-
-    def is_completed(self) -> bool:
-        return True
-
-
-_DONE = _Done()
+        raise RuntimeError("mxcomm cannot follow a call in a batch that it did not see start")
+    return works.Followed(work, [then])
 
 
 def _tensors(argument: Any) -> list[Tensor]:
@@ -186,40 +115,48 @@ def _tensors(argument: Any) -> list[Tensor]:
 
 def _kernel(op: Any, shape: _Op) -> Callable[..., Any]:
     names = [argument.name for argument in op._schema.arguments]
+    peer_name = next((name for name in ("dst", "src", "root_rank") if name in names), None)
     returns_tensors = len(op._schema.returns) == 2
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-    @pytorch.not_compiled
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        handler, caller, keys = _thread.claim or _others, frames.caller(), keys & below
-        if handler is None or caller.startswith("mxcomm.") or keys.has(torch._C.DispatchKey.Meta):
+    def take(taker: Taker, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = dict(zip(names, args, strict=False), **kwargs)
+        group = dist.ProcessGroup.unbox(given["process_group"])
+        dst = [] if shape.dst is None else _tensors(args[shape.dst])
+        src = [] if shape.src is None else _tensors(args[shape.src])
+        if group.size() == 1 or not (src or dst) or keys.has(torch._C.DispatchKey.Meta):
             return op.redispatch(keys, *args, **kwargs)
-        given, results = dict(zip(names, args, strict=False), **kwargs), []
+        made: list[Any] = [None, works.DONE]  # PyTorch's own result, and the Work in it
 
         def stock(**changes: Any) -> dist.Work | None:
             result = (
                 op.redispatch(keys, **(given | changes)) if changes else op.redispatch(keys, *args, **kwargs)
             )
-            results.append((result, work := dist.Work.unbox(result[1] if returns_tensors else result)))
+            made[:] = result, (work := dist.Work.unbox(result[1] if returns_tensors else result))
             return work
 
-        dst, src = ([] if at is None else _tensors(args[at]) for at in (shape.dst, shape.src))
-        group = dist.ProcessGroup.unbox(given["process_group"])
-        call = Call(shape.name, group, dst, src, stock, given.get("async_op", True), caller=caller)
-        call.several = shape.pairs and len(src or dst) > 1
-        call.peer = next((given[name] for name in ("dst", "src", "root_rank") if name in given), -1)
-        call.tag = given.get("tag", 0)
-        call.splits = given.get("output_split_sizes", ()), given.get("input_split_sizes", ())
-        if "reduce_op" in given:
-            call.reduction = _REDUCTIONS[given["reduce_op"].op()]
-        work = handler(call) if group.size() > 1 and (src or dst) else stock()
+        request = Request(shape.name, group, dst, src, given.get("async_op", True), stock)
+        request.caller, from_python = frames.caller()
+        if shape.pairs and len(src or dst) > 1:
+            request.several = True
+        if peer_name is not None:
+            request.peer = given[peer_name]
+        if "tag" in given:
+            request.tag = given["tag"]
+        if "input_split_sizes" in given:
+            request.splits = given["output_split_sizes"], given["input_split_sizes"]
+        if "reduce_op" in given and (reduction := given["reduce_op"].op()) != _SUM:
+            request.factor = 1 / group.size() if reduction == _AVG else None
 
-        if results and work is results[-1][1]:
-            return results[-1][0]
-        if work is not None:
-            _unfinished.add(work := work if isinstance(work, _Followed) else _Followed(work, []))
-        boxed = (work or _DONE).boxed()
+        if (work := taker(request)) is made[1]:
+            return made[0]
+        boxed = works.box(work, from_python)
         return (args[0], boxed) if returns_tensors else boxed
+
+    @pytorch.not_compiled
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if (taker := _thread.taker or _others) is _leave:
+            return op.redispatch(keys & works.BELOW_OURS, *args, **kwargs)
+        return take(taker, keys & works.BELOW_OURS, args, kwargs)
 
     return kernel
 
@@ -229,17 +166,34 @@ def _start_batch(*_: object) -> None:
 
 
 def _end_batch(stock: Callable[..., dist.Work], *args: object) -> dist.Work:
-    then, _thread.batch = _thread.batch, None
-    return _Followed(stock(*args), then) if then else stock(*args)
+    batch, _thread.batch = _thread.batch, None
+    return works.Followed(stock(*args), [then for _, then in batch]) if batch else stock(*args)
+
+
+@pytorch.not_compiled
+def _compiled_batch(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """A compiled `batch_isend_irecv` starts its batch in C++. A receive's own Work may then end at once."""
+    outer, _thread.batch = _thread.batch, []
+    try:
+        op = torch.ops._c10d_functional.batch_p2p_ops.default
+        results = op.redispatch(keys & works.BELOW_OURS, *args, **kwargs)
+        for fills, then in _thread.batch:
+            if fills is not None:
+                works.after_wait(fills, then)
+    finally:
+        _thread.batch = outer
+    return results
 
 
 @functools.cache
-def _install() -> torch.library.Library:
-    library = torch.library.Library("c10d", "IMPL")
+def install() -> list[torch.library.Library]:
+    patch.after(dist.ProcessGroup, "_start_coalescing", _start_batch)
+    patch.wrap(dist.ProcessGroup, "_end_coalescing", _end_batch)
+    calls, compiled = torch.library.Library("c10d", "IMPL"), torch.library.Library("_c10d_functional", "IMPL")
     for name, shape in _OPS.items():
         if hasattr(torch.ops.c10d, name):  # Later releases have more.
             kernel = _kernel(getattr(torch.ops.c10d, name).default, shape)
-            library.impl(name, kernel, "BackendSelect", with_keyset=True)
-    patch.after(dist.ProcessGroup, "_start_coalescing", _start_batch)
-    patch.wrap(dist.ProcessGroup, "_end_coalescing", _end_batch)
-    return library
+            calls.impl(name, kernel, "BackendSelect", with_keyset=True)
+    if hasattr(torch.ops._c10d_functional, "batch_p2p_ops"):
+        compiled.impl("batch_p2p_ops", _compiled_batch, "BackendSelect", with_keyset=True)
+    return [calls, compiled]

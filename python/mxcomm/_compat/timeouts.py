@@ -1,6 +1,10 @@
 """How long a process group waits."""
 
 import contextlib
+import datetime
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,3 +18,8 @@ def seconds(group: Any, device: torch.device) -> float:
     with contextlib.suppress(AttributeError, RuntimeError):
         return backend_of(group, device).options._timeout.total_seconds()  # type: ignore[no-any-return]
     return dist.constants.default_pg_timeout.total_seconds()
+
+
+def getter(group: Any, device: torch.device) -> Callable[[], datetime.timedelta]:
+    """Returns a quick way to read the timeout of a group's backend, which a script may change at any time."""
+    return functools.partial(operator.attrgetter("options._timeout"), backend_of(group, device))

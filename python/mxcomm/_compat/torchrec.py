@@ -80,7 +80,7 @@ def divert(name: str, when: type, ours: Callable[..., Any]) -> None:
     setattr(dist_data, name, choose)
 
 
-def watch(sharded: Callable[[nn.Module], None]) -> None:
+def watch(sharded: Callable[[nn.Module], object]) -> None:
     """Gives `sharded` each model that is sharded from now on, or sharded anew."""
     for method in "__init__", "reshard":
         patch.after(DistributedModelParallel, method, lambda _, model, *args: sharded(model))

@@ -1,178 +1,243 @@
-"""Starts a call: checks its tensors, has it planned, and launches its run."""
+"""A prepared call: a kind of call and its layout, with the plan and the link's binding of it.
+
+`prepare.py` makes one the first time. After that a call is looked up, and takes the one data path here.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._compat import pytorch
-from .._links.link import Check
-from .._native import plan as plans
-from .._native import tensors
-from .._native.layout import Layout
-from .._observe import stats
-from .._policy import settings
-from . import control
-from .group import Group
-from .kind import Collective, Kind
+from .._links.link import Binding, Check
+from .._native import library, memory, tensors
+from .._native.plan import ALL_GATHER, ALL_REDUCE, MEMORY, Plan
+from .._observe.ledger import Unencoded
+from .kind import Kind
 from .queue import Job
-from .run import Residual, Run, Stock
 
-_MOST_KINDS = 1024
+Residual = Callable[[], tuple[Tensor, float]]
+"""Returns what rounding has left out of the source so far, and the change of loss scale since."""
 
+Stock = Callable[[Tensor, Tensor], object]
+"""Fills a flat destination from a flat source with PyTorch's own collective."""
 
-class Prepared(NamedTuple):
-    """A call that has been checked and planned."""
-
-    run: Run
-    job: Job
-    overlaps: bool
-    talks: bool
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 
-watcher: Callable[[Run], AbstractContextManager[object]] | None = None
-"""Stands around every run, on the thread and stream that it has."""
+class _Bound(NamedTuple):
+    request: bytes
+    """Is no longer the kind's once the kind has learnt its domains."""
+    plan: Plan
+    binding: Binding
 
 
-def start(
-    group: Group,
-    what: Collective,
-    send: Layout,
-    recv: Layout,
-    dst: Tensor,
-    src: Tensor,
-    async_op: bool,
-    **options: Any,
-) -> dist.Work | None:
-    """Fills `dst` from the ranks' `src`. The options are those of `prepare`."""
-    return launch(prepare(group, what, send, recv, dst, src, **options), async_op)
+class PreparedCall:
+    """Fills a destination from the ranks' sources, as often as it is called."""
+
+    def __init__(self, kind: Kind, send: bytes, recv: bytes, stock: Stock | None = None) -> None:
+        """Takes the words of two layouts, and refuses bad sizes before the peers commit themselves.
+
+        Args:
+            stock: serves if nothing is encoded, since a GPU library's own reduction is then faster.
+        """
+        self.kind, self._layouts, self._stock = kind, (send, recv), stock
+        self._in_place = kind.what.pattern >= ALL_REDUCE
+        self._bound: list[_Bound | None] = [None, None]  # in the warm-up, and after it
+        self._bind(warm=True)
+
+    def __call__(
+        self,
+        dst: Tensor,
+        src: Tensor,
+        async_op: bool,
+        step: int | None = None,
+        forward: bool = True,
+        residual: Residual | None = None,
+    ) -> dist.Work | None:
+        """Makes the call. On a GPU that only enqueues. The last three arguments are those of `job`."""
+        kind = self.kind
+        job = self.job(dst, src, step, forward, residual)
+        if async_op or kind.link.threaded or kind.group.busy_stream or pytorch.is_profiled():
+            return self.launch(job, [pytorch.arrived(dst)], [pytorch.arrived(src)], async_op)
+        job(None)
+        return None
+
+    def launch(
+        self,
+        job: Job,
+        results: Sequence[Tensor],
+        others: Sequence[Tensor],
+        async_op: bool,
+        talks: bool = False,
+    ) -> dist.Work | None:
+        """Has the group run a job of this call's, or one that holds it, as `Group.launch` describes."""
+        kind, talks = self.kind, talks or self.kind.find_domains is not None
+        # The framework that makes a declared call also waits for it.
+        how = {
+            "overlaps": kind.what.overlaps and not talks,
+            "talks": talks,
+            "fences": kind.check is not Check.ONCE,
+        }
+        if not pytorch.is_profiled():
+            return kind.group.launch(kind.link, job, results, others, async_op, **how)
+        with torch.profiler.record_function(f"mxcomm::{kind.what.name}"):
+            return kind.group.launch(kind.link, job, results, others, async_op, **how)
+
+    def job(
+        self,
+        dst: Tensor,
+        src: Tensor,
+        step: int | None = None,
+        forward: bool = True,
+        residual: Residual | None = None,
+    ) -> Job:
+        """Checks the tensors and numbers the call, on the caller's thread. The job that it returns runs it.
+
+        Args:
+            step: counts towards the warm-up in place of calls, where a step of training makes many.
+            forward: activation checkpointing may make this call a second time.
+        """
+        kind, group = self.kind, self.kind.group
+        plain = _is_plain(src) and (self._in_place or _is_plain(dst))
+        if not plain:  # Bad memory is refused before the peers commit themselves.
+            src = checked(src)
+            dst = src if self._in_place else checked(dst)
+            if any(size > 1 and not stride for size, stride in zip(dst.shape, dst.stride(), strict=True)):
+                raise ValueError("mxcomm cannot write to an expanded tensor, whose values share memory")
+        if not src.is_cuda:
+            tensors.follow_threads()
+        number, seed = group.count(kind.what.name, forward and kind.repeatable)
+        warm = (number if step is None else step) >= kind.options.warmup
+        draws = (number * group.size + group.rank) * (1 if kind.exchanges else 2)
+        return functools.partial(self.run, dst, src, plain, warm, draws, seed, residual)
+
+    def run(
+        self,
+        result: Tensor,
+        src: Tensor,
+        plain: bool = False,
+        warm: bool = True,
+        draws: int = 0,
+        seed: int = 0,
+        residual: Residual | None = None,
+        agreed: Callable[[], None] | None = None,
+    ) -> None:
+        """Takes the plan's steps, on the thread and the stream that the call has been given.
+
+        Args:
+            draws: with `seed`, varies the draws of a stochastic codec.
+            agreed: is called as soon as the ranks have agreed, so that the next call can start.
+        """
+        kind, group = self.kind, self.kind.group
+        if group.failure is not None:
+            raise RuntimeError(f"mxcomm: an earlier exchange on this process group failed: {group.failure}")
+        if kind.find_domains is not None:  # It happens here, since an asynchronous call must not wait.
+            kind.find_domains(kind)
+        if (bound := self._bound[warm]) is None or bound.request is not kind.requests[warm]:
+            bound = self._bind(warm)
+        _, plan, binding = bound
+        link = kind.link
+        stock = None if plan.encodes or link.threaded else self._stock
+        residual = residual if plan.encodes else None
+
+        dst = result
+        if not plain or (not self._in_place and -dst.nbytes < dst.data_ptr() - src.data_ptr() < src.nbytes):
+            dst, src = self._apart(dst, src)
+        sent = Unencoded(plan, src.itemsize) if stock else plan
+        stop_clock = kind.row and kind.row.count(sent, src, kind.options.sample_every, link.route)
+
+        transfer = None
+        try:
+            transfer = binding.open(dst, src)
+            # The first encode would change the residual of a refused call.
+            if stock or residual or (kind.what.overlaps and link.threaded and link.overlaps):
+                transfer.agree()
+                if agreed is not None and link.overlaps:
+                    agreed()
+            if stock:
+                stock(dst.detach().view(-1), src.detach().view(-1))
+            else:
+                kept, rescale = residual() if residual else (None, 1.0)
+                arguments = MEMORY.pack(
+                    dst.data_ptr(),
+                    src.data_ptr(),
+                    0 if kept is None else kept.data_ptr(),
+                    transfer.workspace(),
+                    kind.raw_stream(),
+                    dst.numel(),
+                    src.numel(),
+                    draws,
+                    draws + 1,
+                    seed,
+                    rescale,
+                    *kind.place,
+                )
+                for index, (awaits, computes, round) in enumerate(transfer.steps):
+                    if awaits:
+                        transfer.wait(index)
+                    if computes and (error := transfer.compute(index, arguments)):
+                        library.check(error)
+                    if round is not None:
+                        transfer.start(index)
+        except BaseException as failure:
+            group.fail(link, failure)
+            raise
+        finally:
+            if transfer is not None:
+                transfer.close()
+
+        if dst is not result:
+            with torch.inference_mode():  # The caller's mode does not reach the group's threads.
+                result.copy_(dst)
+        if stop_clock:
+            stop_clock()
+        if transfer.interruption is not None:
+            raise transfer.interruption
+
+    def _bind(self, warm: bool) -> _Bound:
+        kind = self.kind
+        request = kind.requests[warm]
+        plan = Plan(request, *self._layouts)
+        bound = self._bound[warm] = _Bound(request, plan, kind.link.bind(plan, kind.facts, kind.check))
+        return bound
+
+    def _apart(self, dst: Tensor, src: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns packed tensors in which no round overwrites what a later one sends, copying if need be."""
+        src, group = tensors.packed(src), self.kind.group
+        if self._in_place:
+            return src, src
+        if tensors.is_packed(dst):
+            gap = dst.data_ptr() - src.data_ptr()
+            if not -dst.nbytes < gap < src.nbytes:
+                return dst, src
+            # As in FSDP, a shard lies in its own place. Each chunk of it is read before it is written.
+            own_place = -gap == group.rank * src.nbytes and dst.nbytes == group.size * src.nbytes
+            if own_place and self.kind.what.pattern == ALL_GATHER and dst.dtype is src.dtype:
+                return dst, src
+            if src.nbytes <= dst.nbytes:
+                return dst, src.detach().clone()
+        return memory.empty(dst.shape, dst.dtype, dst.device), src
 
 
-def launch(call: Prepared, async_op: bool) -> dist.Work | None:
-    run, job, overlaps, talks = call
-    kind = run.kind
-    if not pytorch.is_profiled():
-        return kind.group.launch(kind.link, job, run.dst, run.src, async_op, overlaps, talks)
-    with torch.profiler.record_function(f"mxcomm::{kind.what.name}"):
-        return kind.group.launch(kind.link, job, run.dst, run.src, async_op, overlaps, talks)
-
-
-def chain(calls: Sequence[Prepared], finish: Callable[[], object], used: Sequence[Tensor] = ()) -> Prepared:
-    """Makes one call of several, and of what `finish` then does with their tensors and those `used`."""
-
-    def job(_: object) -> None:
-        for tensor in (*used, *(side for call in calls[1:] for side in (call.run.dst, call.run.src))):
-            if tensor.is_cuda:
-                tensor.record_stream(torch.cuda.current_stream(tensor.device))
-        for call in calls:
-            call.job(None)
-        with torch.inference_mode():  # The caller's mode does not reach the group's threads.
-            finish()
-
-    return Prepared(calls[0].run, job, overlaps=False, talks=True)
-
-
-def prepare(
-    group: Group,
-    what: Collective,
-    send: Layout,
-    recv: Layout,
-    dst: Tensor,
-    src: Tensor,
-    *,
-    step: int | None = None,
-    forward: bool = True,
-    residual: Residual | None = None,
-    stock: Stock | None = None,
-    overlaps: bool = False,
-    vouched: bool = False,
-) -> Prepared:
-    """Plans to fill `dst` from the ranks' `src`.
-
-    Args:
-        step: counts towards the warm-up in place of calls, where a step of training makes many.
-        forward: activation checkpointing may make this call a second time.
-        stock: serves if nothing is encoded, since a GPU library's own reduction is then faster.
-        overlaps: the call shares no memory or residual with its neighbours, and may run beside them.
-        vouched: an earlier call's check holds for this one, where a check has a price.
-    """
-    # Bad memory is refused before the peers commit themselves.
-    src = _checked(src)
-    dst = src if what.pattern >= plans.ALL_REDUCE else _checked(dst)
-    kind = _kind(group, what, dst, src)
-    if not dst.is_contiguous() and any(
-        n > 1 and not step for n, step in zip(dst.shape, dst.stride(), strict=True)
-    ):
-        raise ValueError("mxcomm cannot write to an expanded tensor, whose values share memory")
-    if not src.is_contiguous() and kind.exchanges and not kind.verbatim:
-        send, src = _in_its_place(send, src)
-    if not src.is_cuda:
-        tensors.follow_threads()
-
-    number, seed = group.count(what.name, forward and kind.repeatable)
-    earlier = number if step is None else step
-    knows_domains = kind.knows_domains  # A job may be finding them now.
-    plan = kind.plan(send, recv, earlier)
-    if not plan.encodes:
-        residual = None
-    if plan.encodes or kind.link.threaded:
-        stock = None
-    draws = (number * group.size + group.rank) * (1 if kind.exchanges else 2)
-    run = Run(
-        kind, plan, dst, src, Check.FIRST if vouched else kind.check, True, draws, seed, residual, stock
+def _is_plain(tensor: Tensor) -> bool:
+    """Says quickly that a tensor's values lie in order, in memory that is still there."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and tensor.is_contiguous()
+        and not (tensor.is_neg() or tensor.is_conj())
+        and tensor.untyped_storage().nbytes() >= tensor.storage_offset() * tensor.itemsize + tensor.nbytes
     )
-    if knows_domains:
-        return Prepared(run, functools.partial(_go, run), overlaps, False)
-    job = functools.partial(_first, run, (send, recv, earlier), settings.statements, overlaps)
-    return Prepared(run, job, False, True)
 
 
-def _go(run: Run, agreed: Callable[[], None] | None) -> None:
-    if watcher is None:
-        return run.go(agreed)
-    with watcher(run):
-        return run.go(agreed)
-
-
-def _first(run: Run, shapes: tuple[Layout, Layout, int], statement: int, overlaps: bool, _: object) -> None:
-    """Plans a call again, for the domains. A job finds them, since an asynchronous call must not wait."""
-    control.find_domains(run.kind, statement)
-    # A call that overlaps agrees before it sends, and a peer that knew the domains already will do so.
-    _go(run._replace(plan=run.kind.plan(*shapes)), (lambda: None) if overlaps else None)
-
-
-def observe(group: Group, what: Collective, send: Layout, recv: Layout, src: Tensor) -> None:
-    """Shows the statistics a call that is left to PyTorch."""
-    src = tensors.packed(_checked(src))
-    plan = _kind(group, what._replace(codec="none"), src, src).plan(send, recv, 0)
-    stats.record(what.name, stats.Unencoded(plan, src.itemsize), src, 0)
-
-
-def _checked(tensor: Tensor) -> Tensor:
+def checked(tensor: Tensor) -> Tensor:
+    """Returns the plain memory behind a tensor, or raises an error that says why there is none."""
     tensors.check_memory(tensor := pytorch.arrived(tensor))
     if tensor.is_contiguous():
         tensors.address(tensor)
     return tensor
-
-
-def _kind(group: Group, what: Collective, dst: Tensor, src: Tensor) -> Kind:
-    key = what, (src.dtype, dst.dtype), src.device, settings.current(), settings.statements
-    if (kind := group.kinds.get(key)) is None:
-        encodes = settings.current().enabled and src.dtype in tensors.DTYPES
-        policy = control.policy(group, what.codec if encodes else "none", src.device)
-        if len(group.kinds) >= _MOST_KINDS:
-            group.kinds.clear()
-        kind = group.kinds[key] = Kind(group, *key[:-1], policy)
-    return kind
-
-
-def _in_its_place(send: Layout, src: Tensor) -> tuple[Layout, Tensor]:
-    """Lets the kernels read some columns of a matrix where they lie."""
-    if src.dim() != 2 or src.stride(1) != 1 or src.stride(0) < src.shape[1]:
-        return send, src
-    (rows, cols), stride = src.shape, src.stride(0)
-    return send._replace(stride=stride), _checked(src.detach().as_strided([(rows - 1) * stride + cols], [1]))

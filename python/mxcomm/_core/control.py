@@ -1,65 +1,84 @@
 """What ranks tell each other apart from tensors, and the codecs and domains that they find that way."""
 
 import dataclasses
+import enum
 import functools
 import logging
 import os
+import secrets
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._links import inner
+from .._links.backend import BackendLink
 from .._links.link import Check
 from .._links.peer_gpu import PeerGpuLink
 from .._native import choices
-from .._native.choices import Choice
+from .._native.choices import Choice, Domains
 from .._native.layout import RUNS, Layout
 from .._native.plan import EXCHANGE
 from .._policy import auto, hardware, names, settings
+from .call import PreparedCall
 from .group import Group
 from .kind import Collective, Kind
-from .run import Run
 
-_SHARING = Collective("sharing", EXCHANGE, "none")
 _describe_once = functools.cache(hardware.describe)
 
 
 @dataclasses.dataclass
-class _Talk:
+class _Messenger:
     """Exchanges bytes outside the statistics, from within a job of the group."""
 
     group: Group
     device: torch.device
 
-    def swap(
-        self, src: Tensor, receives: list[int], sends: list[int], what: Collective = _SHARING, **facts: Any
-    ) -> Tensor:
+    def _call(
+        self, name: str, codec: str, receives: list[int], sends: list[int], **facts: Any
+    ) -> PreparedCall:
+        what = Collective(name, EXCHANGE, codec, check=Check.ON_HOST)
         types, none = (torch.uint8, torch.uint8), choices.fixed("none")
         kind = Kind(self.group, what, types, self.device, settings.current(), none, **facts)
-        plan = kind.plan(Layout((), RUNS, sends), Layout((), RUNS, receives), 0)
-        Run(kind, plan, dst := src.new_empty(sum(receives)), src, Check.NOW).go()
+        # On a backend's link, an agreement is its check alone. NCCL's all-to-all would connect all ranks.
+        stock = None if any(sends) or name == "timing" else lambda dst, src: None
+        return PreparedCall(kind, Layout((), RUNS, sends).words(), Layout((), RUNS, receives).words(), stock)
+
+    def swap(self, name: str, src: Tensor, receives: list[int], sends: list[int]) -> Tensor:
+        self._call(name, "none", receives, sends).run(dst := src.new_empty(sum(receives)), src)
         if dst.is_cuda:
             torch.cuda.current_stream(dst.device).synchronize()
         return dst
 
-    def swap_zeros(self, sizes: list[int], what: Collective = _SHARING, **facts: Any) -> None:
-        self.swap(torch.zeros(sum(sizes), dtype=torch.uint8, device=self.device), sizes, sizes, what, **facts)
+    def swap_zeros(self, sizes: list[int]) -> None:
+        self.swap("timing", torch.zeros(sum(sizes), dtype=torch.uint8, device=self.device), sizes, sizes)
 
-    def agree(self, codec: str, **facts: Any) -> None:
-        self.swap_zeros([0] * self.group.size, Collective("agreement", EXCHANGE, codec), **facts)
+    def agree(self, codec: str, name: str = "agreement", /, **facts: Any) -> None:
+        """Raises MismatchError on every rank unless all are here, with these facts."""
+        nothing, zeros = torch.empty(0, dtype=torch.uint8, device=self.device), [0] * self.group.size
+        self._call(name, codec, zeros, zeros, **facts).run(nothing, nothing)
+
+    def gather(self, own: Tensor) -> Tensor:
+        """Returns a row for each rank's flat tensor, in host memory. They must be equally long."""
+        ranks, link, data = self.group.size, self.group.link(self.device), own.view(torch.uint8)
+        if isinstance(link, BackendLink):
+            return link.gather(data).view(own.dtype)
+        sizes = [len(data)] * ranks
+        rows = self.swap("sharing", data.to(self.device).repeat(ranks), sizes, sizes)
+        return rows.cpu().view(ranks, -1).view(own.dtype)
 
     def share(self, data: bytes) -> list[bytes]:
         """Returns every rank's bytes."""
-        ranks = self.group.size
+        if not self.group.link(self.device).threaded:  # The other links compare every call.
+            self.agree("none", "sharing")
+        sizes = self.gather(torch.tensor([len(data)], device="cpu")).flatten().tolist()
+        rows = self.gather(torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)).numpy()
+        return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
 
-        def gather(own: Tensor, sizes: list[int]) -> Tensor:
-            own = own.view(torch.uint8).to(self.device)
-            return self.swap(own.repeat(ranks), sizes, [len(own)] * ranks).cpu()
-
-        sizes = gather(torch.tensor([len(data)], device="cpu"), [8] * ranks).view(torch.int64).tolist()
-        parts = gather(torch.tensor(bytearray(data), dtype=torch.uint8, device="cpu"), sizes).split(sizes)
-        return [part.numpy().tobytes() for part in parts]
+    def token(self) -> str:
+        """Returns a text that is the same on all ranks, and that no group has had before."""
+        return self.share(secrets.token_hex(8).encode())[0].decode()
 
     def answers(self) -> auto.Answers:
         return auto.Answers(
@@ -67,17 +86,47 @@ class _Talk:
         )
 
 
-def _in_turn(group: Group, device: torch.device, job: Callable[[_Talk], None]) -> None:
-    """Talks once the group's earlier calls have ended, and waits for that."""
-    nothing = torch.empty(0, device=device)
-    group.launch(group.link(device), lambda _: job(_Talk(group, device)), nothing, nothing, False, talks=True)
+def _in_turn(group: Group, device: torch.device, job: Callable[[_Messenger], object]) -> None:
+    """Runs a job once the group's earlier calls have ended, and waits for it."""
+
+    def run(_: object) -> None:
+        job(_Messenger(group, device))
+
+    group.launch(group.link(device), run, [torch.empty(0, device=device)], [], False, talks=True)
 
 
 def agree_once(group: Group, device: torch.device, **facts: Hashable) -> None:
     """Raises MismatchError on every rank unless all have these facts and settings, if they are new."""
     if (key := (*facts.items(), *settings.shared(settings.current()).items())) not in group.agreed:
-        _in_turn(group, device, lambda talk: talk.agree("none", **facts))
+        _in_turn(group, device, lambda messenger: messenger.agree("none", **facts))
         group.agreed.add(key)
+
+
+class Vote(enum.IntEnum):
+    """What a rank thinks of rounding a call. The values add up without carrying, for 2**24 ranks."""
+
+    NEITHER = 0
+    FOR = 1
+    AGAINST = 1 << 24
+
+
+def vote(group: Group, device: torch.device, own: Vote, subject: Hashable) -> bool:
+    """Says whether some rank is for rounding a call and none against. It waits for the ranks' hosts.
+
+    On a link with threads it is made from within a job of the group.
+    """
+    link = group.link(device)
+    if link.alone:
+        return own is Vote.FOR
+    if not isinstance(link, BackendLink):
+        total = int(_Messenger(group, device).gather(torch.tensor([own], device="cpu")).sum())
+    elif device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        # The host cannot wait now. The eager calls before a capture have shown what the ranks think.
+        return group.verdicts.get((subject, own), False)
+    else:
+        total = link.add_up(own)
+    verdict = group.verdicts[subject, own] = Vote.FOR <= total < Vote.AGAINST
+    return verdict
 
 
 def policy(group: Group, codec: str, device: torch.device) -> Choice:
@@ -86,12 +135,12 @@ def policy(group: Group, codec: str, device: torch.device) -> Choice:
     if not names.by_job(name):
         return choices.fixed(name)
 
-    def resolve(talk: _Talk) -> None:
+    def resolve(messenger: _Messenger) -> None:
         # Resolving communicates, which would hang if some rank had named a plain codec.
         limit = os.environ.get("MXCOMM_AUTO_MAX_ERROR", "").strip() if name == "auto" else ""
-        talk.agree(name, max_error=limit)
+        messenger.agree(name, max_error=limit)
         resolver = group.resolver = group.resolver or auto.resolver(group.process_group)
-        found = resolver.resolve(name, group.rank, group.size, device, talk.answers().give)
+        found = resolver.resolve(name, group.rank, group.size, device, messenger.answers().give)
         group.policies[name, device.type] = found
 
     if (name, device.type) not in group.policies:
@@ -99,24 +148,61 @@ def policy(group: Group, codec: str, device: torch.device) -> Choice:
     return group.policies[name, device.type]
 
 
+def _answers(messenger: _Messenger) -> choices.Answer:
+    return messenger.answers()._replace(describe=_describe_once, level=logging.WARNING).give
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _domains(messenger: _Messenger, options: settings.Settings, statement: int) -> Domains | None:
+    """Finds a group's domains the first time, from within a job. The host cannot wait during a capture."""
+    group, device = messenger.group, messenger.device
+    if (key := (device, statement)) not in group.domains:
+        if group.link(device).alone or _is_capturing(device):
+            return None
+        group.share_memory(group.link(device), settings.route(options), _answers(messenger))
+        stated = options.domain.strip() or os.environ.get("MXCOMM_DOMAIN", "")
+        group.domains[key] = Domains(stated, group.rank, group.size, device, _answers(messenger))
+    return group.domains[key]
+
+
+def is_one_domain(group: Group, device: torch.device) -> bool:
+    """Says whether all of a group's ranks are known to be in one domain. The first time, it is collective."""
+    device, options, statement = group.link(device).device, settings.current(), settings.statements
+    if (key := (device, statement)) not in group.domains and not group.link(device).alone:
+        _in_turn(group, device, lambda messenger: _domains(messenger, options, statement))
+    return key in group.domains and len(group.domains[key].members) == 1
+
+
 def find_domains(kind: Kind, statement: int) -> None:
-    """Tells a kind of call its group's domains and route, from within a job. Finding them is collective."""
-    group, link = kind.group, kind.link
-    maps = kind.place[0] != 0 and settings.route(kind.options) == "peer"
-    answers = _Talk(group, link.device).answers()._replace(describe=_describe_once, level=logging.WARNING)
-    # The host cannot wait during a capture.
-    capturing = link.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    if (key := (link.device, statement)) not in group.domains and not link.alone and not capturing:
-        group.share_memory(group.link(link.device), settings.route(kind.options), answers.give)
-        stated = kind.options.domain.strip() or os.environ.get("MXCOMM_DOMAIN", "")
-        group.domains[key] = choices.domains(stated, group.rank, group.size, link.device, answers.give)
-    if maps and key not in group.gpu_peers:
-        if capturing:
-            raise RuntimeError(
-                "mxcomm: on the route 'peer', a group must make a call before a graph captures one"
-            )
-        group.gpu_peers[key] = PeerGpuLink(link, group.domains.get(key), answers.give)
-    if maps and not kind.verbatim and group.gpu_peers[key].suits(kind.exchanges):
-        kind.divide(group.domains.get(key), group.gpu_peers[key])
-    elif link.alone or key in group.domains:
-        kind.divide(group.domains.get(key), group.link(link.device) if link.threaded else None)
+    """Tells a kind of call its group's domains and its route, from within a job. It is collective."""
+    group, device = kind.group, kind.link.device
+    messenger, key = _Messenger(group, device), (device, statement)
+    domains, link = _domains(messenger, kind.options, statement), group.link(device)
+    if kind.place[0] != 0 and settings.route(kind.options) == "peer":
+        if key not in group.gpu_peers:
+            if _is_capturing(device):
+                raise RuntimeError(
+                    "mxcomm: on the route 'peer', a group must make a call before a graph captures one"
+                )
+            group.gpu_peers[key] = PeerGpuLink(link, domains, _answers(messenger))
+        if not kind.verbatim and group.gpu_peers[key].suits(kind.exchanges):
+            return kind.use(domains, group.gpu_peers[key])
+    if domains is None:
+        return kind.use(None, link) if link.alone else None
+    if (
+        kind.exchanges
+        or not isinstance(link, BackendLink)
+        or not inner.are_possible(link.group, device, domains)
+    ):
+        return kind.use(domains, link)
+    if _is_capturing(device) and not link.has_inner_groups(domains):
+        # NCCL cannot make communicators now. This call takes the group's own, and a later one makes them.
+        search = kind.find_domains
+        kind.use(domains, link)
+        kind.find_domains = search
+        return None
+    link.use_inner_groups(domains, messenger.token)
+    return kind.use(domains, link, inner=True)

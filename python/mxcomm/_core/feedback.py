@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .._compat import checkpoint
 from .._policy import exact
-from .run import Residual
+from .call import Residual
 
 _VERSION = 1
 _FIELDS = frozenset(["version", "rank", "world_size", "residuals", "scales"])

@@ -1,24 +1,25 @@
 """What calls have in common whatever their sizes, worked out once."""
 
-import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from .._compat import pytorch
 from .._links.agreement import Facts
 from .._links.link import Check, Link
 from .._native import choices, tensors
 from .._native import plan as plans
-from .._native.choices import Choice
-from .._native.layout import Layout
+from .._native.choices import Choice, Domains
 from .._native.plan import Plan
-from .._policy import names
+from .._observe.ledger import Row
+from .._policy import names, targets
 from .._policy.settings import Settings, shared
 from .group import Group
 
 
 class Collective(NamedTuple):
-    """What a call does."""
+    """What a call does, and what it is for."""
 
     name: str
     """In statistics and errors. Calls of one name are counted together."""
@@ -26,6 +27,13 @@ class Collective(NamedTuple):
     codec: str
     factor: float = 1.0
     feedback: bool = False
+    target: str = targets.SCRIPT
+    """With `reason`, which says why a call of a target is exact, it is the call's line in a job's report."""
+    reason: str = ""
+    check: Check | None = None
+    """Takes the place of the setting `check`."""
+    overlaps: bool = False
+    """The call shares no memory or residual with its neighbours, and may run beside them."""
 
 
 class Kind:
@@ -45,33 +53,31 @@ class Kind:
         (src, dst), codec = types, names.spelling(what.codec)
         self.group, self.what, self.options = group, what, options
         self.link, self.place = group.link(device), tensors.locate(device)
+        self.raw_stream = pytorch.raw_stream_getter(device)
         self.exchanges = what.pattern in (plans.EXCHANGE, plans.POOLED)
         self.verbatim = src not in tensors.DTYPES
         self.repeatable = options.enabled and (options.warmup > 0 or "stochastic" in codec)
-        self.check = Check[options.check.upper()]
+        self.check = what.check or Check[options.check.upper()]
+        self.row: Row | None = None
+        """Where the ledger counts the calls, unless they are mxcomm's own."""
+        self.find_domains: Callable[[Kind], None] | None = None
+        """Must be called, by all ranks together, before the next call runs."""
 
         facts |= {"collective": what.name, "codec": codec, "factor": what.factor, "feedback": what.feedback}
         self.facts = Facts({"dtype": src} | facts | shared(options))
 
         codes = (0, 0, src.itemsize) if self.verbatim else (tensors.DTYPES[src], tensors.dtype_code(dst), 0)
         rest = self.facts.digest, *codes, options.min_bytes, what.feedback, self.place[0]
-        self._policies = choices.fixed("none"), policy  # The calls hold only their handles.
+        self._policies = choices.fixed("none"), policy  # The requests hold only their handles.
         self._fields = [(what.pattern, group.rank, group.size, each.handle, *rest) for each in self._policies]
-        self.divide(None)
-        self.knows_domains = False
-        # A model has hundreds of buckets, which come again. An exchange's splits seldom do.
-        self._plans = functools.lru_cache(maxsize=8 if self.exchanges else 1024)(Plan)
+        self.use(None, self.link)
 
-    def divide(self, domains: Choice | None, link: Link | None = None) -> None:
-        """Plans later calls for these domains, which the group keeps alive, and perhaps for another link."""
-        self.link = link or self.link
-        rest = *self.link.rounds, self.what.factor, domains.handle if domains else 0
-        self._calls = [plans.CALL.pack(*fields, *rest) for fields in self._fields]
-        self.knows_domains = True
+    def use(self, domains: Domains | None, link: Link, inner: bool = False) -> None:
+        """Plans later calls for these domains, which the group keeps alive, and for this link."""
+        rest = *link.rounds._replace(inner=inner), self.what.factor, domains.handle if domains else 0
+        self.link, self.requests = link, [plans.CALL.pack(*fields, *rest) for fields in self._fields]
+        """What the planner is told of a call in the warm-up, and of one after it."""
+        self.find_domains = None
 
-    def plan(self, send: Layout, recv: Layout, earlier: int) -> Plan:
-        """Plans the call that follows so many earlier ones."""
-        words = send.words()
-        return self._plans(
-            self._calls[earlier >= self.options.warmup], words, words if recv == send else recv.words()
-        )
+    def plan(self, send: bytes, recv: bytes, warm: bool) -> Plan:
+        return Plan(self.requests[warm], send, recv)

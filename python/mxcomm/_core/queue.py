@@ -114,6 +114,16 @@ class Queue:
             self._latest[lane], self._lane = (overlaps, task.agreed, task.done), lane
         return task
 
+    def pending(self) -> Callable[[], None]:
+        """Returns a wait for the jobs that have been submitted so far."""
+        gates = [done for _, _, done in list(self._latest.values())]
+
+        def wait() -> None:
+            for gate in gates:
+                gate.wait()
+
+        return wait
+
     def _thread(self, lane: int) -> "queue.SimpleQueue[Task | None]":
         if lane not in self._lanes:
             tasks = self._lanes.setdefault(lane, queue.SimpleQueue())

@@ -1,6 +1,7 @@
 """The `Work` of an asynchronous call."""
 
 import datetime
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,9 +15,9 @@ Future = torch.futures.Future[list[Tensor]]
 class ThreadWork(dist.Work):
     """A call on the group's threads."""
 
-    def __init__(self, dst: Tensor, task: Task) -> None:
+    def __init__(self, results: Sequence[Tensor], task: Task) -> None:
         super().__init__()
-        self._dst, self._task = dst, task
+        self._results, self._task = list(results), task
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         if timeout and not self._task.done.wait_for(timeout.total_seconds()):
@@ -35,16 +36,16 @@ class ThreadWork(dist.Work):
 
     def result(self) -> list[Tensor]:
         self.wait()
-        return [self._dst]
+        return self._results
 
     def get_future(self) -> Future:
-        future, dst, task = _future(self._dst), self._dst, self._task
+        future, results, task = _future(self._results[0]), self._results, self._task
 
         def settle() -> None:
             if isinstance(task.error, Exception):
                 future.set_exception(task.error)  # type: ignore[arg-type]
             else:
-                future.set_result([dst])
+                future.set_result(results)
 
         task.when_done(settle)
         return future
@@ -57,15 +58,23 @@ class _WaitTimeout(TimeoutError, RuntimeError):
 class StreamWork(dist.Work):
     """A call that has been enqueued on a stream; with none, one that has ended."""
 
-    def __init__(self, dst: Tensor, stream: torch.cuda.Stream | None) -> None:
+    def __init__(self, results: Sequence[Tensor], stream: torch.cuda.Stream | None) -> None:
         super().__init__()
-        self._dst, self._stream = dst, stream
+        self._results, self._stream = list(results), stream
         self._end = None if stream is None else stream.record_event()
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         if self._end is not None:
-            torch.cuda.current_stream(self._dst.device).wait_event(self._end)
+            torch.cuda.current_stream(self._results[0].device).wait_event(self._end)
+            if timeout:  # With a timeout, NCCL's own wait holds the host too.
+                self._end.synchronize()
         return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
 
     def is_completed(self) -> bool:
         return self._end is None or self._end.query()
@@ -77,12 +86,12 @@ class StreamWork(dist.Work):
         return None
 
     def result(self) -> list[Tensor]:
-        return [self._dst]
+        return self._results
 
     def get_future(self) -> Future:
-        future = _future(self._dst)
+        future = _future(self._results[0])
         with torch.cuda.stream(self._stream):  # Its users wait for the stream on which its result is set.
-            future.set_result([self._dst])
+            future.set_result(self._results)
         return future
 
 

@@ -1,69 +1,114 @@
-"""Brings DDP's buckets and TorchRec's exchanges to the router."""
+"""Connects each framework's adapter to the router. An adapter that does not know a release stays out."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._compat import ddp
-from .._compat.tap import Call
-from .._ops.buffers import Part
-from .._policy.targets import EMBEDDINGS, GRADIENTS
+from .._compat import ddp, fsdp1, fsdp2, meshes, patch, reasons, tensor_parallel
+from .._compat.request import Request
+from .._core.group import member
+from .._native import memory
+from .._ops import buckets
+from .._ops.buckets import Buckets, Future
+from .._policy.targets import EMBEDDINGS, GRADIENTS, WEIGHTS
+from .meter import Line
 from .router import Router
+from .undeclared import Undeclared
 
 
-def watch_ddp(router: Router) -> None:
-    exact = WeakIdKeyDictionary()
+def watch_all(router: Router, undeclared: Undeclared) -> None:
+    def adapt(package: str, traffic: str, watch: Callable[[], object]) -> None:
+        patch.on_import(package, functools.partial(attempt, router, traffic, watch))
 
-    def named(parameters: Iterable[tuple[str, Tensor]]) -> None:
-        for name, parameter in parameters:
-            if router.patterns.match(name):
-                exact[parameter] = True
-
+    names = WeakIdKeyDictionary()
+    named = functools.partial(_learn_names, router, names)
+    attempt(router, "the traffic of mesh dimensions", meshes.watch)
     if router.switched_off(GRADIENTS):  # Even a hook that rounds nothing may change DDP's bits.
-        ddp.watch_groups(router.replicated.add)
+        attempt(router, "DDP's traffic", lambda: ddp.watch_groups(undeclared.replicated.add, named))
     else:
-        hook_for = functools.partial(_Buckets, router, exact)
-        ddp.hook_all(hook_for, named if router.options.exact else None, router.note)
+        hook_for = functools.partial(_DdpHook, router, names)
+        attempt(router, "DDP's traffic", lambda: ddp.hook_all(hook_for, named, router.note))
+    if router.options.exact:
+        adapt(
+            "torch.distributed._composable.replicate",
+            "replicate's traffic",
+            lambda: ddp.watch_replicate(named),
+        )
+    if not router.options.observe:
+        fsdp2.allocate = memory.empty
+    for name, adapter in ("FSDP1", fsdp1), ("FSDP2", fsdp2):
+        serve = functools.partial(adapter.serve_all, router.serve_fsdp, router.learn_names)
+        adapt("torch.distributed.fsdp", f"{name}'s traffic", serve)
+        if not router.switched_off(WEIGHTS):
+            adapt("torch.distributed.fsdp", f"{name}'s gather", adapter.allow_rounded_weights)
+    adapt("torch.distributed.pipelining", "a pipeline's traffic", meshes.watch_pipelines)
+    patch.on_import("torch.distributed.tensor.parallel", functools.partial(_watch_layers, router, undeclared))
+    if not router.switched_off(EMBEDDINGS):
+        adapt("torchrec", "TorchRec's traffic", functools.partial(_watch_torchrec, router))
 
 
-class _Buckets:
+def attempt(router: Router, traffic: str, watch: Callable[[], object]) -> bool:
+    """Puts all of an adapter's wrappers in place, or none, in which case the report says why."""
+    try:
+        with patch.all_or_none():
+            watch()
+    except (patch.MissingError, AttributeError, ImportError) as error:
+        router.note_unknown(traffic, error)
+        return False
+    return True
+
+
+def _watch_layers(router: Router, undeclared: Undeclared) -> None:
+    """Without this adapter, logits could not be told from activations."""
+    undeclared.knows_layers = attempt(router, "the traffic of mesh dimensions", tensor_parallel.watch)
+
+
+def _learn_names(
+    router: Router, names: WeakIdKeyDictionary, parameters: Iterable[tuple[str, Tensor]]
+) -> None:
+    for name, parameter in parameters if router.options.exact else ():
+        if router.patterns.match(name):
+            names[parameter] = (name,)
+
+
+class _DdpHook:
     """The hook of one model."""
 
-    def __init__(self, router: Router, exact: WeakIdKeyDictionary, group: dist.ProcessGroup) -> None:
-        self._router, self._group, self._exact = router, group, exact
-        self._steps = 0
+    def __init__(self, router: Router, names: WeakIdKeyDictionary, group: dist.ProcessGroup) -> None:
+        self._router, self._group, self._names = router, group, names
+        self._buckets, self._steps = Buckets(), -1
 
-    def __call__(self, bucket: dist.GradBucket, reduction: str) -> torch.futures.Future[Tensor]:
-        gradients, group = bucket.buffer(), self._group
+    def __call__(self, bucket: dist.GradBucket, averages: bool) -> Future:
+        gradients, group, router = bucket.buffer(), self._group, self._router
+        factor = 1 / group.size() if averages else 1.0
+        self._steps += self._buckets.starts_pass(bucket)
 
-        def stock() -> dist.Work | None:
-            terms = gradients.mul_(1 / group.size()) if reduction == "AVG" else gradients
-            return dist.all_reduce(terms, group=group, async_op=True)  # type: ignore[no-any-return]
+        def stock() -> dist.Work:
+            return buckets.all_reduce(gradients.mul_(factor), group)
 
-        # DDP views complex parameters as real.
-        parts = tuple(Part(p.numel() * (1 + p.is_complex()), p in self._exact) for p in bucket.parameters())
-        # After the first step DDP gives all ranks rank 0's buckets, so one check a step is enough.
-        options = {"step": self._steps, "vouched": self._steps > 0 and bucket.index() > 0}
-        self._steps += bucket.is_last()
-        call = Call("all_reduce", group, [gradients], [gradients], stock, reduction=reduction)
         if group.size() == 1:
-            work = stock()
+            return buckets.future_of(stock(), gradients)
+        request = Request("all_reduce", group, [gradients], [gradients], True, stock)
+        request.factor = factor
+        if isinstance(route := router.route(request, GRADIENTS, overlaps=True), Line):
+            work = router.meter.stock_on(route, request)
         else:
-            work = self._router.carry(call, GRADIENTS, (parts,), forward=False, overlaps=True, **options)
+            parameters = bucket.parameters()
+            contents = self._buckets.contents(parameters, lambda parameter: self._names.get(parameter, ("",)))
+            if call := self._buckets.call_for(member(group), route, contents, router.patterns, gradients):
+                return self._buckets.reduce(call, gradients, parameters, self._steps)
+            work = router.meter.stock(request, GRADIENTS, reasons.EXACT)
         assert work is not None
-        # An error reaches DDP's C++ only if a callback raises it.
-        return work.get_future().then(lambda done: (done.value() or [gradients])[0])
+        return buckets.future_of(work, gradients)
 
 
-def watch_torchrec(router: Router) -> None:
+def _watch_torchrec(router: Router) -> None:
     from .._compat import torchrec as inside  # Only a job that has imported TorchRec comes here.
 
-    if not router.switched_off(EMBEDDINGS):
-        inside.watch(functools.partial(_compress, router))
+    inside.watch(lambda model: attempt(router, "TorchRec's traffic", lambda: _compress(router, model)))
 
 
 def _compress(router: Router, model: nn.Module) -> None:

@@ -1,21 +1,21 @@
 """Puts a process's collectives under mxcomm, and reports on them when it ends."""
 
 import atexit
-import functools
+import logging
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-from .._compat import fsdp, fsdp1, groups, meshes, patch, tap
-from .._core import call
-from .._native import memory
+from .._compat import groups, tap
+from .._core import group
 from .._observe import text
-from .._policy import names, targets
-from . import frameworks, options, roll
+from .._policy import targets
+from . import account, frameworks, options
 from . import report as reports
 from .options import Options
 from .router import Router
+from .store import Account, JobStore
+from .undeclared import Undeclared
 
 _installed: Options | None = None
 
@@ -34,7 +34,7 @@ def install(
 
     Args:
         compress: a codec for each target: "gradients", "weights", "embeddings", "all_to_all", or the name of
-            a mesh dimension. The first three are compressed by default; "none" keeps one exact.
+            a mesh dimension. Gradients and embeddings are compressed by default; "none" keeps one exact.
         observe: change nothing, and report what would pay.
         report: a .json or .html file for the report.
         exact: patterns of the names of parameters that pass through no codec.
@@ -46,21 +46,15 @@ def install(
         if chosen != _installed:
             raise RuntimeError(f"mxcomm is already installed, with other options: {_installed.shared()}")
         return
-    _installed, job = chosen, _Job(router := Router(chosen))
-
-    def watch_fsdp() -> None:
-        fsdp.serve(router.serve_fsdp)
-        fsdp1.serve(router.serve_fsdp)
-        if not chosen.observe:
-            fsdp.allocate_with(memory.empty)
-
-    call.watcher = router.meter.around
-    tap.take_all(router.serve)
-    meshes.watch()
-    frameworks.watch_ddp(router)
-    patch.on_import("torch.distributed.fsdp", watch_fsdp)
-    patch.on_import("torchrec", functools.partial(frameworks.watch_torchrec, router))
-    groups.watch_default(job.changed)
+    _installed, router = chosen, Router(chosen)
+    job, undeclared = _Job(router), Undeclared(router)
+    if not router.switched_off(targets.WEIGHTS) and os.environ.get("RANK", "0") == "0":
+        logging.getLogger("mxcomm").warning(
+            "mxcomm: %s", targets.rounded_weights(chosen.codec(targets.WEIGHTS))
+        )
+    basics = lambda: groups.watch_default(job.changed), lambda: tap.take_all(undeclared)
+    if all(frameworks.attempt(router, "all traffic", watch) for watch in basics):
+        frameworks.watch_all(router, undeclared)
     atexit.register(job.report)
 
 
@@ -69,39 +63,34 @@ class _Job:
 
     def __init__(self, router: Router) -> None:
         self._router, self._process = router, os.getpid()
-        self._occasions, self._ranks = 0, 0
-        self._accounts: list[dict[str, Any]] = []
+        self._ranks = 0
+        self._accounts: list[Account] = []
 
     def changed(self, world: groups.World | None) -> None:
         router = self._router
-        if router.roll is not None:
+        if router.store is not None:
             # After a failure the peers may never come, and the GPU may never answer.
             well = sys.exc_info()[0] is None and not hasattr(sys, "last_value")
-            ending, router.roll = router.roll, None
-            self._accounts = ending.gather(self._account(ending.rank, well), patient=well)
+            ending, router.store = router.store, None
+            self._accounts = ending.collect(lambda: account.of_rank(ending.rank, router, well), patient=well)
         if world is not None:
-            self._occasions += 1
-            router.roll = roll.Roll(world, self._occasions, router.options.shared())
-            self._ranks = router.roll.size
-
-    def _account(self, rank: int, well: bool) -> dict[str, Any]:
-        router, rows, domains = self._router, [], {}
-        for (key, _, device), row in list(router.meter.ledger.rows.items()):
-            codecs = {*targets.CANDIDATES, key.codec} - {"none"}
-            account = row.account([codec for codec in codecs if not names.by_job(codec)], well)
-            rows.append(key._asdict() | account)
-            domains[device.type] = roll.label(device)
-        matched = set(router.patterns.patterns) - router.patterns.unmatched
-        return {"rank": rank, "rows": rows, "domains": domains, "notes": router.notes, "matched": [*matched]}
+            router.store = JobStore(world, router.options.shared())
+            self._ranks = world.size
 
     def report(self) -> None:
         if os.getpid() != self._process:
             return
+        if not hasattr(
+            sys, "last_value"
+        ):  # Calls that nobody waited for end first, as they would without us.
+            group.finish_all()
+        self._router.meter.finish()
         self.changed(None)
         chosen = self._router.options
-        if not self._accounts and (self._occasions or os.environ.get("RANK", "0") != "0"):
+        if not self._accounts and (self._ranks or os.environ.get("RANK", "0") != "0"):
             return
         report = reports.build(self._accounts, self._ranks, chosen.observe, chosen.compress, chosen.exact)
+        report["notes"] = list(dict.fromkeys([*self._router.notes, *report["notes"]]))
         print(text.render(report), file=sys.stderr, flush=True)
         if chosen.report is not None:
             reports.save(report, chosen.report)

@@ -107,9 +107,9 @@ def resolve(
 
 
 def _codecs(compress: Mapping[str, str]) -> dict[str, str]:
-    codecs = {_target(target): names.spelling(codec) for target, codec in compress.items()}
+    codecs = dict(zip(map(_target, compress), names.spellings(list(compress.values())), strict=True))
     for target in codecs.keys() - targets.DEFAULTS.keys():
-        for close in difflib.get_close_matches(target, targets.DEFAULTS, 1, 0.75):
+        for close in difflib.get_close_matches(target, targets.DEFAULTS, 1, 0.6):
             warnings.warn(
                 f"mxcomm takes {target!r} for a mesh dimension. Did you mean {close}?", stacklevel=2
             )

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._compat import reasons
 from .._observe import page
 from .._observe.ledger import Key
 from .._policy import targets
@@ -18,33 +19,8 @@ from .._policy import targets
 _BYTES = "stock_inside", "stock_between", "sent_inside", "sent_between"
 _WORTHWHILE = 0.01  # the least share of a job's bytes
 
-
-class Reason:
-    """Why calls were exact."""
-
-    OBSERVED = "observed"
-    NOT_CHOSEN = "no codec is chosen"
-    ONE_DOMAIN = "GPUs of one domain; name the target to compress it"
-    AUTO = "auto cannot serve sends"
-    SMALL = "under --min-bytes"
-    EXACT = "parameters that are kept exact"
-    TYPE = "not float32, bfloat16 or float16"
-    OPERATION = "not a sum or mean"
-    CALL = "no target has this call"
-    SEVERAL = "several calls in one"
-    HOOK = "the script's own hook or codec"
-    KEPT = "weights that the script can read"
-    CHECKPOINT = "a checkpoint or full_tensor"
-    LOSS = "a loss"
-    NORM = "a norm, or the optimizer"
-    TORCHREC = "TorchRec's input or replicas"
-    UNNAMED = "the group is no named mesh dimension"
-    OUTSIDE = "outside a forward or backward pass"
-    NARROW = "no hidden dimension"
-
-
 # With these, a choice of codec would apply.
-_OPEN = ("", Reason.OBSERVED, Reason.NOT_CHOSEN, Reason.ONE_DOMAIN, Reason.AUTO)
+_OPEN = ("", reasons.OBSERVED, reasons.NOT_CHOSEN, reasons.ONE_DOMAIN, reasons.AUTO)
 
 
 def build(
@@ -61,7 +37,12 @@ def build(
             parts[Key(*map(row.get, Key._fields))].append(_placed(row, account["rank"], domains))
     rows = sorted(map(_merged, parts.items()), key=lambda row: (not row["target"], -_bytes(row, "stock")))
     open_targets = {row["target"] for row in rows if row["reason"] in _OPEN}
-    wanted = [target for target, codec in (targets.DEFAULTS | dict(named)).items() if codec != "none"]
+    open_targets |= {name for account in accounts for name in account["spared"]}
+    wanted = [
+        target
+        for target, codec in (targets.DEFAULTS | dict(named)).items()
+        if codec != "none" or target in named
+    ]
     matched = {pattern for account in accounts for pattern in account["matched"]}
     notes = list(dict.fromkeys(note for account in accounts for note in account["notes"]))
     if not ranks:
@@ -83,7 +64,7 @@ def build(
 
 def _placed(row: dict[str, Any], rank: int, domains: Mapping[int, Mapping[str, str]]) -> dict[str, Any]:
     """Adds the bytes that a rank knew only by peer."""
-    row, home = dict(row), domains[rank][row["device"]]
+    row, home = row | {"rank": rank}, domains[rank][row["device"]]
     for peer, stock, sent in row["peers"]:
         between = domains.get(peer, {}).get(row["device"]) != home
         for field, count in ("stock", stock), ("sent", sent):
@@ -94,14 +75,16 @@ def _placed(row: dict[str, Any], rank: int, domains: Mapping[int, Mapping[str, s
 
 def _merged(item: tuple[Key, list[dict[str, Any]]]) -> dict[str, Any]:
     key, rows = item
-    merged: dict[str, Any] = key._asdict() | {
-        "device": rows[0]["device"],
-        "calls": max(row["calls"] for row in rows),
-    }
+    calls: collections.Counter[int] = collections.Counter()
+    times: dict[int, float] = collections.defaultdict(float)
+    for row in rows:  # A rank has several if it is in several groups of one name and size.
+        calls[row["rank"]] += row["calls"]
+        if row["seconds"] is not None:
+            times[row["rank"]] += row["seconds"]
+    merged: dict[str, Any] = key._asdict() | {"device": rows[0]["device"], "calls": max(calls.values())}
     for kind in "stock", "sent":
         whole, between = (sum(row[field] for row in rows) for field in (kind, f"{kind}_between"))
         merged |= {f"{kind}_inside": max(0, whole - between), f"{kind}_between": between}
-    times = [row["seconds"] for row in rows if row["seconds"] is not None]
     errors = collections.defaultdict(list)
     for row in rows:
         for codec, error in row["errors"].items():
@@ -109,7 +92,7 @@ def _merged(item: tuple[Key, list[dict[str, Any]]]) -> dict[str, Any]:
     order = [*targets.CANDIDATES, key.codec]
     means = {codec: statistics.fmean(errors[codec]) for codec in order if codec in errors}
     finite = {codec: error for codec, error in means.items() if math.isfinite(error)}
-    return merged | {"seconds": statistics.fmean(times) if times else None, "errors": finite}
+    return merged | {"seconds": statistics.fmean(times.values()) if times else None, "errors": finite}
 
 
 def _bytes(row: dict[str, Any], kind: str) -> int:

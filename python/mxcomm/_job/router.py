@@ -1,170 +1,164 @@
-"""Decides which target a call belongs to, and whether a codec serves it.
+"""Decides whether a codec serves a call of a target, and makes the calls that adapters have declared.
 
-All ranks of a call must decide alike. So a decision rests on the options, on the tensor's type, on sizes that
-all of them know, and on the code that made the call, which is the same on all ranks of a collective.
+All ranks of a call must decide alike. So these decisions rest only on the options, on the tensor's type, on
+sizes that all ranks know, and on roles that a framework gives alike on all of them.
 """
 
 import logging
 import weakref
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import torch.distributed as dist
-from torch import Tensor, nn
 
-from .._compat import frames, fsdp, groups, meshes, tap
-from .._compat.frames import Origin
-from .._compat.tap import Call
+from .._compat import meshes, patch, reasons, tap
+from .._compat.request import Contents, Describe, Request
+from .._core import control
+from .._core.group import member
+from .._core.kind import Collective
 from .._ops import buffers, tapped
+from .._ops.running_sum import RunningSum
 from .._policy import settings
 from .._policy.exact import Patterns
-from .._policy.targets import ALL_TO_ALL, EMBEDDINGS, GRADIENTS, WEIGHTS
-from .meter import Meter
+from .._policy.targets import GRADIENTS, WEIGHTS
+from .meter import Line, Meter
 from .options import Options
-from .report import Reason
-from .roll import Roll
+from .store import JobStore
 
+Route = Collective | Line
+"""What mxcomm makes of a call, or how it counts one that it leaves to PyTorch."""
+
+_MOST_ROUTES = 4096
 _log = logging.getLogger("mxcomm")
-
-# Activations have a hidden dimension. Losses and statistics for each token or channel have none.
-_NARROWEST = 16
-_ALWAYS_EXACT = {Origin.CHECKPOINT: Reason.CHECKPOINT, Origin.LOSS: Reason.LOSS, Origin.NORM: Reason.NORM}
 
 
 class Router:
     def __init__(self, options: Options) -> None:
         self.options, self.patterns, self.meter = options, Patterns(options.exact), Meter()
-        self.roll: Roll | None = None
+        self.store: JobStore | None = None
         self.notes: list[str] = []
-        self.replicated: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
-        """The groups of DDP models that have no hook of ours."""
-        self._alone: weakref.WeakKeyDictionary[dist.ProcessGroup, bool] = weakref.WeakKeyDictionary()
+        self.spared: set[str] = set()
+        """The mesh dimensions whose gradients or weights were exact because `none` is their codec."""
+        self._routes: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Hashable, Route]]
+        self._routes = weakref.WeakKeyDictionary()
+        self._running_sums: weakref.WeakKeyDictionary[Contents, RunningSum] = weakref.WeakKeyDictionary()
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
-            if self.roll is None or self.roll.rank == 0:
+            if self.store is None or self.store.rank == 0:
                 _log.warning("mxcomm: %s", text)
+
+    def note_unknown(self, what: str, error: Exception) -> None:
+        self.note(f"{what} stays exact, because {error}")
+
+    def learn_names(self, names: Iterable[str]) -> None:
+        self.patterns.match_any(names)
+
+    def check_ranks(self) -> None:
+        if self.store is not None:
+            self.store.check()
 
     def switched_off(self, target: str) -> str:
         """Returns the reason why all of a target's traffic is exact, if there is one."""
         if self.options.observe:
-            return Reason.OBSERVED
-        return Reason.NOT_CHOSEN if self.options.codec(target) == "none" else ""
+            return reasons.OBSERVED
+        return reasons.NOT_CHOSEN if self.options.codec(target) == "none" else ""
 
-    def check_ranks(self) -> None:
-        if self.roll is not None:
-            self.roll.check()
+    def is_small(self, request: Request) -> bool:
+        values = 0
+        for tensor in request.whole:
+            values += tensor.numel()
+        return values * request.first.itemsize < self.options.min_bytes
 
-    def serve(self, call: Call) -> dist.Work | None:
-        """Takes the calls that no framework has claimed."""
-        if call.name not in (*tapped.PATTERNS, "send", "recv"):
-            return self.meter.stock(call, "", Reason.CALL)
-        if not call.first.is_floating_point():
-            return self.meter.stock(call, "", Reason.TYPE)
-        if call.name == "all_reduce" and not call.caller and call.group in self.replicated:
-            return self.meter.stock(call, GRADIENTS, self.switched_off(GRADIENTS))
-        if call.name != "all_to_all" and self._is_small(call):
-            return self.meter.stock(call, "", Reason.SMALL)
-        target, reason = (
-            self._of_message(call) if call.name in ("send", "recv") else self._of_collective(call)
+    def obstacle(self, request: Request, target: str) -> str:
+        """Returns the reason, known alike to all ranks, why a call of a target is exact, if there is one."""
+        if not tapped.is_encodable(request):
+            return reasons.TYPE
+        if request.factor is None:
+            return reasons.OPERATION
+        if request.several or (tap.in_batch() and request.name in tapped.PATTERNS):
+            return reasons.SEVERAL
+        if request.name != "all_to_all" and self.is_small(request):
+            return reasons.SMALL
+        return self.switched_off(target) or ("" if settings.current().enabled else reasons.NOT_CHOSEN)
+
+    def route(self, request: Request, target: str, overlaps: bool = False) -> Route:
+        """Decides on a framework's call. That is done once, by all ranks together, for each size and type."""
+        first, routes = (
+            request.first,
+            self._routes.get(request.group) or self._routes.setdefault(request.group, {}),
         )
-        return self.meter.stock(call, target, reason) if reason else self.carry(call, target)
-
-    def serve_fsdp(self, call: Call, buffer: fsdp.Buffer) -> dist.Work | None:
-        if not fsdp.is_own(call):
-            if not self.options.observe and not self._is_small(call):
-                self.note(f"FSDP's {call.name} is made by {call.caller}, which is used in place of ours")
-            return self.meter.stock(call, "", Reason.HOOK)
-        gathers = call.name == "all_gather"
-        if not buffer.for_pass:
-            return self.meter.stock(call, "", Reason.KEPT)
-        if buffer.shares is None:
-            return self.meter.stock(call, WEIGHTS, Reason.TYPE)
-        shares = None
-        if self.options.exact or not self.options.observe:
-            shares = buffers.shares_of(buffer.shares, lambda shard: self.patterns.match(shard.name), gathers)
-        return self.carry(
-            call, WEIGHTS if gathers else GRADIENTS, shares, buffer.premultiplier, forward=False
+        signature = (
+            request.name,
+            first.numel(),
+            first.dtype,
+            first.device,
+            request.factor,
+            overlaps,
+            settings.version,
         )
+        if (
+            first.is_sparse or (route := routes.get(signature)) is None
+        ):  # A sparse one's size is not its shape's.
+            route = self._decide(request, target, overlaps)
+            if not first.is_sparse:
+                if len(routes) >= _MOST_ROUTES:
+                    routes.clear()
+                routes[signature] = route
+        return route
 
-    def carry(
-        self,
-        call: Call,
-        target: str,
-        shares: buffers.Shares | None = None,
-        premultiplier: float | None = None,
-        **options: Any,
-    ) -> dist.Work | None:
-        """Makes a call of a target, with its codec if nothing stands in the way."""
-        codec, scale = self.options.codec(target), tapped.factor(call, premultiplier)
-        if reason := self._obstacle(call, target, shares, scale):
-            return self.meter.stock(call, target, reason)
-        assert scale is not None
-        if call.name in tapped.PATTERNS:
-            return tapped.collective(
-                call, self.meter.name(target, call.name), codec, scale, shares, **options
-            )
-        if isinstance(call.first, nn.Parameter):
-            self.note(f"a parameter was sent on {target}, and rounded like all else there")
-        return self.meter.message(call, target, codec)
+    def _decide(self, request: Request, target: str, overlaps: bool) -> Route:
+        if reason := self.obstacle(request, target) or self._obstacle_in_group(request, target):
+            return self.meter.line(request, target, reason)
+        assert request.factor is not None
+        name, pattern, codec = (
+            f"{target}.{request.name}",
+            buffers.PATTERNS[request.name],
+            self.options.codec(target),
+        )
+        return buffers.declared(name, pattern, codec, request.factor, target=target, overlaps=overlaps)
 
-    def _obstacle(self, call: Call, target: str, shares: buffers.Shares | None, scale: float | None) -> str:
-        message = call.name in ("send", "recv")
-        if not tapped.is_encodable(call):
-            return Reason.TYPE
-        if scale is None:
-            return Reason.OPERATION
-        if call.several or (tap.in_batch() and not message):
-            return Reason.SEVERAL
-        if call.name != "all_to_all" and self._is_small(call):
-            return Reason.SMALL
-        if shares is not None and buffers.all_exact(shares):
-            return Reason.EXACT
-        if reason := self.switched_off(target) or ("" if settings.current().enabled else Reason.NOT_CHOSEN):
-            return reason
-        if message and self.options.codec(target).startswith("auto"):
-            return Reason.AUTO
+    def _obstacle_in_group(self, request: Request, target: str) -> str:
+        for name in meshes.names.get(request.group, ()):
+            if self.options.compress.get(name) == "none":
+                self.spared.add(name)
+                return reasons.NOT_CHOSEN
         self.check_ranks()
-        by_default = target in (GRADIENTS, WEIGHTS) and target not in self.options.compress
-        return Reason.ONE_DOMAIN if by_default and call.first.is_cuda and self._in_one_domain(call) else ""
+        by_default, device = target not in self.options.compress, request.first.device
+        if by_default and request.first.is_cuda and control.is_one_domain(member(request.group), device):
+            return reasons.ONE_DOMAIN
+        return ""
 
-    def _is_small(self, call: Call) -> bool:
-        return sum(map(Tensor.numel, call.whole)) * call.first.itemsize < self.options.min_bytes
-
-    def _in_one_domain(self, call: Call) -> bool:
-        if call.group not in self._alone:
-            ranks = groups.global_ranks(call.group)
-            self._alone[call.group] = bool(self.roll and self.roll.is_one_domain(ranks, call.first.device))
-        return self._alone[call.group]
-
-    def _dimension(self, group: dist.ProcessGroup, unnamed: str = "") -> str:
-        """A group can be a dimension of several meshes."""
-        known = meshes.names.get(group) or [unnamed]
-        return next((name for name in known if name in self.options.compress), known[0])
-
-    def _of_message(self, call: Call) -> tuple[str, str]:
-        """The two ends run different code, so little but the group and the size can count."""
-        if call.group not in meshes.pipelines:
-            return (target := self._dimension(call.group)), "" if target else Reason.UNNAMED
-        if frames.is_from_pipeline(call.caller):
-            return self._dimension(call.group, "pp"), ""
-        return "", Reason.OUTSIDE
-
-    def _of_collective(self, call: Call) -> tuple[str, str]:
-        origin = frames.origin()
-        if Origin.EMBEDDINGS in origin:  # Compressed exchanges do not come here.
-            return EMBEDDINGS, self.switched_off(EMBEDDINGS) or Reason.HOOK
-        if Origin.TORCHREC in origin:
-            return "", Reason.TORCHREC
-        for mark, reason in _ALWAYS_EXACT.items():
-            if mark in origin:
-                return "", reason
-        target = self._dimension(call.group, "tp" if Origin.DTENSOR in origin else "")
-        if call.name == "all_to_all" and (Origin.PASS in origin or Origin.DTENSOR not in origin):
-            return target if target in self.options.compress else ALL_TO_ALL, ""
-        if not target:
-            return "", Reason.UNNAMED
-        if Origin.PASS not in origin:
-            return "", Reason.OUTSIDE
-        shape = call.whole[0].shape if len(call.whole) > 1 else call.first.shape
-        return (target, "") if len(shape) > 1 and shape[-1] >= _NARROWEST else ("", Reason.NARROW)
+    def serve_fsdp(self, request: Request, describe: Describe | None) -> dist.Work | None:
+        target = WEIGHTS if request.name == "all_gather" else GRADIENTS
+        if describe is None:
+            if not self.options.observe and not self.is_small(request):
+                self.note(
+                    f"FSDP's {request.name} is made by {request.caller}, which is used in place of ours"
+                )
+            return self.meter.stock(request, "", reasons.HOOK)
+        if isinstance(what := self.route(request, target), Line):
+            return self.meter.stock_on(what, request)
+        dst, src = tapped.joined(request.dst), tapped.joined(request.src)  # On CPUs, FSDP1 gives lists.
+        if dst is None or src is None:
+            return self.meter.stock(request, target, reasons.UNKNOWN)
+        try:
+            if isinstance(contents := describe(), str):
+                return self.meter.stock(request, "" if contents == reasons.KEPT else target, contents)
+            group = member(request.group)
+            call = buffers.call_for(group, what, contents, self.patterns, dst, src)
+        except patch.MissingError as error:
+            self.note_unknown("FSDP's traffic", error)
+            return self.meter.stock(request, target, reasons.UNKNOWN)
+        if call is None:
+            return self.meter.stock(request, target, reasons.EXACT)
+        request.encoded = True
+        if contents.accumulates is None or (parameter := contents.accumulates()) is None:
+            return call(dst, src, request.async_op, None, False)
+        running_sum = self._running_sums.setdefault(contents, RunningSum())
+        running_sum.begin(request.group, src.device)
+        put_back = running_sum.take_out(None, src, [parameter], what.factor * group.size)
+        call(dst, src, False, None, False)
+        if put_back is not None:
+            put_back()
+        return None

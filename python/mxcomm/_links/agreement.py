@@ -4,6 +4,7 @@ Every plan has a balance, and the ranks' balances sum to zero when they agree. S
 tells all of them, and the rest is needed only for the error.
 """
 
+import contextlib
 import datetime
 import hashlib
 import json
@@ -13,7 +14,7 @@ import torch.distributed as dist
 
 from .._native.plan import Plan
 
-_PATIENCE = datetime.timedelta(seconds=20)
+_TIMEOUT = datetime.timedelta(seconds=20)
 
 
 class MismatchError(RuntimeError):
@@ -29,24 +30,29 @@ class Facts:
 
 
 def explain(store: dist.Store | None, rank: int, facts: Facts, plan: Plan) -> MismatchError:
-    """Compares all ranks' accounts, which travel by the store because the group's state is in doubt."""
+    """Words the error. All ranks call it together, and use the store because the group is in doubt."""
     account = plan.account(legs=True)
     own = {"facts": json.loads(facts.text), "sends": account["sends"], "expects": account["expects"]}
-    accounts = []
-    try:
-        if store is not None:
-            occasion = store.add(f"mxcomm/mismatches/{rank}", 1)
-            keys = [f"mxcomm/mismatch/{occasion}/{peer}" for peer in range(len(own["sends"]))]
-            store.set(keys[rank], json.dumps(own))
-            store.wait(keys, _PATIENCE)
-            accounts = [json.loads(store.get(key)) for key in keys]
-    except RuntimeError:  # A peer, or the store with it, has gone.
-        pass
+    difference = ""
+    with contextlib.suppress(RuntimeError):  # A peer, or the store with it, has gone.
+        difference = "" if store is None else _compare(store, rank, own)
     summary = f"rank {rank} has {facts.text}, sends {own['sends']} and expects {own['expects']}"
-    return MismatchError(f"mxcomm: ranks disagree: {_difference(accounts) or summary}")
+    return MismatchError(f"mxcomm: ranks disagree: {difference or summary}")
 
 
-def _difference(accounts: list[dict[str, Any]]) -> str | None:
+def _compare(store: dist.Store, rank: int, own: dict[str, Any]) -> str:
+    """The last rank to add its account compares them all, and the others read only its finding."""
+    occasion = store.add(f"mxcomm/mismatches/{rank}", 1)
+    store = dist.PrefixStore(f"mxcomm/mismatch/{occasion}", store)
+    store.append("accounts", json.dumps([rank, own]) + "\n")  # type: ignore[attr-defined]
+    if store.add("arrived", 1) == len(own["sends"]):
+        accounts = dict(map(json.loads, store.get("accounts").splitlines()))
+        store.set("difference", json.dumps(_difference([accounts[rank] for rank in sorted(accounts)])))
+    store.wait(["difference"], _TIMEOUT)
+    return json.loads(store.get("difference"))  # type: ignore[no-any-return]
+
+
+def _difference(accounts: list[dict[str, Any]]) -> str:
     for rank, other in enumerate(accounts):
         if (a := accounts[0]["facts"]) != (b := other["facts"]):
             return "; ".join(
@@ -58,4 +64,4 @@ def _difference(accounts: list[dict[str, Any]]) -> str | None:
         for dst, receiver in enumerate(accounts):
             if (sent := sender["sends"][dst]) != (expected := receiver["expects"][src]):
                 return f"rank {src} sends {sent} to rank {dst}, which expects {expected}"
-    return None
+    return ""

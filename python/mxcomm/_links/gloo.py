@@ -7,18 +7,18 @@ starts with a header to each peer, of a known greatest size: the rank's balance,
 import contextlib
 import ctypes
 import datetime
-import functools
 from collections.abc import Callable, Container
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._compat import groups
-from .._native.plan import Plan, Round, Rounds, messages
+from .._native.plan import Plan, Rounds, messages
 from . import blame
 from .agreement import Facts
-from .link import Check, Link, Transfer
+from .link import Binding, Check, Link, Transfer, buffers
 from .staged import StagedTransfer
 
 # Messages of one tag match in order. Two calls may be in flight, and take turns with the next two tags.
@@ -50,28 +50,22 @@ class GlooLink(Link):
         self.listening: Posted = []
         """The next call's headers are asked for early, which saves them a round trip."""
         self.calls = 0  # that the ranks have agreed on
-        self.beside: list[Callable[[], None]] | None = None
-        """Hangs up the group's shared memory too. Is None until the ranks have looked for that."""
+        self.shared_memory: list[Callable[[], None]] | None = None
+        """Hangs up the group's shared memory too. It is None until the ranks have looked for that."""
 
-    def open(self, plan: Plan, facts: Facts, check: Check, outgoing: Tensor, incoming: Tensor) -> Transfer:
-        open = functools.partial(self.open_among, (), plan, facts)
-        return StagedTransfer(open, outgoing, incoming) if outgoing.is_cuda else open(outgoing, incoming)
+    def bind(self, plan: Plan, facts: Facts, check: Check) -> Binding:
+        return GlooBinding(self, plan, facts)
 
-    def open_among(
-        self, members: Container[int], plan: Plan, facts: Facts, outgoing: Tensor, incoming: Tensor
-    ) -> Transfer:
-        """Begins a call in host memory, and leaves the messages of the `members` to another link."""
-        if plan.prepared is None or plan.prepared.members != members:
-            plan.prepared = _Script(self, plan, members)
-        return _Transfer(self, plan, facts, outgoing, incoming)
+    def backend(self) -> Any:
+        return groups.backend_for_calls(self.group, self.device)
 
     def hang_up(self) -> None:
-        for hang_up in self.beside or ():
+        for hang_up in self.shared_memory or ():
             hang_up()
         # gloo cannot be aborted, but a wait that times out closes all its connections.
         for peer in self.peers:
             with contextlib.suppress(RuntimeError):
-                self.group.recv([self.inboxes[peer]], peer, _UNUSED_TAG).wait(
+                self.backend().recv([self.inboxes[peer]], peer, _UNUSED_TAG).wait(
                     datetime.timedelta(milliseconds=1)
                 )
 
@@ -86,14 +80,15 @@ class GlooLink(Link):
         )
 
 
-class _Script:
-    """A plan's messages as this link sends them, worked out once for all its calls."""
+class GlooBinding(Binding):
+    """A plan's messages as this link sends them. Those of the ranks `elsewhere` are left to another link."""
 
-    def __init__(self, link: GlooLink, plan: Plan, members: Container[int]) -> None:
-        self.members, rounds = members, [round for _, _, round in plan.steps if round is not None]
+    def __init__(self, link: GlooLink, plan: Plan, facts: Facts, elsewhere: Container[int] = ()) -> None:
+        self.link, self.plan, self.facts = link, plan, facts
+        rounds = [round for _, _, round in plan.steps if round is not None]
 
         def ours(words: list[int]) -> list[Message]:
-            return [m for m in messages(words) if m[0] not in members]
+            return [m for m in messages(words) if m[0] not in elsewhere]
 
         def remote(words: list[int]) -> list[Message]:
             return sorted((m for m in ours(words) if m[0] != link.rank), key=lambda m: m[0] < link.rank)
@@ -106,28 +101,34 @@ class _Script:
         self.copies = list(zip(own(rounds[0].receives), own(rounds[0].sends), strict=False))
         """Only a plan with no kernels, which has one round, leaves this rank's own bytes to the link."""
 
-        # The short messages of the first round ride in the headers: their box's data, start and length.
-        def riders(first: list[Message], boxes: tuple[Tensor, ...]) -> dict[int, tuple[int, int, int]]:
+        def inlined(first: list[Message], boxes: tuple[Tensor, ...]) -> dict[int, tuple[int, int, int]]:
+            """Lists the messages that fit in a header: the address there, and their start and length."""
             return {p: (boxes[p].data_ptr() + _BALANCE, a, b - a) for p, a, b in first if b - a <= ROOM}
 
-        self.boarding, self.alighting = (
-            riders(self.sends[0], link.outboxes),
-            riders(self.receives[0], link.inboxes),
-        )
-        self.first_sends = [m for m in self.sends[0] if m[0] not in self.boarding]
-        self.first_receives = [m for m in self.receives[0] if m[0] not in self.alighting]
-        lengths = {peer: length for peer, (_, _, length) in self.boarding.items()}
+        self.inlined_sends = inlined(self.sends[0], link.outboxes)
+        self.inlined_receives = inlined(self.receives[0], link.inboxes)
+        self.first_sends = [m for m in self.sends[0] if m[0] not in self.inlined_sends]
+        self.first_receives = [m for m in self.receives[0] if m[0] not in self.inlined_receives]
+        lengths = {peer: length for peer, (_, _, length) in self.inlined_sends.items()}
         self.headers = [(p, link.outboxes[p][: _BALANCE + lengths.get(p, 0)]) for p in link.peers]
+
+    def open(self, dst: Tensor, src: Tensor) -> Transfer:
+        memory = buffers(self.plan, dst, src)
+        return StagedTransfer(self.plan, self.open_on, *memory) if src.is_cuda else self.open_on(*memory)
+
+    def open_on(self, outgoing: Tensor, incoming: Tensor) -> Transfer:
+        """Begins a call whose rounds lie in host memory."""
+        return _Transfer(self, outgoing, incoming)
 
 
 class _Transfer(Transfer):
     _tag = 0  # until the ranks have agreed
     _ended = 0  # rounds
 
-    def __init__(self, link: GlooLink, plan: Plan, facts: Facts, outgoing: Tensor, incoming: Tensor) -> None:
-        self._link, self._group, self._plan, self._facts = link, link.group, plan, facts
+    def __init__(self, binding: GlooBinding, outgoing: Tensor, incoming: Tensor) -> None:
+        super().__init__(binding.plan, incoming.data_ptr())
+        self._binding, self._link, self._backend = binding, binding.link, binding.link.backend()
         self._outgoing, self._incoming = outgoing, incoming
-        self._script: _Script = plan.prepared
         self._arrivals: list[Posted] = []
         self._departures: list[Posted] = []
 
@@ -136,46 +137,46 @@ class _Transfer(Transfer):
             self._exchange_headers([(p, self._link.outboxes[p][:_BALANCE]) for p in self._link.peers])
             self._listen()
 
-    def start(self, round: Round) -> None:
-        script, index = self._script, len(self._departures)
-        sends, source, target = script.sends[index], self._outgoing.data_ptr(), self._incoming.data_ptr()
+    def start(self, step: int) -> None:
+        binding, backend, index = self._binding, self._backend, len(self._departures)
+        sends, source, target = binding.sends[index], self._outgoing.data_ptr(), self._incoming.data_ptr()
         if not self._tag:
-            for box, start, length in script.boarding.values():
+            for box, start, length in binding.inlined_sends.values():
                 ctypes.memmove(box, source + start, length)
-            self._exchange_headers(script.headers)
-            for box, start, length in script.alighting.values():
+            self._exchange_headers(binding.headers)
+            for box, start, length in binding.inlined_receives.values():
                 ctypes.memmove(target + start, box, length)
             self._listen()
-            sends = script.first_sends
-            self._arrivals.append(self._post_all(self._group.recv, self._incoming, script.first_receives))
-        for receives in script.receives[len(self._arrivals) : index + 1 + self._link.rounds.ahead]:
-            self._arrivals.append(self._post_all(self._group.recv, self._incoming, receives))
-        self._departures.append(self._post_all(self._group.send, self._outgoing, sends))
-        for (to, _), (start, end) in script.copies:
+            sends = binding.first_sends
+            self._arrivals.append(self._post_all(backend.recv, self._incoming, binding.first_receives))
+        for receives in binding.receives[len(self._arrivals) : index + 1 + self._link.rounds.ahead]:
+            self._arrivals.append(self._post_all(backend.recv, self._incoming, receives))
+        self._departures.append(self._post_all(backend.send, self._outgoing, sends))
+        for (to, _), (start, end) in binding.copies:
             ctypes.memmove(target + to, source + start, end - start)
 
-    def wait(self) -> None:
+    def wait(self, step: int) -> None:
         for posted in self._arrivals[self._ended], self._departures[self._ended]:
             self._finish(posted)
             posted.clear()
         self._ended += 1
 
     def _exchange_headers(self, headers: list[tuple[int, Tensor]]) -> None:
-        link, group, balance = self._link, self._group, self._plan.balance
+        link, backend, plan = self._link, self._backend, self._binding.plan
         posted, link.listening = link.listening, []
-        posted = posted or [self._post(group.recv, link.inboxes[p], p, _HEADER_TAG) for p in link.peers]
-        link.sent_balances.fill(balance)
-        self._finish(posted + [self._post(group.send, data, peer, _HEADER_TAG) for peer, data in headers])
-        link.judge(balance + sum(link.balances.tolist()), self._facts, self._plan)
+        posted = posted or [self._post(backend.recv, link.inboxes[p], p, _HEADER_TAG) for p in link.peers]
+        link.sent_balances.fill(plan.balance)
+        self._finish(posted + [self._post(backend.send, data, peer, _HEADER_TAG) for peer, data in headers])
+        link.judge(plan.balance + sum(link.balances.tolist()), self._binding.facts, plan)
         link.calls += 1
         self._tag = _HEADER_TAG + 1 + link.calls % 2
 
     def _listen(self) -> None:
         link = self._link
-        if type(self._group) is not dist.ProcessGroup:  # Another object may share its connections.
+        if type(link.group) is not dist.ProcessGroup:  # Another object may share its connections.
             return
         with contextlib.suppress(RuntimeError):  # A peer may have made its last call, and left.
-            link.listening = [(p, self._group.recv([link.inboxes[p]], p, _HEADER_TAG)) for p in link.peers]
+            link.listening = [(p, self._backend.recv([link.inboxes[p]], p, _HEADER_TAG)) for p in link.peers]
 
     def _post_all(self, call: Callable[..., dist.Work], memory: Tensor, spans: list[Message]) -> Posted:
         return [self._post(call, memory[a:b], peer, self._tag) for peer, a, b in spans] if spans else []

@@ -1,8 +1,9 @@
-"""What every link does."""
+"""What every link does: it binds a plan once, and then opens a transfer for each call of that plan."""
 
 import abc
 import enum
 import weakref
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
@@ -10,49 +11,64 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._compat import groups
-from .._native.plan import Plan, Round, Rounds
+from .._native import memory, tensors
+from .._native.plan import Plan, Rounds, Step
 from . import agreement
 from .agreement import Facts
 
+ONE_STEP: Sequence[Step] = [(False, True, None)]
+"""The steps of a transfer whose `compute` has the library run the whole plan, rounds included."""
+
 
 class Check(enum.Enum):
-    """How hard a link must try, where comparing calls has a price."""
+    """When the ranks compare a call, on a link where that takes a collective of its own."""
 
-    NOW = enum.auto()  # The host must learn the outcome.
+    ON_HOST = enum.auto()  # every time, and the host learns the outcome
     ALWAYS = enum.auto()
-    FIRST = enum.auto()  # Facts that were agreed on before need no check.
+    ONCE = enum.auto()  # at the first call with each layout
+    FIRST = enum.auto()  # at the first call with these facts, whatever its sizes
 
 
-class Transfer(abc.ABC):
-    """One call's rounds. No byte of `incoming` is written unless the ranks agree on the call."""
+class Transfer:
+    """One call's rounds. No value of the destination is written unless the ranks agree on the call."""
 
     interruption: BaseException | None = None
     """What a signal raised during a wait. It is for the caller to raise, once the call has ended."""
 
-    @abc.abstractmethod
+    def __init__(self, plan: Plan, workspace: int) -> None:
+        self.steps: Sequence[Step] = plan.steps
+        self._workspace, self._kernels = workspace, plan.compute
+
+    def workspace(self) -> int:
+        """Returns the address at which the kernels find and leave the encoded bytes, until `close`."""
+        return self._workspace
+
     def agree(self) -> None:
-        """Raises MismatchError on every rank if any two disagree. The first `start` does this otherwise."""
+        """Raises MismatchError on every rank if any two disagree. The first round does this otherwise."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def start(self, round: Round) -> None:
-        """Begins to move a round's bytes."""
+    def compute(self, step: int, memory: bytes) -> int | None:
+        """Runs a step's kernels, and returns the library's error, if any."""
+        return self._kernels(step, memory)
 
-    @abc.abstractmethod
-    def wait(self) -> None:
+    def start(self, step: int) -> None:
+        """Begins to move the bytes of a step's round."""
+        raise NotImplementedError
+
+    def wait(self, step: int) -> None:
         """Holds later work back until the oldest round has arrived, and has left its memory."""
+        raise NotImplementedError
 
-    def run(self, plan: Plan, memory: bytes) -> None:
-        """Takes the plan's steps."""
-        for index, (awaits, computes, round) in enumerate(plan.steps):
-            if awaits:
-                self.wait()
-            if computes:
-                self.compute(plan, index, memory)
-            if round is not None:
-                self.start(round)
+    def close(self) -> None:
+        """Lets go of the call's memory, whether the call has ended or failed."""
 
-    def compute(self, plan: Plan, step: int, memory: bytes) -> None:
-        plan.compute(step, memory)
+
+class Binding(abc.ABC):
+    """What a link works out once for all calls of a plan."""
+
+    @abc.abstractmethod
+    def open(self, dst: Tensor, src: Tensor) -> Transfer:
+        """Begins a call on two packed tensors."""
 
 
 class Link(abc.ABC):
@@ -79,14 +95,31 @@ class Link(abc.ABC):
         return group
 
     @abc.abstractmethod
-    def open(self, plan: Plan, facts: Facts, check: Check, outgoing: Tensor, incoming: Tensor) -> Transfer:
-        """Begins a call whose rounds lie in these two uint8 tensors."""
+    def bind(self, plan: Plan, facts: Facts, check: Check) -> Binding: ...
 
     @abc.abstractmethod
     def hang_up(self) -> None:
-        """Ends the group's connections after a failure, so that no peer waits for this rank in vain."""
+        """Ends this rank's connections after a failure."""
+
+    def fence(self) -> None:  # noqa: B027
+        """Puts the process group's later calls behind what the current stream of a GPU has been given."""
+
+    def end(self, aborted: bool) -> None:  # noqa: B027
+        """Frees what would outlast the process group."""
 
     def judge(self, total: int, facts: Facts, plan: Plan) -> None:
         """Takes the sum of all ranks' balances."""
         if total % (1 << 64):
             raise agreement.explain(groups.store(self.group), self.rank, facts, plan)
+
+
+def buffers(plan: Plan, dst: Tensor, src: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the bytes that a call's rounds send from, and those that they receive into."""
+    if src.dtype not in tensors.DTYPES:  # No kernel reads it, so its one round goes from tensor to tensor.
+        return as_bytes(src), as_bytes(dst)
+    workspace = memory.empty_bytes(plan.workspace, src.device)
+    return workspace, workspace
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().reshape(-1).view(torch.uint8)

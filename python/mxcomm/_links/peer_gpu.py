@@ -6,19 +6,19 @@ import json
 from torch import Tensor
 
 from .._compat import pytorch, timeouts
-from .._native.choices import Answer, Choice
+from .._native.choices import Answer, Domains
 from .._native.peer_gpu import GpuPeers
 from .._native.plan import PAIRS, Plan, Round
 from .agreement import Facts
-from .backend import BackendLink
-from .link import Check, Link, Transfer
+from .backend import BackendBinding, BackendLink
+from .link import ONE_STEP, Binding, Check, Link, Transfer
 
 
 class PeerGpuLink(Link):
     route = "peer memory"
     threaded = False
 
-    def __init__(self, backend: Link, domains: Choice | None, answer: Answer) -> None:
+    def __init__(self, backend: Link, domains: Domains | None, answer: Answer) -> None:
         """Maps the memory of this rank's domain, and tests it. All ranks call it together."""
         if not isinstance(backend, BackendLink):
             raise RuntimeError("mxcomm: the route 'peer' takes GPU tensors only in an NCCL or RCCL group")
@@ -32,8 +32,11 @@ class PeerGpuLink(Link):
         """Says whether to take a call. Across domains an exchange's many sends would hold the host up."""
         return bool(self.peers.handle) and (bool(self.peers.whole) or not exchange)
 
-    def open(self, plan: Plan, facts: Facts, check: Check, outgoing: Tensor, incoming: Tensor) -> Transfer:
-        return _Transfer(self, (plan, facts, check, outgoing, incoming))
+    def bind(self, plan: Plan, facts: Facts, check: Check) -> Binding:
+        return _Binding(self, plan, facts, check)
+
+    def fence(self) -> None:
+        self.backend.fence()
 
     def hang_up(self) -> None:
         with contextlib.suppress(RuntimeError):  # The GPU itself may be the failure.
@@ -41,48 +44,52 @@ class PeerGpuLink(Link):
         self.backend.hang_up()
 
 
-class _Transfer(Transfer):
+class _Binding(Binding, Transfer):
     """The GPU compares the calls of a domain. The backend does so only where the host must know."""
 
-    def __init__(self, link: PeerGpuLink, call: tuple[Plan, Facts, Check, Tensor, Tensor]) -> None:
-        self._link, self._call = link, call
-        self._outer: Transfer | None = None
+    def __init__(self, link: PeerGpuLink, plan: Plan, facts: Facts, check: Check) -> None:
+        self._link, self._plan, self._facts, self.steps = link, plan, facts, ONE_STEP
+        self._outer = BackendBinding(link.backend, plan, facts, check, driven=True)
 
-    def _agreed(self) -> Transfer:
-        if self._outer is None:
-            link, (_, facts, _, workspace, _) = self._link, self._call
-            if (
-                link.peers.whole
-                and facts.digest not in link.backend.agreed
-                and not pytorch.is_capturing(workspace)
-            ):
-                # A rank that takes this for a known call is not coming to the backend.
-                link.peers.greet(pytorch.raw_stream(workspace))
-                pytorch.synchronize(workspace)
-            link.peers.check()
-            self._outer = link.backend.open(*self._call)
-            self._outer.agree()
-        return self._outer
+    def open(self, dst: Tensor, src: Tensor) -> Transfer:
+        self._src: Tensor | None = src
+        self._agreed = False
+        return self
+
+    def workspace(self) -> int:
+        return self._outer.workspace()
 
     def agree(self) -> None:
-        self._agreed()
+        if self._agreed:
+            return
+        link, src, self._agreed = self._link, self._src, True
+        assert src is not None
+        if link.peers.whole and not self._is_known() and not pytorch.is_capturing(src):
+            # A rank that takes this for a known call is not coming to the backend.
+            link.peers.greet(pytorch.raw_stream(src))
+            pytorch.synchronize(src)
+        link.peers.check()
+        self._outer.compare()
+        self._outer.agree()
 
-    def start(self, round: Round) -> None:
-        self._agreed().start(round)
+    def _is_known(self) -> bool:
+        return self._facts.digest in self._link.backend.agreed
 
-    def wait(self) -> None:
-        self._agreed().wait()
-
-    def run(self, plan: Plan, memory: bytes) -> None:
-        link, facts = self._link, self._call[1]
+    def compute(self, step: int, memory: bytes) -> None:
+        link = self._link
         # At a kind's first call, a mismatch can still be explained, and leave the group usable.
-        if not link.peers.whole or facts.digest not in link.backend.agreed:
+        if not link.peers.whole or not self._is_known():
             self.agree()
-        link.peers.run(plan, facts.digest, memory, self._move, timeouts.seconds(link.group, link.device))
+        seconds = timeouts.seconds(link.group, link.device)
+        link.peers.run(self._plan, self._facts.digest, memory, self._move, seconds)
 
     def _move(self, question: str, text: str) -> str:
         if question == "start":
-            self.start(Round(PAIRS, slice(0), slice(0), *json.loads(text)))
+            self._outer.start_round(Round(PAIRS, slice(0), slice(0), *json.loads(text)))
         else:
-            self.wait()
+            self._outer.wait(0)
         return ""
+
+    def close(self) -> None:
+        self._src = None
+        self._outer.close()

@@ -11,12 +11,12 @@ from torch import Tensor
 from .._compat import groups, timeouts
 from .._native import shared as native
 from .._native.choices import Answer
-from .._native.plan import Plan, Round, Rounds
+from .._native.plan import Plan, Rounds
 from .._native.shared import SharedMemory
 from . import agreement
 from .agreement import Facts
-from .gloo import GlooLink
-from .link import Check, Link, Transfer
+from .gloo import GlooBinding, GlooLink
+from .link import ONE_STEP, Binding, Check, Link, Transfer, buffers
 from .staged import StagedTransfer
 
 
@@ -29,7 +29,7 @@ def connect(gloo: GlooLink, route: str, answer: Answer) -> Link:
         lanes.append(new(lambda question, text: "" if question == "log" else answer(question, text)))
     if len(lanes[-1].members) == gloo.size:
         del lanes[:-1]
-    gloo.beside = [lane.hang_up for lane in lanes]
+    gloo.shared_memory = [lane.hang_up for lane in lanes]
     return SharedLink(gloo, lanes) if any(lane.handle for lane in lanes) else gloo
 
 
@@ -44,34 +44,49 @@ class SharedLink(Link):
         rounds = Rounds(cell * self.size, cell, cell, lag=lanes[0].lag) if self.whole else gloo.rounds
         self.rounds = rounds._replace(apart=True)
 
-    def open(self, plan: Plan, facts: Facts, check: Check, outgoing: Tensor, incoming: Tensor) -> Transfer:
-        if outgoing.is_cuda:
-            return StagedTransfer(functools.partial(self._open, plan, facts, False), outgoing, incoming)
-        return self._open(plan, facts, True, outgoing, incoming)
-
-    def _open(self, plan: Plan, facts: Facts, in_place: bool, outgoing: Tensor, incoming: Tensor) -> Transfer:
-        lane, outer = self.lanes[self.gloo.calls % len(self.lanes)], None
-        if not self.whole:
-            outer = self.gloo.open_among(lane.members, plan, facts, outgoing, incoming)
-            if not lane.handle:
-                return outer
-        state = lane.state
-        state.outgoing, state.incoming, state.in_place = outgoing.data_ptr(), incoming.data_ptr(), in_place
-        state.seconds = timeouts.seconds(self.group, self.device)
-        return _Transfer(self, lane, plan, facts, outer)
+    def bind(self, plan: Plan, facts: Facts, check: Check) -> Binding:
+        return _Binding(self, plan, facts)
 
     def hang_up(self) -> None:
         self.gloo.hang_up()
 
 
+class _Binding(Binding):
+    def __init__(self, link: SharedLink, plan: Plan, facts: Facts) -> None:
+        self.link, self.plan, self.facts = link, plan, facts
+        between_hosts = () if link.whole else link.lanes
+        self._outer = [GlooBinding(link.gloo, plan, facts, lane.members) for lane in between_hosts]
+
+    def open(self, dst: Tensor, src: Tensor) -> Transfer:
+        memory = buffers(self.plan, dst, src)
+        if src.is_cuda:
+            return StagedTransfer(self.plan, functools.partial(self.open_on, in_place=False), *memory)
+        return self.open_on(*memory, in_place=True)
+
+    def open_on(self, outgoing: Tensor, incoming: Tensor, in_place: bool) -> Transfer:
+        """Begins a call whose rounds lie in host memory. With `in_place`, its kernels run there too."""
+        link = self.link
+        turn = link.gloo.calls % len(link.lanes)
+        lane, outer = link.lanes[turn], None if link.whole else self._outer[turn].open_on(outgoing, incoming)
+        if outer is not None and not lane.handle:
+            return outer
+        state = lane.state
+        state.outgoing, state.incoming, state.in_place = outgoing.data_ptr(), incoming.data_ptr(), in_place
+        state.seconds = timeouts.seconds(link.group, link.device)
+        return _Transfer(self, lane, outer, (outgoing, incoming))
+
+
 class _Transfer(Transfer):
-    _started = _awaited = -1  # the last steps that did so
     _bound = False
 
     def __init__(
-        self, link: SharedLink, lane: SharedMemory, plan: Plan, facts: Facts, outer: Transfer | None
+        self, binding: _Binding, lane: SharedMemory, outer: Transfer | None, memory: tuple[Tensor, Tensor]
     ) -> None:
-        self._link, self._lane, self._plan, self._facts, self._outer = link, lane, plan, facts, outer
+        super().__init__(binding.plan, lane.state.incoming)
+        self._link, self._plan, self._facts = binding.link, binding.plan, binding.facts
+        self._lane, self._outer, self._memory = lane, outer, memory  # The library has only its addresses.
+        if outer is None:
+            self.steps = ONE_STEP
 
     def agree(self) -> None:
         if self._outer is None:
@@ -79,32 +94,23 @@ class _Transfer(Transfer):
         else:
             self._outer.agree()
 
-    def start(self, round: Round) -> None:
-        self._bind()
-        self._started += 1
-        while self._plan.steps[self._started][2] is None:
-            self._started += 1
-        if self._outer is not None:
-            self._outer.start(round)
-        self._do(native.DEPART, self._started)
-
-    def wait(self) -> None:
-        self._awaited += 1
-        while not self._plan.steps[self._awaited][0]:
-            self._awaited += 1
-        self._do(native.ARRIVE, self._awaited)
-        if self._outer is not None:
-            self._outer.wait()
-            self.interruption = self.interruption or self._outer.interruption
-
-    def run(self, plan: Plan, memory: bytes) -> None:
+    def compute(self, step: int, memory: bytes) -> None:
         if self._outer is None:
             return self._do(native.RUN, 0, memory)
         self._bind()
-        return super().run(plan, memory)
+        return self._do(native.COMPUTE, step, memory)
 
-    def compute(self, plan: Plan, step: int, memory: bytes) -> None:
-        self._do(native.COMPUTE, step, memory)
+    def start(self, step: int) -> None:
+        self._bind()
+        if self._outer is not None:
+            self._outer.start(step)
+        self._do(native.DEPART, step)
+
+    def wait(self, step: int) -> None:
+        self._do(native.ARRIVE, step)
+        if self._outer is not None:
+            self._outer.wait(step)
+            self.interruption = self.interruption or self._outer.interruption
 
     def _bind(self) -> None:
         if not self._bound:

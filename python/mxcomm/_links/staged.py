@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._native.plan import Round, messages
+from .._native.plan import Plan, Round, messages
 from .link import Transfer
 
 
@@ -14,8 +14,9 @@ class StagedTransfer(Transfer):
     """Keeps copies of the workspace in host memory, on which it opens the link's own transfer."""
 
     def __init__(
-        self, open: Callable[[Tensor, Tensor], Transfer], outgoing: Tensor, incoming: Tensor
+        self, plan: Plan, open: Callable[[Tensor, Tensor], Transfer], outgoing: Tensor, incoming: Tensor
     ) -> None:
+        super().__init__(plan, incoming.data_ptr())
         self._source, self._destination = outgoing, incoming
         self._outgoing = torch.empty_like(outgoing, device="cpu", pin_memory=outgoing.is_cuda)
         self._incoming = torch.empty_like(incoming, device="cpu", pin_memory=outgoing.is_cuda)
@@ -25,14 +26,16 @@ class StagedTransfer(Transfer):
     def agree(self) -> None:
         self._inner.agree()
 
-    def start(self, round: Round) -> None:
+    def start(self, step: int) -> None:
+        round = self.steps[step][2]
+        assert round is not None
         for a, b in {(a, b) for _, a, b in messages(round.sends)}:
             self._outgoing[a:b].copy_(self._source[a:b])
         self._started.append(round)
-        self._inner.start(round)
+        self._inner.start(step)
 
-    def wait(self) -> None:
-        self._inner.wait()
+    def wait(self, step: int) -> None:
+        self._inner.wait(step)
         self.interruption = self._inner.interruption
         for _, a, b in messages(self._started.popleft().receives):
             self._destination[a:b].copy_(self._incoming[a:b])

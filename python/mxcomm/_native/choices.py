@@ -43,12 +43,31 @@ class Resolver(Handle):
     def resolve(self, name: str, rank: int, ranks: int, device: torch.device, answer: Answer) -> Choice:
         tensors.follow_threads()
         arguments = self.handle, c_name(name), rank, ranks, *tensors.locate(device)
-        return _together(functools.partial(library().mxcomm_resolve, *arguments), answer)
+        with asking(answer) as ask:
+            return Choice(functools.partial(library().mxcomm_resolve, *arguments, ask), RuntimeError)
 
 
-def domains(stated: str, rank: int, ranks: int, device: torch.device, answer: Answer) -> Choice:
-    arguments = stated.encode(errors="surrogateescape"), rank, ranks, tensors.locate(device)[0]
-    return _together(functools.partial(library().mxcomm_domains, *arguments), answer)
+class Domains(Choice):
+    """The sets of a group's ranks that a fast link joins."""
+
+    def __init__(self, stated: str, rank: int, ranks: int, device: torch.device, answer: Answer) -> None:
+        """Finds them. All ranks call it together."""
+        numbers = (ctypes.c_int64 * ranks)()
+        arguments = stated.encode(errors="surrogateescape"), rank, ranks, tensors.locate(device)[0]
+        with asking(answer) as ask:
+            super().__init__(
+                functools.partial(library().mxcomm_domains, *arguments, ask, numbers), RuntimeError
+            )
+        members: list[list[int]] = [[] for _ in range(max(numbers) + 1)]
+        for member, number in enumerate(numbers):
+            members[number].append(member)
+        self.members = tuple(map(tuple, members))
+        """The ranks of each domain. The domains are in the order of their first ranks."""
+
+    def have_rails(self) -> bool:
+        """Says whether there are several domains of several ranks, all of one size."""
+        sizes = set(map(len, self.members))
+        return len(self.members) > 1 and len(sizes) == 1 and sizes != {1}
 
 
 def label(stated: str, device: torch.device, probe: bool, answer: Answer) -> str:
@@ -58,11 +77,6 @@ def label(stated: str, device: torch.device, probe: bool, answer: Answer) -> str
         name = stated.encode(errors="surrogateescape")
         check(library().mxcomm_label(name, platform, probe, ask, ctypes.byref(text)))
     return take_text(text)
-
-
-def _together(call: Callable[..., int | None], answer: Answer) -> Choice:
-    with asking(answer) as ask:
-        return Choice(functools.partial(call, ask), RuntimeError)
 
 
 @contextlib.contextmanager

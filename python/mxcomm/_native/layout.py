@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 RUNS, ROWS, COLUMNS, MATRICES, SEGMENTS = range(5)
 
+_HEAD = struct.Struct("6Q")
+
 
 class Layout(NamedTuple):
     """cmd/libmxcomm/layout.go says what the fields mean for each kind."""
@@ -21,12 +23,17 @@ class Layout(NamedTuple):
     width: int = 0
     more: Sequence[int] = ()
     stride: int = 0
+    exact: Sequence[int] = ()
+    """The start and end of each range of values that no codec may round."""
 
     def words(self) -> bytes:
-        _, kind, sizes, height, width, more, stride = self
+        _, kind, sizes, height, width, more, stride, exact = self
         try:
-            words = struct.pack(f"{5 + len(sizes)}Q", kind, height, width, stride, len(sizes), *sizes)
-            return words + struct.pack(f"{len(more)}Q", *more) if more else words
+            head = _HEAD.pack(kind, height, width, stride, len(sizes), len(exact) >> 1)
+            words = head + struct.pack(f"{len(sizes)}Q", *sizes)
+            return (
+                words + struct.pack(f"{len(exact) + len(more)}Q", *exact, *more) if exact or more else words
+            )
         except struct.error:
             raise ValueError(
                 f"mxcomm: sizes must be integers, none negative, not {[*sizes, *more]}"
@@ -91,7 +98,7 @@ def matrices(heights: Sequence[int], widths: Sequence[Sequence[int]]) -> Layout:
 
 def values_by_rank(layout: Layout) -> list[int]:
     """Counts each rank's values, for an exchange that is left to PyTorch."""
-    _, kind, sizes, height, width, more, _ = layout
+    _, kind, sizes, height, width, more, *_ = layout
     if kind == MATRICES:
         values = map(operator.mul, more, more[len(more) // 2 :])
         return [sum(itertools.islice(values, count)) for count in sizes]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 _ABI_VERSION = 1
+PATH = Path(__file__).parents[1] / "libmxcomm.so"
 
 Ask = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_char_p)  # mxcomm_ask
 
@@ -33,8 +34,12 @@ def library() -> ctypes.CDLL:
                 "mxcomm cannot run in a process that was forked after its parent first used mxcomm; "
                 "start the process with 'spawn' or 'forkserver'"
             )
-        _library = _load(Path(__file__).parents[1] / "libmxcomm.so")
+        _library = _load(PATH)
     return _library
+
+
+def is_loaded() -> bool:
+    return _library is not None
 
 
 def _load(path: Path) -> ctypes.CDLL:
@@ -58,7 +63,7 @@ def _load(path: Path) -> ctypes.CDLL:
         "mxcomm_check_name": [pointer, text],
         "mxcomm_resolver": [handle, text],
         "mxcomm_resolve": [pointer, handle, text, i32, i32, i32, i32, Ask, pointer],
-        "mxcomm_domains": [pointer, text, i32, i32, i32, Ask, pointer],
+        "mxcomm_domains": [pointer, text, i32, i32, i32, Ask, pointer, pointer],
         "mxcomm_label": [pointer, text, i32, i32, Ask, pointer],
         "mxcomm_gpu_peers": [pointer, handle, i32, i32, i32, i32, ctypes.c_double, Ask, pointer],
         "mxcomm_gpu_peers_run": [pointer, handle, handle, handle, text, ctypes.c_double, Ask],

@@ -26,9 +26,7 @@ _idle: collections.deque[mmap.mmap] = collections.deque(maxlen=_IDLE_BLOCKS)
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Is torch.empty, except that a large CPU tensor's storage cannot grow."""
-    count = math.prod(shape)
-    size = count * dtype.itemsize
-    if device.type != "cpu" or not _SMALLEST <= size <= _IDLE_BYTES:
+    if device != _CPU or not _SMALLEST <= (size := math.prod(shape) * dtype.itemsize) <= _IDLE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
     # Eight sizes to each doubling, so that batches of varying size share blocks.
     grain = 1 << (size.bit_length() - 4)
@@ -36,7 +34,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     # The storage keeps the lease alive for as long as any tensor uses it.
     lease = memoryview(block)
     weakref.finalize(lease, _give_back, block).atexit = False
-    return torch.frombuffer(lease, dtype=dtype, count=count).resize_(tuple(shape))
+    return torch.frombuffer(lease, dtype=dtype, count=math.prod(shape)).resize_(tuple(shape))
 
 
 def empty_bytes(size: int, device: torch.device) -> Tensor:

@@ -5,15 +5,19 @@ import ctypes
 import functools
 import json
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from . import tensors
 from .library import Handle, check, library, take_text
 
 EXCHANGE, POOLED, REDUCE_SCATTER, ALL_GATHER, ALL_REDUCE, BUCKET = range(6)
+STOCK_NAMES = "all_to_all", "all_to_all", "reduce_scatter", "all_gather", "all_reduce", "all_reduce"
+"""The call of PyTorch's for which each of those patterns stands."""
 PAIRS, ALL_TO_ALL, GATHER, SPREAD = range(4)
+WHOLE, DOMAIN, RAIL = range(3)
 
-CALL = struct.Struct("3q2Q14qdQ")  # mxcomm_call
+CALL = struct.Struct("3q2Q15qdQ")  # mxcomm_call
 MEMORY = struct.Struct("5P2q3Qd2i")  # mxcomm_memory
 
 
@@ -28,6 +32,7 @@ class Rounds(NamedTuple):
     ahead: int = 0
     collectives: bool = False
     apart: bool = False
+    inner: bool = False
 
 
 class Round(NamedTuple):
@@ -38,6 +43,14 @@ class Round(NamedTuple):
     incoming: slice
     sends: list[int]
     receives: list[int]
+    level: int = WHOLE
+    """Names the communicator that carries the round. The lists count that one's ranks."""
+    from_source: int = False
+    """The outgoing bytes are those of the source tensor, and not of the workspace."""
+
+
+Step = tuple[int, int, Round | None]
+"""Whether to await the oldest round in flight, whether to run kernels, and which round to start then."""
 
 
 def messages(words: list[int]) -> "zip[tuple[int, int, int]]":
@@ -46,13 +59,7 @@ def messages(words: list[int]) -> "zip[tuple[int, int, int]]":
 
 
 class Plan(Handle):
-    """One rank's part in one call.
-
-    Each of `steps` says whether to await the oldest round, whether to `compute`, and which round to start.
-    """
-
-    prepared: Any = None
-    """What a link keeps of the plan from call to call."""
+    """One rank's part in one call."""
 
     def __init__(self, call: bytes, send: bytes, recv: bytes, room: int = 0) -> None:
         lib, room = library(), room or 64 + (len(send) >> 2)  # enough for one round
@@ -66,19 +73,19 @@ class Plan(Handle):
             self.__del__()
             Plan.__init__(self, call, send, recv, length)
             return
-        self._step, at = lib.mxcomm_step, 9
-        self.steps: list[tuple[int, int, Round | None]] = []
+        self.steps: list[Step] = []
+        at = 9
         while at < length:
             awaits, computes, shape = table[at : at + 3]
             at, round = at + 3, None
             if shape >= 0:
-                a, b, c, d, sends, receives = table[at : at + 6]
-                first, at = at + 6 + sends, at + 6 + sends + receives
-                round = Round(shape, slice(a, b), slice(c, d), table[first - sends : first], table[first:at])
+                level, from_source, a, b, c, d, sent, received = table[at : at + 8]
+                middle, end = at + 8 + sent, at + 8 + sent + received
+                sends, receives, at = table[at + 8 : middle], table[middle:end], end
+                round = Round(shape, slice(a, b), slice(c, d), sends, receives, level, from_source)
             self.steps.append((awaits, computes, round))
-
-    def compute(self, step: int, memory: bytes) -> None:
-        check(self._step(self.handle, step, memory))
+        self.compute: Callable[[int, bytes], int | None] = functools.partial(lib.mxcomm_step, self.handle)
+        """Runs the kernels of a step on a packed MEMORY, and returns an error for `check`."""
 
     def account(self, *, legs: bool) -> dict[str, Any]:
         text = ctypes.c_void_p()
@@ -87,6 +94,6 @@ class Plan(Handle):
 
     @functools.cached_property
     def traffic(self) -> tuple[str, list[tensors.Piece]]:
-        """The codec of the largest message, and the pieces of the source that are sent."""
+        """The codec of the largest message, and the pieces of the source that are sent in it."""
         account = self.account(legs=False)
         return account["codec"], list(map(tensors.Piece._make, account["pieces"]))

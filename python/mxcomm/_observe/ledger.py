@@ -1,26 +1,30 @@
-"""One rank's account of all its traffic: bytes, time and samples, by target and group."""
+"""The one account of this process's traffic, from which `stats()` and a job's report are both read."""
 
-import collections
-import dataclasses
-import math
+import itertools
+import operator
 import threading
-import time
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from .._native import tensors
-from . import stats
+from .._compat import groups, meshes
+from .._native.tensors import Piece
+from . import samples, traffic
+from .clock import Clock
 
-# A sample is runs of whole groups, spread over its tensor.
-_RUN, _RUNS, _SAMPLES = 512, 32, 16
-_TIMED_ON_GPUS = 7  # One call in so many; a prime, so that each of a step's calls gets its turn.
+detailed = False
+"""Rows also keep times and samples of values, which only a job's report needs."""
+
+lock = threading.Lock()
+"""Guards the rows' counts. A group's calls run on two threads, and groups can share a row."""
 
 
 class Key(NamedTuple):
+    """A line of a job's report."""
+
     target: str  # "" for traffic that none covers
     group: str
     call: str
@@ -28,89 +32,157 @@ class Key(NamedTuple):
     reason: str  # why it is exact, if it is
 
 
-@dataclasses.dataclass(eq=False)
+class Sent(Protocol):
+    """What one call sends to other ranks."""
+
+    @property
+    def sent_values(self) -> int: ...
+    @property
+    def sent_bytes(self) -> int: ...
+    @property
+    def stock_between_values(self) -> int: ...
+    @property
+    def between_bytes(self) -> int: ...
+    @property
+    def encodes(self) -> int: ...
+    @property
+    def traffic(self) -> tuple[str, Sequence[Piece]]:
+        """The codec, and the pieces of the source. They are slow to get, and seldom needed."""
+
+
+class Unencoded(NamedTuple):
+    """A plan's traffic, when PyTorch's own collective sends it instead."""
+
+    plan: Sent
+    value_bytes: int
+    encodes: int = 0
+
+    @property
+    def sent_values(self) -> int:
+        return self.plan.sent_values
+
+    @property
+    def sent_bytes(self) -> int:
+        return self.plan.sent_values * self.value_bytes
+
+    @property
+    def stock_between_values(self) -> int:
+        return self.plan.stock_between_values
+
+    @property
+    def between_bytes(self) -> int:
+        return self.plan.stock_between_values * self.value_bytes
+
+    @property
+    def traffic(self) -> tuple[str, Sequence[Piece]]:
+        return self.plan.traffic
+
+
+class Flat(NamedTuple):
+    """A whole tensor in one codec, with no plan to say where it goes."""
+
+    codec: str
+    sent_values: int
+    sent_bytes: int
+    stock_between_values: int = 0
+    between_bytes: int = 0
+
+    @property
+    def encodes(self) -> bool:
+        return self.codec != "none"
+
+    @property
+    def traffic(self) -> tuple[str, Sequence[Piece]]:
+        return self.codec, [Piece(0, 1, self.sent_values, self.sent_values)] * bool(self.sent_values)
+
+
 class Row:
-    ranks: list[int]
-    """The group's, in the job."""
-    device: torch.device
-    calls: int = 0
-    stock: int = 0
-    """With `stock_between`, the bytes that PyTorch would have sent in the calls that mxcomm made."""
-    stock_between: int = 0
-    sent: int = 0
-    sent_between: int = 0
+    """The calls of one line of the report and one name, on all groups that have the same ranks."""
 
-    def __post_init__(self) -> None:
-        self.by_peer = np.zeros((2, len(self.ranks)), np.int64)
-        """The stock and the sent bytes of all other calls. Only the report knows the peers' domains."""
-        self._samples: collections.deque[Tensor] = collections.deque(maxlen=_SAMPLES)
-        self._next_sample = self._timeable = 0
-        self._spans: collections.deque[tuple[torch.cuda.Event, torch.cuda.Event]] = collections.deque()
-        self._seconds, self._timed = 0.0, 0
+    def __init__(self, key: Key, name: str, ranks: tuple[int, ...], device: torch.device, gloo: bool) -> None:
+        """`name` is that in the statistics, or "" for calls that they leave out. `ranks` are the job's."""
+        self.key, self.name, self.ranks, self.device, self.gloo = key, name, ranks, device, gloo
+        self.calls = self.raw = self.raw_between = self.sent = self.sent_between = 0
+        """Of our own calls, `raw` counts the bytes before encoding, and `sent` those after."""
+        self.raw_by_peer, self.saved_by_peer = [0] * len(ranks), [0] * len(ranks)
+        """The bytes of PyTorch's calls, and of sends. Only the report knows those peers' domains."""
+        self.latest: tuple[int, Sent, torch.dtype, str] | None = None
+        """The latest of our calls: its place among all rows' calls, its traffic, its type and its route."""
+        self.reset_at = 0, 0, 0, 0, 0
+        """The `totals` when the statistics last started anew."""
+        self.calls_to_sample = 0
+        self.errors, self.values, self.clock = samples.Errors(), samples.Values(), Clock(device)
 
-    def sample(self, tensor: Tensor) -> None:
-        """Keeps some values, of ever fewer calls. Their errors are measured at the end."""
-        if self.calls < self._next_sample or not stats.is_readable(tensor) or not tensors.is_packed(tensor):
-            return
-        self._next_sample = self.calls + self.calls // 4 + 1
-        values = tensor.detach().view(-1)
-        runs = max(1, min(_RUNS, len(values) // _RUN))
-        spread = values.as_strided((runs, min(_RUN, len(values))), (len(values) // (runs * _RUN) * _RUN, 1))
-        if len(values):
-            self._samples.append(spread.clone(memory_format=torch.contiguous_format))
+    def totals(self) -> tuple[int, int, int, int, int]:
+        return self.calls, self.raw, self.sent, self.sent_between, self.raw_between
 
-    def clock(self) -> Callable[[], None] | None:
-        """Starts to time a call, or skips it. Call the result on the stream on which it has ended."""
-        self._timeable += 1
-        if self.device.type != "cuda":
-            began = time.perf_counter()
-            return lambda: self._add_time(time.perf_counter() - began)
-        # The first call also connects the ranks.
-        if self._timeable % _TIMED_ON_GPUS != 2 or torch.cuda.is_current_stream_capturing():
-            return None
-        self._collect()
-        start = self._event()
-        return lambda: self._spans.append((start, self._event()))
+    def count(
+        self, sent: Sent, src: Tensor, sample_every: int = 0, route: str = "backend"
+    ) -> Callable[[], None] | None:
+        """Counts one of our calls, whose packed source has not been overwritten yet.
 
-    def _event(self) -> torch.cuda.Event:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self.device))
-        return event
+        If the call is to be timed, it returns what to call at its end.
+        """
+        self._count(sent, src, sample_every, route)
+        if traffic.request is not None and self.name and traffic.is_wanted(self.name, src):
+            traffic.save(self.name, src, sent.traffic[1])
+        return self.clock.start() if detailed else None
 
-    def _add_time(self, seconds: float) -> None:
-        self._seconds += seconds
-        self._timed += 1
+    def _count(self, sent: Sent, src: Tensor, sample_every: int, route: str) -> None:
+        with lock:
+            self.calls += 1
+            self.raw += sent.sent_values * src.itemsize
+            self.raw_between += sent.stock_between_values * src.itemsize
+            self.sent += sent.sent_bytes
+            self.sent_between += sent.between_bytes
+            self.latest = next(_order), sent, src.dtype, route
+            if sample_every and sent.encodes:
+                self.calls_to_sample = min(self.calls_to_sample, sample_every) - 1
+                if self.calls_to_sample <= 0 and self.errors.measure(src, *sent.traffic):
+                    self.calls_to_sample = sample_every
+            if detailed and self.calls >= self.values.due:
+                self.values.keep(src, self.calls)
 
-    def _collect(self) -> None:
-        while self._spans and self._spans[0][1].query():
-            start, end = self._spans.popleft()
-            self._add_time(start.elapsed_time(end) / 1e3)
+    def count_stock(self, peer: int, size: int, sample: Tensor) -> None:
+        """Counts a call of PyTorch's, in which this rank sent so many bytes to one peer."""
+        with lock:
+            self.calls += 1
+            self.raw_by_peer[peer] += size
+            if self.calls >= self.values.due and self.key.target:
+                self.values.keep(sample, self.calls)
 
-    def account(self, codecs: Iterable[str], reads_gpu: bool) -> dict[str, Any]:
-        errors: dict[str, float] = {}
-        if reads_gpu or self.device.type != "cuda":
-            self._collect()
-            samples = [sample.cpu() for sample in self._samples]
-            for codec in codecs if samples else ():
-                # Each run counts alike, or a norm's ones would hide the error of small weights.
-                error = float(torch.cat([stats.error(codec, s, 1) for s in samples]).nanmean())
-                errors |= {} if math.isnan(error) else {codec: error}
-        peers = [[self.ranks[i], *self.by_peer[:, i].tolist()] for i in np.flatnonzero(self.by_peer[0])]
-        seconds = self._seconds * self._timeable / self._timed if self._timed else None
-        counts = {
-            name: getattr(self, name) for name in ("calls", "stock", "stock_between", "sent", "sent_between")
-        }
-        return counts | {"peers": peers, "seconds": seconds, "errors": errors, "device": self.device.type}
+    def add_by_peer(self, sizes: Iterable[int]) -> None:
+        """Adds bytes for each peer to the call of PyTorch's that was last counted."""
+        with lock:
+            self.raw_by_peer = list(map(operator.add, self.raw_by_peer, sizes))
+
+    def count_send(self, sent: Flat, src: Tensor, sample_every: int, peer: int) -> None:
+        """Counts an encoded send. The report learns from the peer whether it left the domain."""
+        self._count(sent, src, sample_every, "backend")
+        with lock:
+            self.raw_by_peer[peer] += src.nbytes
+            self.saved_by_peer[peer] += src.nbytes - sent.sent_bytes
 
 
-class Ledger:
-    def __init__(self) -> None:
-        self.rows: dict[tuple[Key, int, torch.device], Row] = {}
-        """The number is the group's: several may have one description."""
-        self.lock = threading.Lock()
-        """Guards the rows' counts. A group's calls run on two threads."""
+rows: dict[tuple[Key, str, tuple[int, ...], torch.device], Row] = {}
+"""Nothing here refers to a process group, so groups that come and go add no rows."""
 
-    def row(self, key: Key, group: int, device: torch.device, ranks: Callable[[], list[int]]) -> Row:
-        return self.rows.get((key, group, device)) or self.rows.setdefault(
-            (key, group, device), Row(ranks(), device)
-        )
+_order = itertools.count()
+
+
+def row(
+    group: dist.ProcessGroup | None,
+    device: torch.device,
+    target: str,
+    call: str,
+    codec: str,
+    reason: str = "",
+    name: str = "",
+) -> Row:
+    """Returns the row for some calls. Those of no group appear only in the statistics."""
+    ranks = () if group is None else tuple(groups.global_ranks(group) or [-1] * group.size())
+    key = Key(target, "" if group is None else meshes.describe(group), call, codec, reason)
+    if (found := rows.get((key, name, ranks, device))) is None:
+        gloo = group is not None and groups.abilities(group, device).tagged
+        found = rows.setdefault((key, name, ranks, device), Row(key, name, ranks, device, gloo))
+    return found

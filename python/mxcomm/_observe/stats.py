@@ -1,21 +1,12 @@
-"""Counts each collective's bytes and samples its error."""
+"""The ledger by the names of the collectives: their bytes and sampled error."""
 
+import collections
 import dataclasses
-import threading
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+import operator
 
-import torch
-from torch import Tensor
-
-from .._compat import pytorch
 from .._native import codec as codecs
 from .._native import tensors
-from .._native.tensors import Piece
-from . import text, traffic
-
-_SAMPLE_VALUES = 1 << 16
-_EXACT = {torch.float32: "none", torch.bfloat16: "bf16", torch.float16: "fp16"}
+from . import ledger, samples, text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,151 +60,29 @@ class Stats(dict[str, CollectiveStats]):
         return text.aligned(rows)
 
 
-class Sent(Protocol):
-    """What one call sends to other ranks."""
-
-    @property
-    def sent_values(self) -> int: ...
-    @property
-    def sent_bytes(self) -> int: ...
-    @property
-    def stock_between_values(self) -> int: ...
-    @property
-    def between_bytes(self) -> int: ...
-    @property
-    def encodes(self) -> int: ...
-    @property
-    def traffic(self) -> tuple[str, Sequence[Piece]]:
-        """The codec, and the pieces of the source. They are slow to get, and seldom needed."""
-
-
-class Unencoded(NamedTuple):
-    """A plan's traffic, when PyTorch's own collective sends it instead."""
-
-    plan: Sent
-    value_bytes: int
-    encodes: int = 0
-
-    @property
-    def sent_values(self) -> int:
-        return self.plan.sent_values
-
-    @property
-    def sent_bytes(self) -> int:
-        return self.plan.sent_values * self.value_bytes
-
-    @property
-    def stock_between_values(self) -> int:
-        return self.plan.stock_between_values
-
-    @property
-    def between_bytes(self) -> int:
-        return self.plan.stock_between_values * self.value_bytes
-
-    @property
-    def traffic(self) -> tuple[str, Sequence[Piece]]:
-        return self.plan.traffic
-
-
-@dataclasses.dataclass
-class _Tally:
-    latest: Sent
-    device: torch.device
-    dtype: torch.dtype
-    route: str = ""
-    calls: int = 0
-    raw_bytes: int = 0
-    encoded_bytes: int = 0
-    between_bytes: int = 0
-    stock_between_bytes: int = 0
-    calls_to_sample: int = 0
-    # Samples wait on the device, where reading them would stall the caller.
-    waiting: list[tuple[Tensor, torch.cuda.Event | None]] = dataclasses.field(default_factory=list)
-    error_sum: float = 0.0
-    samples: int = 0
-
-    def collect(self, block: bool) -> None:
-        while self.waiting:
-            error, ready = self.waiting[0]
-            if ready is not None and not ready.query():
-                if not block:
-                    return
-                ready.synchronize()
-            del self.waiting[0]
-            # NaN is from a source that was not finite, or all zeros. Infinity is an overflow of our making.
-            if not error.isnan():
-                self.error_sum += error.item()
-                self.samples += 1
-
-
-_lock = threading.Lock()
-_tallies: dict[str, _Tally] = {}
-
-
-def record(name: str, sent: Sent, src: Tensor, sample_every: int, route: str = "backend") -> None:
-    """Counts one call. `src` is packed, and has not been overwritten yet."""
-    with _lock:
-        tally = _tallies.get(name) or _tallies.setdefault(name, _Tally(sent, src.device, src.dtype))
-        tally.latest, tally.device, tally.dtype, tally.route = sent, src.device, src.dtype, route
-        tally.calls += 1
-        tally.raw_bytes += sent.sent_values * src.itemsize
-        tally.encoded_bytes += sent.sent_bytes
-        tally.between_bytes += sent.between_bytes
-        tally.stock_between_bytes += sent.stock_between_values * src.itemsize
-        if sample_every and sent.encodes:
-            tally.calls_to_sample = min(tally.calls_to_sample, sample_every) - 1
-            if tally.calls_to_sample <= 0 and is_readable(src):
-                codec, pieces = sent.traffic
-                if pieces and codec != _EXACT[src.dtype]:
-                    tally.calls_to_sample = sample_every
-                    tally.collect(block=False)
-                    tally.waiting.append(_sample(codec, src, pieces[tally.samples % len(pieces)]))
-    if traffic.is_wanted(name) and is_readable(src):
-        traffic.save(name, src, sent.traffic[1])
-
-
-def is_readable(src: Tensor) -> bool:
-    return src.dtype in _EXACT and not (src.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def _sample(codec: str, src: Tensor, piece: Piece) -> tuple[Tensor, torch.cuda.Event | None]:
-    """Measures the round trip of rows spread over a piece; on a GPU the result is valid after the event."""
-    cols = min(piece.cols, _SAMPLE_VALUES)
-    rows = min(piece.rows, _SAMPLE_VALUES // cols)
-    signal = tensors.view(src.detach(), Piece(piece.offset, rows, cols, piece.stride * (piece.rows // rows)))
-    measured = error(codec, signal)
-    if not src.is_cuda:
-        return measured, None
-    return measured.to("cpu", non_blocking=True), torch.cuda.current_stream(src.device).record_event()
-
-
-def error(codec: str, signal: Tensor, dim: int | None = None) -> Tensor:
-    """Returns the norm of a round trip's error over the signal's, in all or along one dimension."""
-    coder, stream = codecs.Coder(codec, signal.shape, signal.dtype, signal.device), pytorch.raw_stream(signal)
-    # It comes back in its own type, as on the peers. The squares of small gradients would underflow there.
-    decoded, signal = coder.decode(coder.encode(signal, 0, stream), stream), signal.double()
-    return (decoded - signal).norm(dim=dim) / signal.norm(dim=dim)  # type: ignore[no-any-return]
-
-
 def stats(reset: bool = False) -> Stats:
     """Returns this process's bytes and sampled error for each collective, and starts anew if `reset`."""
-    result = Stats()
-    with _lock:
-        for name, t in _tallies.items():
-            t.collect(block=True)
-            error = t.error_sum / t.samples if t.samples else None
-            codec, kernel = t.latest.traffic[0] if t.dtype in _EXACT else "raw", codecs.kernel(t.device)
-            result[name] = CollectiveStats(
-                t.calls,
-                t.raw_bytes,
-                t.encoded_bytes,
-                error,
-                codec,
-                kernel,
-                t.between_bytes,
-                t.stock_between_bytes,
-                t.route,
-            )
-        if reset:
-            _tallies.clear()
+    by_name = collections.defaultdict(list)
+    with ledger.lock:
+        for row in list(ledger.rows.values()):
+            if row.name and row.totals() != row.reset_at:
+                by_name[row.name].append(row)
+        result = Stats({name: _merged(rows) for name, rows in by_name.items()})
+        for rows in by_name.values() if reset else ():
+            for row in rows:
+                row.reset_at, row.errors, row.calls_to_sample = row.totals(), samples.Errors(), 0
     return result
+
+
+def _merged(rows: list[ledger.Row]) -> CollectiveStats:
+    since_reset = (map(operator.sub, row.totals(), row.reset_at) for row in rows)
+    calls, raw, encoded, between, stock_between = map(sum, zip(*since_reset, strict=True))
+    for row in rows:
+        row.errors.collect(block=True)
+    sampled = sum(row.errors.count for row in rows)
+    error = sum(row.errors.sum for row in rows) / sampled if sampled else None
+    _, sent, dtype, route, device = max((*row.latest, row.device) for row in rows if row.latest)
+    codec = sent.traffic[0] if dtype in tensors.DTYPES else "raw"
+    return CollectiveStats(
+        calls, raw, encoded, error, codec, codecs.kernel(device), between, stock_between, route
+    )

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._native.tensors import Piece, view
+from . import samples
 
 
 @dataclasses.dataclass
@@ -26,7 +27,7 @@ class _Request:
 
 
 _lock = threading.Lock()
-_request: _Request | None = None
+request: _Request | None = None
 
 
 def save_traffic(folder: str | os.PathLike[str], *, calls: int = 1, max_bytes: int = 256 << 20) -> None:
@@ -40,22 +41,21 @@ def save_traffic(folder: str | os.PathLike[str], *, calls: int = 1, max_bytes: i
         calls: how many calls of each collective to save; 0 stops.
         max_bytes: a larger call is cut to this size.
     """
-    global _request
+    global request
     if calls < 0 or max_bytes < 4:
         raise ValueError(f"mxcomm: cannot save {calls} calls of at most {max_bytes} bytes")
     path = Path(folder).expanduser().absolute()
     path.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=path).close()  # Fail here, not in the middle of a step.
-    _request = _Request(path, calls, max_bytes)
+    request = _Request(path, calls, max_bytes)
 
 
-def is_wanted(name: str) -> bool:
-    return _request is not None and _request.saved[name] < _request.calls
+def is_wanted(name: str, src: Tensor) -> bool:
+    return request is not None and request.saved[name] < request.calls and samples.is_readable(src)
 
 
 def save(name: str, src: Tensor, pieces: Sequence[Piece]) -> None:
     """Saves the pieces of one call that `is_wanted`."""
-    request = _request
     assert request is not None
     with _lock:
         tensors = _gather(name, src.detach(), pieces, request.max_bytes // src.element_size())

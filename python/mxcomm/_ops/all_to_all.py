@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._compat import pytorch
+from .._compat import pytorch, tap
 from .._compat.groups import AnyGroup
-from .._core import call
+from .._core import prepare
 from .._core.group import Group, find
 from .._core.kind import Collective
 from .._native import layout
@@ -19,7 +19,7 @@ from .._native.plan import EXCHANGE, POOLED
 from .._policy import names, settings
 from . import compiled, passing
 from .autograd import Pending, Route, Way
-from .graph import Call, Differentiable, rules
+from .graph import Arguments, Differentiable, rules
 
 
 def all_to_all_single(
@@ -38,7 +38,9 @@ def all_to_all_single(
     """
     splits = output_split_sizes, input_split_sizes
     if is_dynamo_compiling() and compiled.can_fill(output, input, group, *splits):
-        return compiled.fill(output, input, group, Call("all_to_all_single", codec, None, *splits), async_op)
+        return compiled.fill(
+            output, input, group, Arguments("all_to_all_single", codec, None, *splits), async_op
+        )
     return _all_to_all_single(output, input, *splits, group, async_op, codec)
 
 
@@ -54,17 +56,23 @@ def _all_to_all_single(
 ) -> dist.Work | None:
     if (ranks := find(group)) is None:
         return None
-    what = Collective("all_to_all_single", EXCHANGE, codec)
+    signature = None
+    if output_split_sizes is None and input_split_sizes is None:  # Other splits seldom come again.
+        tensors = input.shape, output.shape, input.dtype, output.dtype, input.device, output.device
+        signature = EXCHANGE, codec, tensors, settings.version
+        if input.is_contiguous() and output.is_contiguous() and (call := ranks.calls.get(signature)):
+            return call(output, input, async_op)  # type: ignore[no-any-return]
+    what, splits = Collective("all_to_all_single", EXCHANGE, codec), (output_split_sizes, input_split_sizes)
     if not settings.current().enabled:
         with passing.unobservable:
-            call.observe(
-                ranks, what, *_layouts(ranks, output, input, output_split_sizes, input_split_sizes), input
-            )
-        splits = output_split_sizes, input_split_sizes
-        return dist.all_to_all_single(output, input, *splits, ranks.process_group, async_op)  # type: ignore[no-any-return]
-    passing.is_encodable(input, codec)
-    send, recv = _layouts(ranks, output, input, output_split_sizes, input_split_sizes)
-    return call.start(ranks, what, send, recv, output, input, async_op)
+            prepare.observe(ranks, what, *_layouts(ranks, output, input, *splits), input)
+        return tap.unseen(dist.all_to_all_single, output, input, *splits, ranks.process_group, async_op)  # type: ignore[no-any-return]
+    encodable = passing.is_encodable(input, codec)
+    send, recv = _layouts(ranks, output, input, *splits)
+    if signature is not None and encodable and input.is_contiguous():
+        ranks.remember(signature, call := prepare.prepare(ranks, what, send, recv, output, input))
+        return call(output, input, async_op)
+    return prepare.start(ranks, what, send, recv, output, input, async_op)
 
 
 def _layouts(
@@ -122,11 +130,13 @@ def all_to_all(
         backward_codec: for gradients; by default mx4:16 after mx4:8, and otherwise `codec`.
         async_op: return a `Pending`, so that both directions overlap with the work before its `wait`.
     """
-    arguments = Call("all_to_all", codec, backward_codec, output_split_sizes, input_split_sizes)
+    arguments = Arguments("all_to_all", codec, backward_codec, output_split_sizes, input_split_sizes)
     return compiled.differentiable(input, group, arguments, async_op)
 
 
-def _route(group: Group, given: Call, shape: tuple[int, ...], dtype: torch.dtype, async_op: bool) -> Route:
+def _route(
+    group: Group, given: Arguments, shape: tuple[int, ...], dtype: torch.dtype, async_op: bool
+) -> Route:
     receives, sends = given.first, given.second
     send = layout.split("input", shape, sends, group.size)
     if receives is not None and len(receives):
@@ -137,7 +147,7 @@ def _route(group: Group, given: Call, shape: tuple[int, ...], dtype: torch.dtype
     return Route(group, Way(there, recv, dtype), Way(back, send, dtype), async_op)
 
 
-def _result_shape(rank: int, size: int, given: Call, shape: Sequence[int]) -> Sequence[int]:
+def _result_shape(rank: int, size: int, given: Arguments, shape: Sequence[int]) -> Sequence[int]:
     return (sum(given.first), *shape[1:]) if given.first else shape
 
 
@@ -186,11 +196,13 @@ def pooled_all_to_all(
         async_op: return a `Pending`, so that both directions overlap with the work before its `wait`.
     """
     op = "AVG" if average_gradients else "SUM"
-    arguments = Call("pooled_all_to_all", codec, backward_codec, batch, dims, op)
+    arguments = Arguments("pooled_all_to_all", codec, backward_codec, batch, dims, op)
     return compiled.differentiable(input, group, arguments, async_op)
 
 
-def _pooled_route(group: Group, given: Call, _: tuple[int, ...], dtype: torch.dtype, async_op: bool) -> Route:
+def _pooled_route(
+    group: Group, given: Arguments, _: tuple[int, ...], dtype: torch.dtype, async_op: bool
+) -> Route:
     send, recv = layout.pooled(given.first, given.second, group.rank, group.size)
     factor = 1 / group.size if given.op == "AVG" else 1.0
     there = Collective("pooled_all_to_all.forward", POOLED, given.codec)
@@ -199,7 +211,7 @@ def _pooled_route(group: Group, given: Call, _: tuple[int, ...], dtype: torch.dt
     return Route(group, Way(there, recv, dtype), Way(back, send, dtype), async_op)
 
 
-def _pooled_shape(rank: int, size: int, given: Call, _: Sequence[int]) -> Sequence[int]:
+def _pooled_shape(rank: int, size: int, given: Arguments, _: Sequence[int]) -> Sequence[int]:
     # A list that is too short gets its error when the graph runs.
     return sum(given.first[rank : rank + 1]), sum(given.second)
 

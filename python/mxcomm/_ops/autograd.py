@@ -1,4 +1,4 @@
-"""Makes a collective differentiable, with each direction in flight between two nodes of the graph."""
+"""Makes a collective differentiable. An asynchronous one is in flight between two nodes of the graph."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._compat import pytorch
-from .._core import call
+from .._compat import pytorch, tap
+from .._core import prepare
 from .._core.group import Group
 from .._core.kind import Collective
 from .._native import layout, memory, tensors
@@ -16,6 +16,11 @@ from .._native.layout import Layout
 from .._native.plan import ALL_GATHER, ALL_REDUCE, EXCHANGE, POOLED, REDUCE_SCATTER
 from .._policy import settings
 from . import passing
+
+# An input of every differentiable call, so that its result always requires grad. Peers wait for a rank in
+# backward even if its own input, being empty, needs no gradient.
+with torch.inference_mode(False):
+    ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
 
 
 class Way(NamedTuple):
@@ -50,17 +55,12 @@ class Pending:
         tensors.check_memory(values := pytorch.arrived(src))
         self._flight = Flight(route, values.detach())
         self._result: Tensor | None = None
-        # Peers wait for this rank in backward even if its own input, being empty, needs no gradient.
-        anchor = torch.empty(0, dtype=torch.float32, device=src.device, requires_grad=True)
-        self._token = _Depart.apply(src, anchor, self._flight)
+        self._token = _Depart.apply(src, ANCHOR, self._flight)
         """Links the two nodes. Its gradient is computed while the backward exchange is in flight."""
 
     @pytorch.not_compiled
     def wait(self) -> Tensor:
         """Returns the result. On a GPU it makes the current stream wait, not the host."""
-        return self._wait()
-
-    def _wait(self) -> Tensor:
         if self._result is None:
             self._result = _Arrive.apply(self._token, self._flight)
         return self._result
@@ -89,12 +89,12 @@ class Flight:
             elif what.pattern == REDUCE_SCATTER and dim:
                 src = torch.stack(src.tensor_split(group.size, dim))
             if stock is None or (enabled and encodable):
-                self._work = call.start(
-                    group, what, send, recv, dst, src, route.async_op, forward=route.forward, stock=stock
+                self._work = prepare.start(
+                    group, what, send, recv, dst, src, route.async_op, route.forward, stock
                 )
                 return
             if encodable:
-                call.observe(group, what, send, recv, src)
+                prepare.observe(group, what, send, recv, src)
             self._work = stock(dst.view(-1), tensors.packed(src).view(-1), async_op=route.async_op)
             return
         # Without the kernels, each rank's values must lie together.
@@ -104,11 +104,11 @@ class Flight:
         dst, sizes = self._dst.view(-1), (layout.values_by_rank(recv), layout.values_by_rank(send))
         if enabled:
             recv, send = (Layout((), layout.RUNS, side) for side in sizes)
-            self._work = call.start(group, what, send, recv, dst, flat, route.async_op)
+            self._work = prepare.start(group, what, send, recv, dst, flat, route.async_op)
         else:
-            call.observe(group, what, send, recv, src)
-            self._work = dist.all_to_all_single(
-                dst, flat.contiguous(), *sizes, group.process_group, route.async_op
+            prepare.observe(group, what, send, recv, src)
+            self._work = tap.unseen(
+                dist.all_to_all_single, dst, flat.contiguous(), *sizes, group.process_group, route.async_op
             )
 
     def arrive(self) -> Tensor:
@@ -128,6 +128,25 @@ class Flight:
                 [block.view(recv.height, cols) for block, cols in zip(blocks, recv.sizes, strict=True)], 1
             )
         return (dst if what.factor == 1 else dst * what.factor).to(dtype)
+
+
+def at_once(route: Route, src: Tensor) -> Tensor:
+    """Makes a collective that the caller waits for, which takes one node of the graph and not two."""
+    tensors.check_memory(values := pytorch.arrived(src))
+    flight = Flight(route, values.detach())
+    return _Whole.apply(src, ANCHOR, flight) if torch.is_grad_enabled() else flight.arrive()
+
+
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, src: Tensor, anchor: Tensor, flight: Flight) -> Tensor:
+        ctx.route = flight.route
+        return flight.arrive()
+
+    @staticmethod
+    @pytorch.not_compiled  # Compiled autograd would trace it.
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return at_once(ctx.route.reverse(), grads[0]), None, None
 
 
 class _Depart(torch.autograd.Function):

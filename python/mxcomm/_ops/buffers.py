@@ -1,128 +1,94 @@
-"""Reduces and gathers buffers of many parameters, some of which may have to stay exact.
+"""Reduces and gathers a framework's buffers of many parameters: the one path of the hooks and of a job.
 
-Each parameter starts a new group, or a large one would wipe out a small neighbour. The exact ones follow in a
-second call, packed together, and overwrite their rounded copies.
+Each parameter starts a new group, or a large one would wipe out a small neighbour. Those that must stay
+exact travel in their own type, in the same messages.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+import zlib
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from .._compat.fsdp import Shard
-from .._core import call
+from .._compat import patch
+from .._compat.request import Contents, Part
+from .._core import prepare
+from .._core.call import PreparedCall, Stock
 from .._core.group import Group
 from .._core.kind import Collective
-from .._native import layout, tensors
-from .._native.layout import ROWS, RUNS, SEGMENTS, Layout
-from .._native.plan import ALL_GATHER, ALL_REDUCE
+from .._links.link import Check
+from .._native import layout
+from .._native.layout import ROWS, SEGMENTS, Layout
+from .._native.plan import ALL_GATHER, BUCKET, REDUCE_SCATTER
+from .._policy import exact, settings
+from .._policy.exact import Patterns
 
-EXACT = ".exact"
-"""Ends the name of the second call."""
-
-
-class Part(NamedTuple):
-    values: int
-    exact: bool = False
+PATTERNS = {"all_reduce": BUCKET, "reduce_scatter": REDUCE_SCATTER, "all_gather": ALL_GATHER}
 
 
-Shares = tuple[tuple[Part, ...], ...]
-"""The parts of each rank's shard, or one list that holds for all. For an all-reduce, those of the buffer."""
+def declared(name: str, pattern: int, codec: str, factor: float, **more: object) -> Collective:
+    """All ranks make a framework's calls alike, so they compare each only the first time."""
+    return Collective(name, pattern, codec, factor, check=Check.ONCE, **more)  # type: ignore[arg-type]
 
 
-def shares_of(shards: Sequence[Sequence[Shard]], exact: Callable[[Shard], bool], gathers: bool) -> Shares:
-    """Norms and biases are few, and sensitive, so they are gathered exactly."""
-
-    def part(shard: Shard) -> Part:
-        vector = gathers and shard.name is not None and shard.dims < 2
-        return Part(shard.values, exact(shard) or vector)
-
-    return tuple(tuple(map(part, share)) for share in shards)
-
-
-def all_exact(shares: Shares) -> bool:
-    return all(part.exact for share in shares for part in share)
-
-
-def layout_of(pattern: int, shares: Shares, group: Group) -> Layout:
-    return _cut(pattern, shares, group.rank, group.size).rounded
-
-
-def prepare(
-    group: Group, what: Collective, shares: Shares, dst: Tensor, src: Tensor, **options: Any
-) -> call.Prepared:
-    """Takes the options of `call.prepare`. `dst` is contiguous."""
-    cut = _cut(what.pattern, shares, group.rank, group.size)
-    if cut.shard != {min(dst.numel(), src.numel())}:
-        raise RuntimeError(
-            f"mxcomm does not know how PyTorch {torch.__version__} fills the buffers of {what.name}"
+def call_for(
+    group: Group,
+    what: Collective,
+    contents: Contents,
+    patterns: Patterns,
+    dst: Tensor,
+    src: Tensor,
+    stock: Stock | None = None,
+) -> PreparedCall | None:
+    """Returns the call for a buffer, or None if all its parameters must stay exact."""
+    signature = contents, what, patterns, src.dtype, src.device, src.numel(), settings.version
+    if signature not in group.calls:
+        shards = layout_of(group, what, contents, patterns)
+        if {sum(part.values for part in share) for share in contents.shares} != {
+            min(dst.numel(), src.numel())
+        }:
+            raise patch.MissingError(
+                f"mxcomm does not know how PyTorch {torch.__version__} fills the buffers of {what.name}"
+            )
+        parts = (part for share in contents.shares for part in share if part.values)
+        rounds = any(part.names and not _is_exact(part, what, patterns) for part in parts)
+        group.remember(
+            signature, prepare.prepare(group, what, shards, shards, dst, src, stock) if rounds else None
         )
-    first = call.prepare(group, what, cut.rounded, cut.rounded, dst, src, **options)
-    if cut.exact is None:
-        return first
-    sources, targets = cut.src.of(tensors.packed(src)), cut.dst.of(dst)
-    packed = torch.cat(sources, 1).view(-1) if sources else src.new_empty(0)
-    arrived = packed if what.pattern >= ALL_REDUCE else src.new_empty(sum(map(Tensor.numel, targets)))
-    exact = Collective(what.name + EXACT, what.pattern, "none", what.factor)
-    again = {name: options[name] for name in ("step", "forward") if name in options}
-    second = call.prepare(group, exact, cut.exact, cut.exact, arrived, packed, vouched=True, **again)
-
-    def unpack() -> None:
-        widths = [target.shape[1] for target in targets]
-        for target, values in zip(targets, arrived.view(cut.dst.rows, -1).split(widths, 1), strict=True):
-            target.copy_(values)
-
-    return call.chain([first, second], unpack if targets else lambda: None)
+    return group.calls[signature]  # type: ignore[no-any-return]
 
 
-class _Columns(NamedTuple):
-    """Where the exact values lie, in a tensor that is seen as so many rows."""
-
-    rows: int
-    spans: list[tuple[int, int]]
-
-    def of(self, tensor: Tensor) -> list[Tensor]:
-        matrix = tensor.data.view(self.rows, -1)  # PyTorch's collectives do not count as a change either.
-        return [matrix[:, start:end] for start, end in self.spans]
+def _is_exact(part: Part, what: Collective, patterns: Patterns) -> bool:
+    """Norms and biases are few, and sensitive. A frozen parameter may hold no numbers, as in QLoRA."""
+    sensitive = what.pattern == ALL_GATHER and (part.dims < 2 or part.frozen)
+    return patterns.match_any(part.names) or sensitive
 
 
-class _Cut(NamedTuple):
-    shard: set[int]  # the shares' lengths
-    rounded: Layout
-    exact: Layout | None
-    dst: _Columns
-    src: _Columns
-
-
-@functools.lru_cache(maxsize=4096)
-def _cut(pattern: int, shares: Shares, rank: int, ranks: int) -> _Cut:
+def layout_of(group: Group, what: Collective, contents: Contents, patterns: Patterns) -> Layout:
+    shares = contents.shares
     widths = [[part.values for part in share] for share in shares]
-    counts = [sum(part.values for part in share if part.exact) for share in shares]
-    own = whole = _Columns(1, _spans(shares[rank % len(shares)]))
-    if pattern >= ALL_REDUCE:
-        rounded = Layout((), SEGMENTS, widths[0], more=[0] * len(widths[0]))
-        exact = Layout((), SEGMENTS, counts, more=[0])
+    if what.pattern == BUCKET:  # Under error feedback, a parameter's name decides which ranks own its values.
+        keys = [exact.plain(part.names[0]) if what.feedback else "" for part in shares[0]]
+        shards = Layout((), SEGMENTS, widths[0], more=[zlib.crc32(key.encode()) for key in keys])
     elif len(shares) == 1:
-        rounded, exact = (
-            Layout((), ROWS, [1] * ranks, 1, sum(widths[0]), widths[0]),
-            Layout((), RUNS, counts * ranks),
+        shards, shares = (
+            Layout((), ROWS, [1] * group.size, 1, sum(widths[0]), widths[0]),
+            [*shares] * group.size,
         )
-        whole = own._replace(rows=ranks)
     else:
-        rounded, exact = layout.matrices([1] * sum(map(len, widths)), widths), Layout((), RUNS, counts)
-        whole = _Columns(1, _spans(itertools.chain.from_iterable(shares)))
-    sides = (whole, own) if pattern == ALL_GATHER else (own, whole)
-    return _Cut(set(map(sum, widths)), rounded, exact if any(counts) else None, *sides)
+        shards = layout.matrices([1] * sum(map(len, widths)), widths)
+    flags = {part: _is_exact(part, what, patterns) for share in contents.shares for part in share}
+    return shards._replace(exact=_ranges((part.values, flags[part]) for share in shares for part in share))
 
 
-def _spans(parts: Iterable[Part]) -> list[tuple[int, int]]:
-    spans, start = [], 0
-    for exact, run in itertools.groupby(parts, lambda part: part.exact):
-        end = start + sum(part.values for part in run)
-        if exact and end > start:
-            spans.append((start, end))
+def _ranges(parts: Iterable[tuple[int, bool]]) -> list[int]:
+    """Returns the start and end of each run of the parts that are flagged."""
+    bounds: list[int] = []
+    start = 0
+    for flagged, run in itertools.groupby(parts, lambda part: part[1]):
+        end = start + sum(values for values, _ in run)
+        if flagged and end > start:
+            bounds += start, end
         start = end
-    return spans
+    return bounds

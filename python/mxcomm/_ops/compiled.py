@@ -14,8 +14,8 @@ from .._compat import compiler, effects, pytorch
 from .._compat.groups import AnyGroup
 from .._core.feedback import ErrorFeedback
 from .._core.group import member
-from .autograd import Pending
-from .graph import Call, rules
+from .autograd import ANCHOR, Pending, at_once
+from .graph import Arguments, rules
 
 OPS = {
     name: getattr(dist.ReduceOp, name)
@@ -26,26 +26,22 @@ feedbacks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """By the numbers that stand for them in graphs."""
 _numbers = itertools.count(1)
 
-# As in `Pending`, so that a result always requires grad. A graph cannot make such a tensor for itself.
-with torch.inference_mode(False):
-    _ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
 
-
-def differentiable(src: Tensor, group: AnyGroup, call: Call, async_op: bool) -> Tensor | Pending:
+def differentiable(src: Tensor, group: AnyGroup, call: Arguments, async_op: bool) -> Tensor | Pending:
     """Makes a collective that returns its result, in a graph or not."""
     if is_dynamo_compiling() and compiler.suits_ordered_ops() and _can_trace(group, call.first, call.second):
         rule: Any = rules[call.name]
         result = rule.result_shape(*_place(compiler.group_name(group)), call, src.shape)
-        anchor = _ANCHOR if src.is_floating_point() or src.is_complex() else None
+        anchor = ANCHOR if src.is_floating_point() or src.is_complex() else None
         return _trace(src, anchor, result, group, call, async_op)
     return _eagerly(src, group, call, async_op)
 
 
 @pytorch.not_compiled
-def _eagerly(src: Tensor, group: AnyGroup, call: Call, async_op: bool) -> Tensor | Pending:
+def _eagerly(src: Tensor, group: AnyGroup, call: Arguments, async_op: bool) -> Tensor | Pending:
     rule: Any = rules[call.name]
-    pending = Pending(rule.route(member(group), call, tuple(src.shape), src.dtype, async_op), src)
-    return pending if async_op else pending._wait()
+    route = rule.route(member(group), call, tuple(src.shape), src.dtype, async_op)
+    return Pending(route, src) if async_op else at_once(route, src)
 
 
 def can_fill(dst: Tensor, src: Tensor, group: AnyGroup, *lists: object, op: object = None) -> bool:
@@ -59,7 +55,7 @@ def can_fill(dst: Tensor, src: Tensor, group: AnyGroup, *lists: object, op: obje
     return compiler.group_name(group) == compiler.NOT_A_MEMBER or _can_trace(group, *lists)
 
 
-def fill(dst: Tensor, src: Tensor, group: AnyGroup, call: Call, async_op: bool) -> dist.Work | None:
+def fill(dst: Tensor, src: Tensor, group: AnyGroup, call: Arguments, async_op: bool) -> dist.Work | None:
     """The op returns a tensor of its own, since one that changes its argument cannot be kept in order."""
     if compiler.group_name(group) == compiler.NOT_A_MEMBER:
         return None
@@ -76,7 +72,12 @@ def _store(dst: Tensor, values: Tensor) -> None:
 
 
 def _trace(
-    src: Tensor, anchor: Tensor | None, result: Sequence[int], group: AnyGroup, call: Call, async_op: bool
+    src: Tensor,
+    anchor: Tensor | None,
+    result: Sequence[int],
+    group: AnyGroup,
+    call: Arguments,
+    async_op: bool,
 ) -> Tensor | Pending:
     effects.prepare()
     # Lists, because a torch.Size cannot pass between the parts into which DDP cuts a graph.

@@ -19,7 +19,7 @@ from .._native import memory
 from .autograd import Flight, Route
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     """A collective's arguments, in the types that a graph can hold."""
 
     name: str
@@ -37,12 +37,12 @@ class Call(NamedTuple):
 class Differentiable(NamedTuple):
     """The rule for a collective that returns its result. Both parts take the input's shape."""
 
-    route: Callable[[Group, Call, tuple[int, ...], torch.dtype, bool], Route]
-    result_shape: Callable[[int, int, Call, Sequence[int]], Sequence[int]]
+    route: Callable[[Group, Arguments, tuple[int, ...], torch.dtype, bool], Route]
+    result_shape: Callable[[int, int, Arguments, Sequence[int]], Sequence[int]]
     """Also takes the rank and the group's size. It is traced, and must not branch on a size."""
 
 
-Filling = Callable[[Tensor, Tensor, Call, AnyGroup, bool], dist.Work | None]
+Filling = Callable[[Tensor, Tensor, Arguments, AnyGroup, bool], dist.Work | None]
 """The rule for a collective that fills its caller's tensor: its eager call, on a destination and source."""
 
 rules: dict[str, Differentiable | Filling] = {}
@@ -70,7 +70,7 @@ def _begin(
     *rest: Any,
 ) -> Callable[[], Tensor]:
     """Starts the eager call, and returns its wait."""
-    call = Call(*rest)
+    call = Arguments(*rest)
     rule = rules[call.name]
     with compiler.outside_function() if grad_enabled else contextlib.nullcontext():
         if isinstance(rule, Differentiable):

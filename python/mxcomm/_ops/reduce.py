@@ -1,25 +1,26 @@
 """All-reduce, reduce-scatter and all-gather with PyTorch's arguments."""
 
-import functools
+from collections.abc import Callable, Hashable
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._compat import groups, pytorch
+from .._compat import groups, pytorch, tap
 from .._compat.groups import AnyGroup
-from .._core import call
+from .._core import prepare
+from .._core.call import PreparedCall, Residual
 from .._core.feedback import ErrorFeedback, Segment
 from .._core.group import Group, find
 from .._core.kind import Collective
-from .._core.run import Residual
 from .._native.layout import RUNS, SEGMENTS, Layout
 from .._native.plan import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 from .._policy import names, settings
 from . import compiled, passing
-from .graph import Call, rules
+from .graph import Arguments, rules
 
 Op = dist.ReduceOp | dist.ReduceOp.RedOpType
+_SUM, _AVG = dist.ReduceOp.SUM, dist.ReduceOp.AVG
 
 
 def all_reduce(
@@ -58,16 +59,17 @@ def _all_reduce(
 ) -> dist.Work | None:
     if (ranks := find(group)) is None:
         return None
-    residual = _residual(feedback, key, tensor)
-    what = collective("all_reduce", ALL_REDUCE, codec, tensor, factor(op, ranks.size), residual is not None)
-    whole = Layout((), SEGMENTS, (tensor.numel(),), more=(0,))
-    if what is None or left_to_pytorch(ranks, what, whole, tensor):
-        return dist.all_reduce(tensor, op, ranks.process_group, async_op)  # type: ignore[no-any-return]
-
-    def stock(dst: Tensor, src: Tensor) -> None:
-        dist.all_reduce(dst, op, ranks.process_group)
-
-    return call.start(ranks, what, whole, whole, tensor, tensor, async_op, residual=residual, stock=stock)
+    residual = None if feedback is None and key is None else _residual(feedback, key, tensor)
+    scale = factor(op, ranks.size)
+    form = tensor.numel(), tensor.dtype, tensor.device, tensor.layout
+    signature = ALL_REDUCE, codec, scale, residual is None, form, settings.version
+    if (call := ranks.calls.get(signature)) is None:
+        what = collective("all_reduce", ALL_REDUCE, codec, tensor, scale, residual is not None)
+        whole = Layout((), SEGMENTS, (tensor.numel(),), more=(0,))
+        if what is None or left_to_pytorch(ranks, what, whole, tensor):
+            return tap.unseen(dist.all_reduce, tensor, op, ranks.process_group, async_op)  # type: ignore[no-any-return]
+        call = _prepare(ranks, signature, what, whole, tensor, tensor, op)
+    return call(tensor, tensor, async_op, None, True, residual)
 
 
 def reduce_scatter_tensor(
@@ -105,13 +107,16 @@ def _reduce_scatter(
 ) -> dist.Work | None:
     if (ranks := find(group)) is None:
         return None
-    residual, scale = _residual(feedback, key, input), factor(op, ranks.size)
-    what = collective("reduce_scatter_tensor", REDUCE_SCATTER, codec, input, scale, residual is not None)
-    shards = Layout((), RUNS, [output.numel()] * ranks.size)
-    stock = functools.partial(groups.reduce_scatter, op=op, group=ranks.process_group)
-    if what is None or not _is_shard(output, input, ranks) or left_to_pytorch(ranks, what, shards, input):
-        return stock(output, input, async_op=async_op)  # type: ignore[no-any-return]
-    return call.start(ranks, what, shards, shards, output, input, async_op, residual=residual, stock=stock)
+    residual = None if feedback is None and key is None else _residual(feedback, key, input)
+    scale = factor(op, ranks.size)
+    signature = REDUCE_SCATTER, codec, scale, residual is None, _forms(output, input), settings.version
+    if (call := ranks.calls.get(signature)) is None:
+        what = collective("reduce_scatter_tensor", REDUCE_SCATTER, codec, input, scale, residual is not None)
+        shards = Layout((), RUNS, [output.numel()] * ranks.size)
+        if what is None or not _is_shard(output, input, ranks) or left_to_pytorch(ranks, what, shards, input):
+            return tap.unseen(groups.reduce_scatter, output, input, op, ranks.process_group, async_op)  # type: ignore[no-any-return]
+        call = _prepare(ranks, signature, what, shards, output, input, op)
+    return call(output, input, async_op, None, True, residual)
 
 
 def all_gather_into_tensor(
@@ -128,7 +133,7 @@ def all_gather_into_tensor(
     """
     dst, src = output_tensor, input_tensor
     if is_dynamo_compiling() and compiled.can_fill(dst, src, group):
-        return compiled.fill(dst, src, group, Call("all_gather_into_tensor", codec), async_op)
+        return compiled.fill(dst, src, group, Arguments("all_gather_into_tensor", codec), async_op)
     return _all_gather(dst, src, group, async_op, codec)
 
 
@@ -136,19 +141,54 @@ def all_gather_into_tensor(
 def _all_gather(dst: Tensor, src: Tensor, group: AnyGroup, async_op: bool, codec: str) -> dist.Work | None:
     if (ranks := find(group)) is None:
         return None
-    what = collective("all_gather_into_tensor", ALL_GATHER, codec, src, 1.0)
-    shards = Layout((), RUNS, [src.numel()] * ranks.size)
-    stock = functools.partial(groups.all_gather, group=ranks.process_group)
-    if what is None or not _is_shard(src, dst, ranks) or left_to_pytorch(ranks, what, shards, src):
-        return stock(dst, src, async_op=async_op)  # type: ignore[no-any-return]
-    return call.start(ranks, what, shards, shards, dst, src, async_op, stock=stock)
+    signature = ALL_GATHER, codec, _forms(dst, src), settings.version
+    if (call := ranks.calls.get(signature)) is None:
+        what = collective("all_gather_into_tensor", ALL_GATHER, codec, src, 1.0)
+        shards = Layout((), RUNS, [src.numel()] * ranks.size)
+        if what is None or not _is_shard(src, dst, ranks) or left_to_pytorch(ranks, what, shards, src):
+            return tap.unseen(groups.all_gather, dst, src, ranks.process_group, async_op)  # type: ignore[no-any-return]
+        call = _prepare(ranks, signature, what, shards, dst, src, dist.ReduceOp.SUM)
+    return call(dst, src, async_op)
 
 
-def _traced(name: str, op: Op, codec: str, feedback: ErrorFeedback | None, key: str | None) -> Call:
-    return Call(name, codec, op=compiled.op_name(op), feedback=compiled.feedback_number(feedback), key=key)
+def _forms(dst: Tensor, src: Tensor) -> tuple[object, ...]:
+    return dst.numel(), src.numel(), dst.dtype, src.dtype, dst.device, src.device, src.layout
 
 
-def _from_graph(dst: Tensor, src: Tensor, given: Call, group: AnyGroup, async_op: bool) -> dist.Work | None:
+def _prepare(
+    group: Group, signature: Hashable, what: Collective, shards: Layout, dst: Tensor, src: Tensor, op: Op
+) -> PreparedCall:
+    call = prepare.prepare(group, what, shards, shards, dst, src, stock_of(group, what.pattern, op))
+    group.remember(signature, call)
+    return call
+
+
+def stock_of(group: Group, pattern: int, op: Op) -> Callable[..., dist.Work | None]:
+    """Returns PyTorch's own reduction or gather, from a flat destination and source."""
+
+    def stock(dst: Tensor, src: Tensor, async_op: bool = False) -> dist.Work | None:
+        work: dist.Work | None
+        if pattern >= ALL_REDUCE:
+            work = tap.unseen(dist.all_reduce, dst, op, group.process_group, async_op)
+        elif pattern == REDUCE_SCATTER:
+            work = tap.unseen(groups.reduce_scatter, dst, src, op, group.process_group, async_op)
+        else:
+            src = src / group.size if op == dist.ReduceOp.AVG else src
+            work = tap.unseen(groups.all_gather, dst, src, group.process_group, async_op)
+        return work
+
+    return stock
+
+
+def _traced(name: str, op: Op, codec: str, feedback: ErrorFeedback | None, key: str | None) -> Arguments:
+    return Arguments(
+        name, codec, op=compiled.op_name(op), feedback=compiled.feedback_number(feedback), key=key
+    )
+
+
+def _from_graph(
+    dst: Tensor, src: Tensor, given: Arguments, group: AnyGroup, async_op: bool
+) -> dist.Work | None:
     if given.name == "all_gather_into_tensor":
         return _all_gather(dst, src, group, async_op, given.codec)
     op, feedback = compiled.OPS[given.op], compiled.feedbacks[given.feedback] if given.feedback else None
@@ -161,10 +201,8 @@ rules.update(all_reduce=_from_graph, reduce_scatter_tensor=_from_graph, all_gath
 
 
 def factor(op: Op, ranks: int) -> float | None:
-    """Returns what the sum is multiplied by, or None if the operation is no sum."""
-    if op == dist.ReduceOp.SUM:
-        return 1.0
-    return 1 / ranks if op == dist.ReduceOp.AVG else groups.premultiplier(op)
+    """Is `groups.factor`, with less to do for the usual operations."""
+    return 1.0 if op is _SUM else 1 / ranks if op is _AVG else groups.factor(op, ranks)
 
 
 def collective(
@@ -182,7 +220,7 @@ def left_to_pytorch(group: Group, what: Collective, shards: Layout, src: Tensor)
     if settings.current().enabled:
         return False
     with passing.unobservable:
-        call.observe(group, what, shards, shards, src)
+        prepare.observe(group, what, shards, shards, src)
     return True
 
 
@@ -204,9 +242,7 @@ def _is_shard(shard: Tensor, whole: Tensor, group: Group) -> bool:
     return False
 
 
-def _residual(feedback: ErrorFeedback | None, key: str | None, src: Tensor) -> Residual | None:
-    if feedback is None and key is None:
-        return None
+def _residual(feedback: ErrorFeedback | None, key: str | None, src: Tensor) -> Residual:
     if not isinstance(feedback, ErrorFeedback) or not isinstance(key, str):
         raise TypeError("mxcomm: error feedback needs both feedback=ErrorFeedback() and key='a name'")
     return feedback._lend((Segment(key, src.numel()),), src.device, feedback._loss_scale())

@@ -1,14 +1,11 @@
 """The differentiable reductions: each with its transpose."""
 
-import functools
 import math
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from .._compat import groups
 from .._compat.groups import AnyGroup
 from .._core.group import Group
 from .._core.kind import Collective
@@ -17,8 +14,8 @@ from .._native.plan import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 from .._policy import names
 from . import compiled
 from .autograd import Pending, Route, Way
-from .graph import Call, Differentiable, rules
-from .reduce import Op
+from .graph import Arguments, Differentiable, rules
+from .reduce import Op, stock_of
 
 REDUCE, GATHER, SCATTER = "functional.all_reduce", "functional.all_gather", "functional.reduce_scatter"
 _PATTERNS = {
@@ -46,10 +43,12 @@ def start(
         if not -src.dim() <= dim < src.dim():
             raise IndexError(f"mxcomm: {name} has no dimension {dim} in a tensor of {src.dim()} dimensions")
         dim %= src.dim()
-    return compiled.differentiable(src, group, Call(name, codec, backward_codec, op=known, dim=dim), async_op)
+    return compiled.differentiable(
+        src, group, Arguments(name, codec, backward_codec, op=known, dim=dim), async_op
+    )
 
 
-def _result_shape(rank: int, size: int, given: Call, shape: Sequence[int]) -> tuple[int, ...]:
+def _result_shape(rank: int, size: int, given: Arguments, shape: Sequence[int]) -> tuple[int, ...]:
     result = list(shape)
     if given.name == GATHER:
         result[given.dim] *= size
@@ -58,7 +57,9 @@ def _result_shape(rank: int, size: int, given: Call, shape: Sequence[int]) -> tu
     return tuple(result)
 
 
-def _route(group: Group, given: Call, shape: tuple[int, ...], dtype: torch.dtype, async_op: bool) -> Route:
+def _route(
+    group: Group, given: Arguments, shape: tuple[int, ...], dtype: torch.dtype, async_op: bool
+) -> Route:
     name, dim = given.name, given.dim
     if name == SCATTER and shape[dim] % group.size:
         raise ValueError(
@@ -72,27 +73,13 @@ def _route(group: Group, given: Call, shape: tuple[int, ...], dtype: torch.dtype
     factor = 1 / group.size if given.op == "AVG" else 1.0
 
     def way(direction: str, pattern: int, codec: str, layout: Layout) -> Way:
-        stock = functools.partial(_stock, group, pattern, compiled.OPS[given.op])
+        stock = stock_of(group, pattern, compiled.OPS[given.op])
         return Way(Collective(f"{name}.{direction}", pattern, codec, factor), layout, dtype, stock, dim)
 
     pattern, transpose = _PATTERNS[name]
     codec = names.backward_of(given.codec, given.backward_codec)
     there = way("forward", pattern, names.spelling(given.codec), recv)
     return Route(group, there, way("backward", transpose, codec, recv._replace(shape=shape)), async_op)
-
-
-def _stock(
-    group: Group, pattern: int, op: Op, dst: Tensor, src: Tensor, async_op: bool = False
-) -> dist.Work | None:
-    work: dist.Work | None
-    if pattern == ALL_REDUCE:
-        work = dist.all_reduce(dst, op, group.process_group, async_op)
-    elif pattern == REDUCE_SCATTER:
-        work = groups.reduce_scatter(dst, src, op, group.process_group, async_op)
-    else:
-        src = src / group.size if op == dist.ReduceOp.AVG else src
-        work = groups.all_gather(dst, src, group.process_group, async_op)
-    return work
 
 
 rules.update(dict.fromkeys(_PATTERNS, Differentiable(_route, _result_shape)))

@@ -22,8 +22,12 @@ class Patterns:
         self.unmatched = set(self.patterns)
         self._known: dict[str, bool] = {}
 
-    def match(self, name: str | None) -> bool:
-        if name is None or not self.patterns:
+    def match_any(self, names: Iterable[str]) -> bool:
+        """Says whether one of a parameter's names matches. It tries all, so that each pattern is seen to."""
+        return bool(self.patterns) and any([self.match(name) for name in names])
+
+    def match(self, name: str) -> bool:
+        if not self.patterns:
             return False
         if name not in self._known:
             matching = {p for p in self.patterns if fnmatch.fnmatchcase(f".{plain(name)}.", f"*.{p}.*")}

@@ -35,11 +35,10 @@ class Settings:
         if self.route not in ("", *_ROUTES):
             raise ValueError(f"mxcomm: route must be 'auto', 'network' or 'peer', not {self.route!r}")
 
-    def __hash__(self) -> int:
-        return self.warmup + self.min_bytes  # Every call looks its settings up.
-
 
 _current = Settings()
+version = 0
+"""Counts the changes of the settings. A call that was prepared under an earlier version is out of date."""
 statements = 0
 """Counts the times that the ranks have stated their domains. One rank's label need not change."""
 
@@ -88,10 +87,11 @@ def configure(
             not; a group's first call settles that. "peer" insists on it, and has GPUs of one domain write
             into each other's memory. With "" it is $MXCOMM_ROUTE, or else "auto".
     """
-    global _current, statements
+    global _current, statements, version
     given = {"enabled": enabled, "warmup": warmup, "min_bytes": min_bytes, "sample_every": sample_every}
     more = {"check": check, "domain": domain, "route": route}
     changes: dict[str, Any] = {k: v for k, v in (given | more).items() if v is not None}
     _current = dataclasses.replace(_current, **changes)
+    version += bool(changes)
     statements += domain is not None
     return _current

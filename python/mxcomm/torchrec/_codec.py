@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,10 +14,9 @@ from .._core import control
 from .._core.group import member
 from .._native import tensors
 from .._native.codec import describe
-from .._native.tensors import Piece
-from .._observe import stats
+from .._observe import ledger
 from .._ops import codec as ops
-from .._policy import names, settings
+from .._policy import names, settings, targets
 from ._scheme import Scheme, Way
 
 ADDS_BYTES = (
@@ -40,15 +39,6 @@ class Context:
     step: int
     dtype: torch.dtype = torch.float32
     padded_dim_sum_per_rank: list[int] | None = None
-
-
-class _Sent(NamedTuple):
-    sent_values: int
-    sent_bytes: int
-    encodes: bool
-    traffic: tuple[str, list[Piece]]
-    stock_between_values: int = 0  # A codec does not know where its bytes go.
-    between_bytes: int = 0
 
 
 class Codec:
@@ -128,14 +118,11 @@ class Codec:
             values = values if values.dtype in tensors.DTYPES else values.float()
             data = ops.encode(values.reshape(-1), own.codec, step=own.step)
         if values.dtype in tensors.DTYPES:
-            count = values.numel()
-            sent = _Sent(
-                count,
-                data.nbytes,
-                own.codec != "none",
-                (own.codec, [Piece(0, 1, count, count)] * bool(count)),
+            sent = ledger.Flat(own.codec, values.numel(), data.nbytes)
+            row = ledger.row(
+                None, values.device, targets.EMBEDDINGS, "all_to_all", own.codec, name=self._name
             )
-            stats.record(self._name, sent, tensors.packed(values), settings.current().sample_every)
+            row.count(sent, tensors.packed(values), settings.current().sample_every)
         return data
 
     def decode(self, input_tensor: Any = None, ctx: Any = None, *, input_grad: Any = None) -> Tensor:

@@ -19,6 +19,7 @@ from .._native import layout
 from .._native.layout import Layout
 from .._native.plan import ALL_GATHER, EXCHANGE, POOLED, REDUCE_SCATTER
 from .._ops.autograd import Pending, Route, Way
+from .._policy.targets import EMBEDDINGS
 from ._scheme import Scheme
 
 
@@ -183,12 +184,14 @@ def _exchange(
     name, pattern, transpose, src, send, recv = arrange(src, ranks, widths=codecs.widths, **sizes)
     factor = 1 / ranks.size if comm_ops.get_gradient_division() else 1.0
     there = Way(
-        Collective(f"torchrec.{name}.forward", pattern, scheme.forward.codec),
+        Collective(f"torchrec.{name}.forward", pattern, scheme.forward.codec, target=EMBEDDINGS),
         recv,
         scheme.output_dtype or src.dtype,
     )
     back = Way(
-        Collective(f"torchrec.{name}.backward", transpose, scheme.backward.codec, factor), send, src.dtype
+        Collective(f"torchrec.{name}.backward", transpose, scheme.backward.codec, factor, target=EMBEDDINGS),
+        send,
+        src.dtype,
     )
     pending = Pending(Route(ranks, there, back, async_op=True), src)
     request = inside.Request(ranks.process_group, pending._token, pending.wait)

@@ -30,7 +30,7 @@ def all_reduce(name, values=own, expected=both.sum(0), **options):  # noqa: B008
 
 
 def token_loss():
-    all_reduce("in a loss")
+    all_reduce("whatever the script calls its function")
 
 
 def collectives():
@@ -76,11 +76,11 @@ def messages():
         note("from any rank", inbox, both[peer])
 
 
-def tokens():
+def tokens(name):
     """Rank 0 keeps three rows, and gets nothing from rank 1."""
     sends, receives = [[3, 253], [0, 256]][rank], [[3, 0], [253, 256]][rank]
     dist.all_to_all_single(got := own.new_empty(sum(receives), 128), own, receives, sends, other)
-    note("all_to_all", got, [both[0, :3], torch.cat([both[0, 3:], both[1]])][rank])
+    note(name, got, [both[0, :3], torch.cat([both[0, 3:], both[1]])][rank])
     dist.all_to_all_single(
         counts := torch.empty(2, dtype=torch.int64, device=device), counts.new_tensor(sends)
     )
@@ -90,11 +90,15 @@ def tokens():
 class Layer(nn.Module):
     def forward(self):
         collectives()
+        tokens("all_to_all")
+        counts = torch.arange(1000.0, 1128.0, device=device).view(2, 2, 32)
+        dist.all_to_all_single(got := torch.empty_like(counts[rank]), counts[rank], group=other)
+        note("counts", got, counts[:, rank])
 
 
 Layer()()
 all_reduce("outside a pass")
 messages()
-tokens()
+tokens("all_to_all outside a pass")
 print("errors:", json.dumps(errors))
 dist.destroy_process_group()

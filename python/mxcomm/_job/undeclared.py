@@ -1,0 +1,122 @@
+"""Takes the calls that no adapter has declared. Only those on a target that the user named can be rounded."""
+
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .._compat import frames, meshes, reasons, tensor_parallel
+from .._compat.frames import Origin
+from .._compat.request import Request
+from .._core.control import Vote
+from .._ops import messages, tapped
+from .._policy import names
+from .._policy.targets import ALL_TO_ALL, DEFAULTS, EMBEDDINGS, GRADIENTS
+from .router import Router
+
+# Activations have a hidden dimension. Losses, counts, and statistics for each token or channel have none.
+_NARROWEST = 16
+_ALWAYS_EXACT = {
+    Origin.CHECKPOINT: reasons.CHECKPOINT,
+    Origin.NORM: reasons.NORM,
+    Origin.TORCHREC: reasons.TORCHREC,
+}
+
+
+class Undeclared:
+    def __init__(self, router: Router) -> None:
+        self._router, self._options, self._meter = router, router.options, router.meter
+        self.replicated: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+        """The groups of DDP models that have no hook of ours."""
+        self.knows_layers = True
+        self._models_seen: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+        self._loaded: set[torch.device] = set()
+        dimensions = [target for target in self._options.compress if target not in DEFAULTS]
+        codecs = [self._options.codec(target) for target in dimensions if not router.switched_off(target)]
+        self._codecs_of_sends = [codec for codec in codecs if not names.is_auto(codec)]
+
+    def __call__(self, request: Request) -> dist.Work | None:
+        name, first, router = request.name, request.first, self._router
+        is_message = name == "send" or name == "recv"
+        if is_message and first.is_cuda and self._codecs_of_sends and first.device not in self._loaded:
+            self._loaded.add(first.device)
+            messages.load_kernels(self._codecs_of_sends, first.device)
+        if not is_message and name not in tapped.PATTERNS:
+            return self._meter.stock(request, "", reasons.CALL)
+        if not first.is_floating_point():
+            return self._meter.stock(request, "", reasons.TYPE)
+        if name == "all_reduce" and not request.caller and request.group in self.replicated:
+            return self._meter.stock(request, GRADIENTS, router.switched_off(GRADIENTS))
+        if name != "all_to_all" and router.is_small(request):
+            return self._meter.stock(request, "", reasons.SMALL)
+        return self._message(request) if is_message else self._collective(request)
+
+    def _dimension(self, group: dist.ProcessGroup, unnamed: str = "") -> str:
+        """A group can be a dimension of several meshes."""
+        known = meshes.names.get(group) or [unnamed]
+        return next((name for name in known if name in self._options.compress), known[0])
+
+    def _message(self, request: Request) -> dist.Work | None:
+        """The two ends run different code and cannot vote, so little but the group and the size can count."""
+        if request.caller.startswith("torch.distributed.pipelining."):
+            target = self._dimension(meshes.pipeline_of(request.group), "pp")
+        elif request.group in meshes.pipelines:
+            return self._meter.stock(request, "", reasons.OUTSIDE)
+        elif not (target := self._dimension(request.group)):
+            return self._meter.stock(request, "", reasons.UNNAMED)
+        codec, tensor = self._options.codec(target), request.first
+        if reason := self._router.obstacle(request, target) or (reasons.AUTO if names.is_auto(codec) else ""):
+            return self._meter.stock(request, target, reason)
+        if isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter):
+            raise RuntimeError(
+                f"mxcomm would round a parameter for good, since all sends on {target} take {codec}, and the "
+                f"other end cannot know better. Move weights on another group, or drop --compress {target}"
+            )
+        self._router.check_ranks()
+        return self._meter.message(request, target, codec)
+
+    def _collective(self, request: Request) -> dist.Work | None:
+        target = self._dimension(request.group, meshes.implied.get(request.group, ""))
+        if request.name == "all_to_all" and target not in self._options.compress:
+            target = ALL_TO_ALL
+        shown, reason = self._objection(request, target)
+        if obstacle := self._router.obstacle(request, target) if target else reasons.UNNAMED:
+            return self._meter.stock(request, shown, reason or obstacle)
+        if not self.knows_layers:
+            return self._meter.stock(request, shown, reason or reasons.UNKNOWN)
+        if (shapes := tapped.layouts(request)) is None:
+            return request.stock()
+
+        # From here on all ranks vote. Only an all-to-all can be small on some and not on others.
+        sizes = (sum(tensor.nbytes for tensor in side) for side in (request.src, request.dst))
+        is_small = max(sizes) < max(1, self._options.min_bytes)
+        vote = Vote.AGAINST if reason else Vote.NEITHER if is_small else Vote.FOR
+        exact_as = shown, reason or (reasons.SMALL if is_small else reasons.OUTVOTED)
+        self._router.check_ranks()
+        codec = self._options.codec(target)
+        return tapped.collective(
+            request, shapes, target, codec, vote, exact_as, lambda: self._meter.stock(request, *exact_as)
+        )
+
+    def _objection(self, request: Request, target: str) -> tuple[str, str]:
+        """Returns the call's target in the report, and this rank's reason to keep it exact, if any."""
+        origin, group = frames.origin(), request.group
+        if origin is Origin.EMBEDDINGS:  # Compressed exchanges do not come here.
+            return EMBEDDINGS, self._router.switched_off(EMBEDDINGS) or reasons.HOOK
+        if origin in _ALWAYS_EXACT:
+            return "", _ALWAYS_EXACT[origin]
+        if not target:
+            return "", reasons.UNNAMED
+        if origin is not Origin.PASS:
+            return "", reasons.OUTSIDE
+        if self._options.exact and group not in self._models_seen and (model := frames.running_model()):
+            self._models_seen.add(group)
+            tensor_parallel.keep_outputs_exact(model, self._router.patterns.match)
+        shape = max(*request.src, *request.dst, key=torch.Tensor.numel).shape
+        if request.name == "all_to_all" and 0 in shape:  # This rank has nothing to judge by.
+            return target, ""
+        if len(shape) < 2 or shape[-1] < _NARROWEST:
+            return "", reasons.NARROW
+        reason = tensor_parallel.objection(request)
+        return "" if reason else target, reason
