@@ -1,6 +1,8 @@
 package main
 
 /*
+#include <stdlib.h>
+
 #include "engine.h"
 
 typedef const mxcomm_memory const_gpu_memory;
@@ -12,9 +14,14 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
+	"unsafe"
 
 	"github.com/mxcomm/mxcomm/internal/codec/gpucodec"
 	"github.com/mxcomm/mxcomm/internal/engine/kernels"
@@ -31,9 +38,11 @@ type gpuPeers struct {
 	calls *driver.Chain
 	// timeout is the process group's, in nanoseconds, as of its latest call.
 	timeout atomic.Int64
+	// fatal is nil if a failed call is to write NaN, and raise at the next call.
+	fatal func(*gpupeer.Fault)
 }
 
-// binding is a plan's script, for as long as its link and workspace stay the same.
+// binding caches a plan's script, for as long as its link and workspace stay the same.
 type binding struct {
 	peers     *gpuPeers
 	workspace uintptr
@@ -56,7 +65,9 @@ func mxcomm_gpu_peers(domains C.uint64_t, rank, ranks, platform, device C.int32_
 			return err
 		}
 		p := new(gpuPeers)
-		p.setTimeout(seconds)
+		if p.setTimeout(seconds); tearsDown() {
+			p.fatal = func(f *gpupeer.Fault) { endProcess(g.Rank, f) }
+		}
 		if ask == nil {
 			p.link, err = gpupeer.Loopback((*gpucodec.Device)(d), g.Rank, g.Ranks)
 		} else {
@@ -83,7 +94,7 @@ func mxcomm_gpu_peers_run(peers, handle, digest C.uint64_t, memory *C.const_gpu_
 		}
 		p.setTimeout(seconds)
 		workspace := uintptr(memory.workspace)
-		params := gpupeer.Params{Stream: driver.Stream(memory.stream), Memory: &m, Digest: uint64(digest), Balance: call.Balance}
+		params := gpupeer.Params{Stream: driver.Stream(memory.stream), Memory: &m, Digest: uint64(digest), Balance: call.Balance, Fatal: p.fatal}
 		return p.enqueue(params, func(medium *gpupeer.Medium) error {
 			if b := &call.bound; b.peers != p || b.workspace != workspace {
 				if err := p.link.LoadKernels(call.Plan); err != nil {
@@ -96,6 +107,8 @@ func mxcomm_gpu_peers_run(peers, handle, digest C.uint64_t, memory *C.const_gpu_
 	})
 }
 
+// A greeting's failure never ends the process: it has no result, and its caller waits for it and raises.
+//
 //export mxcomm_gpu_peers_greet
 func mxcomm_gpu_peers_greet(peers, stream C.uint64_t) *C.char {
 	return guard(func() error {
@@ -113,11 +126,34 @@ func mxcomm_gpu_peers_check(peers C.uint64_t, hangUp C.int32_t) *C.char {
 		if hangUp == 0 {
 			return p.link.Err()
 		}
-		p.link.Stop() // which frees a call that holds the lock
+		p.link.Stop() // This frees any call that waits while it holds the lock.
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		return p.link.HangUp()
 	})
+}
+
+// tearsDown reports whether PyTorch's NCCL watchdog would end the process after a failure.
+func tearsDown() bool {
+	const noHandling, cleanUpOnly = 0, 2
+	for _, name := range []string{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"} {
+		// Go's copy of the environment misses what Python has set since the process started.
+		text := C.CString(name)
+		value := C.GoString(C.getenv(text))
+		C.free(unsafe.Pointer(text))
+		if mode, err := strconv.Atoi(strings.TrimSpace(value)); err == nil {
+			return mode != noHandling && mode != cleanUpOnly
+		}
+	}
+	return true
+}
+
+// endProcess aborts, as PyTorch's watchdog does. No exit handler may run, since one could save a checkpoint.
+func endProcess(rank int, f *gpupeer.Fault) {
+	fmt.Fprintf(os.Stderr, "mxcomm: a collective through peer memory failed on rank %d of its group: %v\n"+
+		"mxcomm: ending the process, so that no later work uses the incomplete result. "+
+		"With TORCH_NCCL_ASYNC_ERROR_HANDLING=0 or 2 the result is NaN instead, and the next call raises.\n", rank, f)
+	C.abort()
 }
 
 func (p *gpuPeers) setTimeout(seconds C.double) {
@@ -138,7 +174,7 @@ func (p *gpuPeers) enqueue(params gpupeer.Params, body func(*gpupeer.Medium) err
 
 // close waits for the calls so far, which the watchdog bounds.
 func (p *gpuPeers) close() {
-	// Python is done with it, and has nobody to tell.
+	// A finalizer calls this, and has nobody to report an error to.
 	_, _, _ = p.calls.Wait(), p.link.Close(), p.calls.Close()
 }
 
