@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import random
+import resource
 import shutil
 import signal
 import subprocess
@@ -28,6 +29,13 @@ from test_levels import check_reductions
 from test_reduce import check_all_reduce, check_halves, check_many_in_flight
 
 
+def handle_errors(mode):
+    """With "2" a failed call writes NaN and the next one raises. With None it ends the process."""
+    os.environ.pop("TORCH_NCCL_ASYNC_ERROR_HANDLING", None)
+    if mode is not None:
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = mode
+
+
 def use_stand_in(library):
     os.environ["MXCOMM_TEST_ANY_MEMORY"] = "1"
     ctypes.CDLL(library)
@@ -48,14 +56,16 @@ def start(request, tmp_path_factory):
         subprocess.run(["c++", "-shared", flags, stand_in, "-o", library], check=True)
 
     @contextlib.contextmanager
-    def started(size):
+    def started(size, error_handling="2"):
         with contextlib.closing(Ranks(size, "gloo" if device == "cpu" else "nccl")) as job:
             if device == "cpu":
                 job.run(use_stand_in, library)
+            job.run(handle_errors, error_handling)
 
             def run(function, hosts="a" * size, *args, without=None):
                 return job.run(mapped, function, hosts, device, *args, without=without)
 
+            run.processes = job.processes
             yield run
 
     return started
@@ -158,12 +168,12 @@ def test_a_dry_run_works_and_a_new_kind_of_call_against_a_known_one_does_not(sta
 
 def check_loss(device, how):
     timeout, results = 2, [torch.ones(50_000, device=device) for _ in range(20)]
-    with mock.patch.object(timeouts, "seconds", return_value=timeout):
-        mxcomm.all_reduce(torch.ones(50_000, device=device))
+    mxcomm.all_reduce(torch.ones(50_000, device=device))
     began, made = time.monotonic(), 0
     # Aborting NCCL is not the subject here.
     with (
         mock.patch.object(BackendLink, "hang_up"),
+        mock.patch.object(timeouts, "seconds", return_value=timeout),
         pytest.raises(RuntimeError, match="timeout: rank 1: it did"),
     ):
         for x in results:
@@ -182,6 +192,31 @@ def check_loss(device, how):
 def test_a_lost_rank_is_named_and_its_results_are_nan(start, how):
     with start(3) as run:
         run(check_loss, "aaa", how, without=1)
+
+
+def check_expiry(device, folder):
+    """Rank 1 leaves out a call, after the group's timeout was shortened."""
+    rank, x = dist.get_rank(), torch.ones(50_000, device=device)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.dup2(os.open(folder / f"errors{rank}", os.O_WRONLY | os.O_CREAT), 2)
+    mxcomm.all_reduce(x)
+    x.cpu()
+    if rank == 0:
+        with mock.patch.object(timeouts, "seconds", return_value=1):
+            mxcomm.all_reduce(x)
+        torch.save(x.cpu(), folder / "checkpoint")
+
+
+def test_an_expired_wait_ends_the_process_before_it_can_save_nan(start, tmp_path):
+    with start(2, error_handling=None) as run:
+        began = time.monotonic()
+        with pytest.raises(EOFError):
+            run(check_expiry, "aa", tmp_path, without=1)
+        assert time.monotonic() - began < 60  # The group's first timeout is 180 s.
+        assert run.processes[0].exitcode == -signal.SIGABRT
+    assert not (tmp_path / "checkpoint").exists()
+    said = (tmp_path / "errors0").read_text()
+    assert "failed on rank 0 of its group: timeout: rank 1: it did not" in said and "within 1s" in said
 
 
 def check_graph(device):
