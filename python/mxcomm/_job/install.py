@@ -80,9 +80,8 @@ class _Job:
     def report(self) -> None:
         if os.getpid() != self._process:
             return
-        if not hasattr(
-            sys, "last_value"
-        ):  # Calls that nobody waited for end first, as they would without us.
+        # Unless the script has failed, calls that nobody waited for end first, as they would without us.
+        if not hasattr(sys, "last_value"):
             group.finish_all()
         self._router.meter.finish()
         self.changed(None)

@@ -84,38 +84,24 @@ class Router:
 
     def route(self, request: Request, target: str, overlaps: bool = False) -> Route:
         """Decides on a framework's call. That is done once, by all ranks together, for each size and type."""
-        first, routes = (
-            request.first,
-            self._routes.get(request.group) or self._routes.setdefault(request.group, {}),
-        )
-        signature = (
-            request.name,
-            first.numel(),
-            first.dtype,
-            first.device,
-            request.factor,
-            overlaps,
-            settings.version,
-        )
-        if (
-            first.is_sparse or (route := routes.get(signature)) is None
-        ):  # A sparse one's size is not its shape's.
-            route = self._decide(request, target, overlaps)
-            if not first.is_sparse:
-                if len(routes) >= _MOST_ROUTES:
-                    routes.clear()
-                routes[signature] = route
+        first = request.first
+        if first.is_sparse:  # Its size does not follow from its shape.
+            return self._decide(request, target, overlaps)
+        routes = self._routes.get(request.group) or self._routes.setdefault(request.group, {})
+        form = first.numel(), first.dtype, first.device
+        signature = request.name, form, request.factor, overlaps, settings.version
+        if (route := routes.get(signature)) is None:
+            if len(routes) >= _MOST_ROUTES:
+                routes.clear()
+            route = routes[signature] = self._decide(request, target, overlaps)
         return route
 
     def _decide(self, request: Request, target: str, overlaps: bool) -> Route:
         if reason := self.obstacle(request, target) or self._obstacle_in_group(request, target):
             return self.meter.line(request, target, reason)
         assert request.factor is not None
-        name, pattern, codec = (
-            f"{target}.{request.name}",
-            buffers.PATTERNS[request.name],
-            self.options.codec(target),
-        )
+        name, pattern = f"{target}.{request.name}", buffers.PATTERNS[request.name]
+        codec = self.options.codec(target)
         return buffers.declared(name, pattern, codec, request.factor, target=target, overlaps=overlaps)
 
     def _obstacle_in_group(self, request: Request, target: str) -> str:

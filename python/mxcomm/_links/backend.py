@@ -141,9 +141,8 @@ class BackendBinding(Binding, Transfer):
         if (inner := self._inner) is not None and inner.parent_timeout() != inner.timeout:
             inner.follow_timeout()
         self._src = src
-        if (
-            src.dtype not in tensors.DTYPES
-        ):  # No kernel reads it, so its one round goes from tensor to tensor.
+        if src.dtype not in tensors.DTYPES:
+            # No kernel reads it, so its one round goes from tensor to tensor.
             self._outgoing, self._incoming = as_bytes(src), as_bytes(dst)
         return self
 
@@ -159,10 +158,11 @@ class BackendBinding(Binding, Transfer):
 
     def close(self) -> None:
         self._src, self._sum = _NOTHING, None
-        if self._storage is not None and not self._flying:
+        if self._storage is not None and not self._flying and self._storage.resizable():
             self._storage.resize_(0)
             return
-        # The slices are of the caller's tensors, or a failed call's rounds may still use them.
+        # The slices are of the caller's tensors, or a failed call's rounds may still use them, or a backend
+        # that is written in Python has lent them to NumPy.
         self._outgoing, self._incoming, self._storage = _NOTHING, _NOTHING, None
         self._launches.clear()
         self._flying.clear()

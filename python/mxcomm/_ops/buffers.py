@@ -45,9 +45,8 @@ def call_for(
     signature = contents, what, patterns, src.dtype, src.device, src.numel(), settings.version
     if signature not in group.calls:
         shards = layout_of(group, what, contents, patterns)
-        if {sum(part.values for part in share) for share in contents.shares} != {
-            min(dst.numel(), src.numel())
-        }:
+        lengths = {sum(part.values for part in share) for share in contents.shares}
+        if lengths != {min(dst.numel(), src.numel())}:
             raise patch.MissingError(
                 f"mxcomm does not know how PyTorch {torch.__version__} fills the buffers of {what.name}"
             )
@@ -72,10 +71,8 @@ def layout_of(group: Group, what: Collective, contents: Contents, patterns: Patt
         keys = [exact.plain(part.names[0]) if what.feedback else "" for part in shares[0]]
         shards = Layout((), SEGMENTS, widths[0], more=[zlib.crc32(key.encode()) for key in keys])
     elif len(shares) == 1:
-        shards, shares = (
-            Layout((), ROWS, [1] * group.size, 1, sum(widths[0]), widths[0]),
-            [*shares] * group.size,
-        )
+        shards = Layout((), ROWS, [1] * group.size, 1, sum(widths[0]), widths[0])
+        shares = [*shares] * group.size
     else:
         shards = layout.matrices([1] * sum(map(len, widths)), widths)
     flags = {part: _is_exact(part, what, patterns) for share in contents.shares for part in share}

@@ -77,12 +77,10 @@ class RunningSum:
 
     def _watch(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
-            if (witness := self._witnesses.get(id(parameter))) is None and len(
-                self._witnesses
-            ) < _MOST_WITNESSES:
-                if (
-                    parameter.grad is None or parameter.grad.is_sparse
-                ):  # It is unused, and would show nothing.
+            witness = self._witnesses.get(id(parameter))
+            if witness is None and len(self._witnesses) < _MOST_WITNESSES:
+                # An unused parameter would show nothing.
+                if parameter.grad is None or parameter.grad.is_sparse:
                     continue
                 witness = self._witnesses[id(parameter)] = _Witness(parameter)
             if witness is not None:
@@ -93,6 +91,5 @@ def _put_back(buffer: Tensor, base: Tensor | None, result: Tensor) -> None:
     with torch.no_grad():
         if base is not None:
             buffer.add_(base)
-        torch.nan_to_num(
-            buffer, 0.0, 0.0, 0.0, out=result
-        )  # The next pass may follow a step that was skipped.
+        # The next pass may follow a step that was skipped for an overflow.
+        torch.nan_to_num(buffer, 0.0, 0.0, 0.0, out=result)

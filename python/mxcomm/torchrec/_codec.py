@@ -108,9 +108,8 @@ class Codec:
         values = input_tensor if scale == 1 else input_tensor * scale
         if self._way.codec in CASTS:
             data = values.to(CASTS[own.codec]) if values.is_floating_point() else values
-        elif (
-            group is not None and ctx is None
-        ):  # Every all-to-all passes a context, and no reduce-scatter does.
+        elif group is not None and ctx is None:
+            # Every all-to-all passes a context, and no reduce-scatter does.
             raise ValueError(ADDS_BYTES)
         else:
             if values.requires_grad and torch.is_grad_enabled():
