@@ -40,7 +40,8 @@ def register(
         feedback: error feedback for the reduce-scatter. It holds a float32 for each unsharded gradient value
             on every rank.
         weights: a codec, such as "int8:128", for the parameters that a forward or backward pass gathers.
-            Rounded weights can harm a model, so this gives a warning. Frozen parameters stay exact.
+            Rounded weights can harm a model, so this gives a warning. A unit that has a frozen parameter
+            stays exact.
         hsdp: also compress the all-reduce between replicas.
         exact: patterns of the names of parameters that pass through no codec.
     """

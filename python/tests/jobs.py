@@ -9,6 +9,7 @@ import runpy
 import socket
 import sys
 import tempfile
+import textwrap
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -20,12 +21,16 @@ from support import ROOT, _context
 
 SCRIPTS = Path(__file__).with_name("scripts")
 PARALLEL = ROOT / "examples/parallel.py"
+IMPORTS = "import os, sys, time, torch, torch.distributed as dist\nfrom torch import nn\n"
 
 
 class Ended(NamedTuple):
     codes: list
     outputs: list
     report: dict | None
+
+    def with_report(self, path):
+        return self._replace(report=json.loads(path.read_text()))
 
     def rows(self, **fields):
         return [row for row in self.report["traffic"] if fields.items() <= row.items()]
@@ -76,6 +81,13 @@ def run(*program, options=(), ranks=2, env=lambda rank: {}, fails=False):
         codes = [process.exitcode for process in processes]
         assert any(codes) == fails, "\n".join(outputs)
         return Ended(codes, outputs, json.loads(report.read_text()) if report.exists() else None)
+
+
+def run_text(text, *arguments, **options):
+    """Is `run` for a short script, which starts with the usual imports."""
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "train.py")).write_text(IMPORTS + textwrap.dedent(text))
+        return run(script, *arguments, **options)
 
 
 def on_one_gpu(rank):

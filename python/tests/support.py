@@ -168,10 +168,20 @@ class Ranks:
         self._scratch.cleanup()
 
 
+def on_new_ranks(size, function, *args, backend="gloo"):
+    """Is `Ranks.run` for a function that changes its process for good, as `mxcomm.install` does."""
+    with contextlib.closing(Ranks(size, backend)) as job:
+        return job.run(function, *args)
+
+
+def relative_error(actual, exact):
+    return ((actual.double() - exact.double()).norm() / exact.double().norm()).item()
+
+
 def _serve(pipe, rank, size, backend, timeout, store, env):
     os.environ.update(env)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-    os.environ["LOCAL_RANK"] = "0" if backend == "nccl" else str(rank)
+    os.environ["LOCAL_RANK"] = "0" if backend.startswith("nccl") else str(rank)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     # NCCL accepts two ranks on one GPU if it takes them for different hosts.
     os.environ["NCCL_HOSTID"] = f"rank{rank}"

@@ -235,6 +235,40 @@ def test_four_nccl_ranks():
         job.run(check_beside_stock_calls)
 
 
+LATER_BACKENDS = {"nccl2": "ProcessGroupNCCL2", "nccl-lazy": "ProcessGroupNCCLLazy"}
+
+
+def backend_class(name):
+    if (found := getattr(torch._C._distributed_c10d, LATER_BACKENDS[name], None)) is None:
+        pytest.skip(f"this release of PyTorch has no {name}")
+    return found
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", LATER_BACKENDS)
+def test_the_later_nccl_backends(name):
+    backend_class(name)
+    with contextlib.closing(Ranks(4, name)) as job:
+        for check in check_subgroup, check_timeout:
+            job.run(check, "cuda")
+        job.run(check_order)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the test above runs them")
+@pytest.mark.parametrize("name", LATER_BACKENDS)
+def test_the_later_nccl_backends_take_our_arguments(name):
+    """With no GPU, the real constructor accepts the arguments, and then fails for want of a device."""
+    real = backend_class(name)
+    used = "allreduce alltoall_base _allgather_base _start_coalescing eager_connect_single_device set_timeout"
+    assert [method for method in used.split() if not hasattr(real, method)] == []
+    kind = type(real.__name__, (real,), {"options": dist.ProcessGroupNCCL.Options()})
+    parent, device = dist.ProcessGroup(0, 4), torch.device("cuda", 0)
+    with mock.patch.object(groups, "backend_of", return_value=kind.__new__(kind)):
+        assert nccl.is_nccl(parent, device)
+        with pytest.raises(RuntimeError, match=r"CUDA|NVIDIA"):
+            nccl.connect(parent, device, dist.HashStore(), [0], "domain")
+
+
 @needs_gpu
 def test_eight_nccl_ranks(ranks):
     ranks.close()

@@ -78,7 +78,7 @@ def test_install_does_the_same_from_code_even_after_the_group_is_made(tmp_path):
         )
     )
     ended = jobs.run(script, "fsdp2", *TINY[2:], options=None)
-    ended = ended._replace(report=json.loads((tmp_path / "r.json").read_text()))
+    ended = ended.with_report(tmp_path / "r.json")
     assert ended.compressed() == {
         ("gradients", "reduce_scatter", "mx4:16"),
         ("weights", "all_gather", "rot8"),

@@ -14,6 +14,7 @@ _prefixes: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary() 
 _contents: weakref.WeakKeyDictionary[object, dict[object, Contents]] = weakref.WeakKeyDictionary()
 _rounded: weakref.WeakSet[object] = weakref.WeakSet()
 _may_round = False
+_why_unnamed = "a unit's parameters have no names"
 
 
 def serve_all(handler: Handler, named: Callable[[Iterable[str]], object]) -> None:
@@ -41,14 +42,15 @@ def serve_all(handler: Handler, named: Callable[[Iterable[str]], object]) -> Non
             stock(state, handle, *args, **kwargs)
 
     def started(_: None, state: Any, root: Any) -> None:
+        global _why_unnamed
         paths = {module: name for name, module in root.named_modules()}
         try:
             for handle in state._all_handles:
                 _prefixes[handle] = paths.get(handle._fully_sharded_module, "")
                 _contents.pop(handle, None)
                 named(name for names in _names(handle) for name in names)
-        except AttributeError:  # Its parameters stay without names, and so exact.
-            pass
+        except AttributeError as error:  # Its parameters stay without names, and so exact.
+            _why_unnamed = str(error)
 
     patch.after(_runtime_utils, "_share_state_and_init_handle_attrs", started)
     patch.wrap(_runtime_utils, "_reduce_grad", reduce)
@@ -103,7 +105,7 @@ def _names(handle: Any) -> list[tuple[str, ...]]:
     """Returns all names of each parameter."""
     flat, prefix = handle.flat_param, _prefixes.get(handle)
     if prefix is None:
-        raise AttributeError("the handles of the root")
+        raise AttributeError(_why_unnamed)
     names = {
         (info.module, info.param_name): [fqn] for info, fqn in zip(flat._param_infos, flat._fqns, strict=True)
     }

@@ -27,6 +27,7 @@ allocate: Callable[..., Tensor] | None = None
 _is_trained = operator.attrgetter("sharded_param.requires_grad")
 _NO_HANDLERS: dict[str, Handler] = {}
 _others: Handler | None = None
+_why_unnamed = "a unit's parameters have no names"
 _rounded: weakref.WeakSet[object] = weakref.WeakSet()
 """The groups of parameters whose gathered copy is rounded."""
 _gathering = threading.local()
@@ -70,6 +71,7 @@ def serve_all(handler: Handler, named: Callable[[Iterable[str]], object]) -> Non
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
     def started(_: None, state: Any) -> None:
+        global _why_unnamed
         try:
             names = names_by_parameter(root := state._modules[0])
             for group in parameter_groups(root):
@@ -77,8 +79,8 @@ def serve_all(handler: Handler, named: Callable[[Iterable[str]], object]) -> Non
                     if not hasattr(record, "_mxcomm_handlers"):
                         _name(record, names)
                     named(names.get(record.sharded_param, ()))
-        except (AttributeError, TypeError):  # Its parameters stay without names, and so exact.
-            pass
+        except (AttributeError, TypeError) as error:  # Its parameters stay without names, and so exact.
+            _why_unnamed = str(error)
 
     global _others
     patch.after(FSDPState, "_init_fqns", started)
@@ -100,7 +102,8 @@ def _name(record: Any, names: dict[Tensor, list[str]]) -> None:
 
 def _contents(records: list[Any], key: Any, describe: Callable[[], Contents | str]) -> Contents | str:
     """FSDP leaves out parameters with no gradient, may order the rest by type, and tells a comm neither."""
-    kept = records[0]._mxcomm_contents
+    if (kept := getattr(records[0], "_mxcomm_contents", None)) is None:
+        raise AttributeError(_why_unnamed)
     if (contents := kept.get(key := (key, *map(id, records)))) is None:
         if len(kept) >= 64:  # Experts that go unused in turn make ever new sets.
             kept.clear()

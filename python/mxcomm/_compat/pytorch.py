@@ -76,6 +76,11 @@ def arrived(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def is_parameter(tensor: Tensor) -> bool:
+    """Is also true of a view of one."""
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+
+
 is_profiled: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 

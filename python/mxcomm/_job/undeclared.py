@@ -4,9 +4,8 @@ import weakref
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
-from .._compat import frames, meshes, reasons, tensor_parallel
+from .._compat import frames, meshes, pytorch, reasons, tensor_parallel
 from .._compat.frames import Origin
 from .._compat.request import Request
 from .._core.control import Vote
@@ -65,10 +64,10 @@ class Undeclared:
             return self._meter.stock(request, "", reasons.OUTSIDE)
         elif not (target := self._dimension(request.group)):
             return self._meter.stock(request, "", reasons.UNNAMED)
-        codec, tensor = self._options.codec(target), request.first
+        codec = self._options.codec(target)
         if reason := self._router.obstacle(request, target) or (reasons.AUTO if names.is_auto(codec) else ""):
             return self._meter.stock(request, target, reason)
-        if isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter):
+        if pytorch.is_parameter(request.first):
             raise RuntimeError(
                 f"mxcomm would round a parameter for good, since all sends on {target} take {codec}, and the "
                 f"other end cannot know better. Move weights on another group, or drop --compress {target}"
@@ -110,6 +109,8 @@ class Undeclared:
             return "", reasons.UNNAMED
         if origin is not Origin.PASS:
             return "", reasons.OUTSIDE
+        if pytorch.is_parameter(request.first):
+            return "", reasons.PARAMETER
         if self._options.exact and group not in self._models_seen and (model := frames.running_model()):
             self._models_seen.add(group)
             tensor_parallel.keep_outputs_exact(model, self._router.patterns.match)

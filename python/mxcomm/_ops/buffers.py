@@ -41,7 +41,7 @@ def call_for(
     src: Tensor,
     stock: Stock | None = None,
 ) -> PreparedCall | None:
-    """Returns the call for a buffer, or None if all its parameters must stay exact."""
+    """Returns the call for a buffer, or None if the whole buffer must stay exact."""
     signature = contents, what, patterns, src.dtype, src.device, src.numel(), settings.version
     if signature not in group.calls:
         shards = layout_of(group, what, contents, patterns)
@@ -50,18 +50,24 @@ def call_for(
             raise patch.MissingError(
                 f"mxcomm does not know how PyTorch {torch.__version__} fills the buffers of {what.name}"
             )
-        parts = (part for share in contents.shares for part in share if part.values)
-        rounds = any(part.names and not _is_exact(part, what, patterns) for part in parts)
-        group.remember(
-            signature, prepare.prepare(group, what, shards, shards, dst, src, stock) if rounds else None
-        )
+        rounds = _is_rounded(contents, what, patterns)
+        call = prepare.prepare(group, what, shards, shards, dst, src, stock) if rounds else None
+        group.remember(signature, call)
     return group.calls[signature]  # type: ignore[no-any-return]
 
 
+def _is_rounded(contents: Contents, what: Collective, patterns: Patterns) -> bool:
+    parts = [part for share in contents.shares for part in share if part.values and part.names]
+    # A frozen parameter may hold codes in place of numbers, as in QLoRA. Some of those look like NaN, whose
+    # bits even an exact piece does not keep.
+    if what.pattern == ALL_GATHER and any(part.frozen for part in parts):
+        return False
+    return not all(_is_exact(part, what, patterns) for part in parts)
+
+
 def _is_exact(part: Part, what: Collective, patterns: Patterns) -> bool:
-    """Norms and biases are few, and sensitive. A frozen parameter may hold no numbers, as in QLoRA."""
-    sensitive = what.pattern == ALL_GATHER and (part.dims < 2 or part.frozen)
-    return patterns.match_any(part.names) or sensitive
+    """Norms and biases are few and sensitive, so a gather never rounds them."""
+    return patterns.match_any(part.names) or (what.pattern == ALL_GATHER and part.dims < 2)
 
 
 def layout_of(group: Group, what: Collective, contents: Contents, patterns: Patterns) -> Layout:

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._compat.request import Request
 from .._core import control, prepare
 from .._core.control import Vote
-from .._core.group import member
+from .._core.group import Group, member
 from .._core.kind import Collective
+from .._core.queue import Job
 from .._links.link import Check
 from .._native import tensors
 from .._native.layout import RUNS, SEGMENTS, Layout
@@ -90,7 +91,7 @@ def collective(
     rounded = exact = call.job(dst, src)
     if threaded:  # An asynchronous call must not wait, so its vote and either outcome are on our thread.
         what = what._replace(name=f"{name}.exact", codec="none", target=exact_as[0], reason=exact_as[1])
-        exact = prepare.prepare(group, what, *shapes, dst, src).job(dst, src, forward=False)
+        exact = _exact_job(group, what, shapes, dst, src)
 
     def job(_: object) -> None:
         (rounded if not threaded or control.vote(group, device, own, name) else exact)(None)
@@ -100,7 +101,32 @@ def collective(
                 for part, values in parts:
                     part.data.copy_(values.view(part.shape))
 
-    return call.launch(job, request.dst, [src, dst], request.async_op, talks=True)
+    results: Sequence[Tensor] = request.dst
+    if threaded and request.name == "all_gather" and len(results) == 1:  # gloo's future has each rank's part.
+        results = results[0].detach().chunk(group.size)
+    return call.launch(job, results, [src, dst], request.async_op, talks=True)
+
+
+def _exact_job(
+    group: Group, what: Collective, shapes: tuple[Layout, Layout], dst: Tensor, src: Tensor
+) -> Job:
+    """Moves 16-bit values in pairs, as float32. Only that keeps the bits of codes that look like NaN."""
+    if src.itemsize == 4 or what.pattern not in (ALL_GATHER, EXCHANGE):
+        return prepare.prepare(group, what, *shapes, dst, src).job(dst, src, forward=False)
+    send, recv = (Layout((), RUNS, [(size + 1) // 2 for size in side.sizes]) for side in shapes)
+    call = prepare.prepare(group, what, send, recv, like := src.new_empty(0, dtype=torch.float32), like)
+
+    def job(_: object) -> None:
+        bits = src.detach().reshape(-1).view(torch.int16)
+        parts = bits.split(list(shapes[0].sizes)) if what.pattern == EXCHANGE else [bits]
+        pairs = torch.cat([nn.functional.pad(part, (0, len(part) % 2)) for part in parts])
+        call.run(arrived := like.new_empty(sum(recv.sizes)), pairs.view(torch.float32))
+        padded = arrived.view(torch.int16).split([2 * size for size in recv.sizes])
+        bits = torch.cat([part[:size] for part, size in zip(padded, shapes[1].sizes, strict=True)])
+        with torch.inference_mode():
+            dst.data.view(torch.int16).copy_(bits.view(dst.shape))
+
+    return job
 
 
 def joined(parts: list[Tensor]) -> Tensor | None:

@@ -28,7 +28,9 @@ WORDS, WIDTH, STEPS = 211, 136, 3
 def draw(number):
     """The wrappers take turns. Choices that PyTorch itself refuses together are left out."""
     pick, job = random.Random(number).choice, types.SimpleNamespace(wrapper=WRAPPERS[number % len(WRAPPERS)])
-    flags = "frozen tied unused no_sync as_view original_parameters prefetch evaluates resumes clips keeps_zeros"
+    flags = (
+        "frozen tied unused no_sync as_view original_parameters prefetch evaluates resumes clips keeps_zeros"
+    )
     for flag in flags.split():
         setattr(job, flag, pick([False, True]))
     job.precision, job.micro_batches = pick(["float32", "bfloat16", "mixed"]), pick([1, 2, 5])
@@ -105,7 +107,9 @@ def build(job, seed):
         options = {"bucket_cap_mb": job.bucket_cap_mb, "gradient_as_bucket_view": job.as_view}
         model = wrap(model, find_unused_parameters=job.unused, **options)
     else:
-        model = (wrap_in_fsdp1 if job.wrapper in ("fsdp1", "hsdp1", "no_shard") else wrap_in_fsdp2)(model, job)
+        model = (wrap_in_fsdp1 if job.wrapper in ("fsdp1", "hsdp1", "no_shard") else wrap_in_fsdp2)(
+            model, job
+        )
     # The rate is so low that a compressed run's later gradients can still be compared with stock's.
     return model, getattr(torch.optim, job.optimizer)(model.parameters(), lr=2e-5, foreach=False)
 
