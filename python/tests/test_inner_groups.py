@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import gc
 import os
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -254,19 +255,22 @@ def test_the_later_nccl_backends(name):
         job.run(check_order)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the test above runs them")
 @pytest.mark.parametrize("name", LATER_BACKENDS)
-def test_the_later_nccl_backends_take_our_arguments(name):
-    """With no GPU, the real constructor accepts the arguments, and then fails for want of a device."""
-    real = backend_class(name)
+def test_the_later_nccl_backends_have_what_we_call(name):
+    """Their constructors abort without a GPU, so our arguments are held to the declared ones."""
+    real, given = backend_class(name), []
     used = "allreduce alltoall_base _allgather_base _start_coalescing eager_connect_single_device set_timeout"
     assert [method for method in used.split() if not hasattr(real, method)] == []
-    kind = type(real.__name__, (real,), {"options": dist.ProcessGroupNCCL.Options()})
-    parent, device = dist.ProcessGroup(0, 4), torch.device("cuda", 0)
-    with mock.patch.object(groups, "backend_of", return_value=kind.__new__(kind)):
+    members = {"options": dist.ProcessGroupNCCL.Options()}
+    members |= {"__init__": lambda _, *args: given.extend(args), "eager_connect_single_device": mock.Mock()}
+    parent, device, store = dist.ProcessGroup(2, 4), torch.device("cuda", 0), dist.HashStore()
+    with mock.patch.object(groups, "backend_of", return_value=type(real.__name__, (), members)()):
         assert nccl.is_nccl(parent, device)
-        with pytest.raises(RuntimeError, match=r"CUDA|NVIDIA"):
-            nccl.connect(parent, device, dist.HashStore(), [0], "domain")
+        nccl.connect(parent, device, store, [0, 2], "rail")
+    declared = re.findall(r", (\w+): ", real.__init__.__doc__.partition("\n2. ")[0])
+    arguments = dict(zip(declared, given, strict=True))
+    assert arguments.pop("options").global_ranks_in_group == [0, 2]
+    assert arguments == {"store": store, "rank": 1, "size": 2, "device_id": device}
 
 
 @needs_gpu
