@@ -18,6 +18,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -55,6 +56,11 @@ class Step:
     def __call__(self) -> tuple[Tensor, Tensor]:
         y = mxcomm.pooled_all_to_all(self.x, self.batch, self.dims)
         return y.detach(), torch.autograd.grad(y, self.x, self.grad)[0]
+
+    def stock(self) -> Tensor:
+        """Is PyTorch's differentiable all-to-all, which neither encodes nor lays columns side by side."""
+        y = torch.distributed.nn.functional.all_to_all_single(torch.empty_like(self.x), self.x)
+        return torch.autograd.grad(y, self.x, self.grad.view_as(y))[0]
 
     def mirrored(self) -> tuple[Tensor, Tensor]:
         y, grad = (
@@ -98,7 +104,8 @@ def alone(ranks: int, step: Step) -> bool:
         f"{took / floor:.2f} of the floor of {floor:.3f} at {2 * x.nbytes / copy / 1e9:.2f} TB/s"
     )
     forward = partial(mxcomm.pooled_all_to_all, x, step.batch, step.dims)
-    print(f"  host {host_microseconds(step):.0f} us, forward alone {host_microseconds(forward):.0f}")
+    ours, stock = host_microseconds(step), host_microseconds(step.stock)
+    print(f"  host {ours:.0f} us, forward alone {host_microseconds(forward):.0f}; PyTorch's step {stock:.0f}")
     print(" ", launches(step))
     reduce = partial(mxcomm.all_reduce, x.view(-1)[: 25 << 19].bfloat16(), dist.ReduceOp.AVG)
     print(f"  all_reduce of 25 MiB: host {host_microseconds(reduce):.0f} us; {launches(reduce)}")

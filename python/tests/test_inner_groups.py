@@ -286,7 +286,9 @@ def test_fifty_groups_leave_nothing_behind():
     with contextlib.closing(Ranks(4, "nccl")) as job:
         for before, after in job.run(check_ends, "cuda", 50):
             print("threads, descriptors and the GPU's free bytes:", before, "then", after)
-            assert after[0] <= before[0] and after[1] <= before[1] + 2 and after[2] > before[2] - (16 << 20)
+            # Go may start another thread at any time. A leak would be of fifty or more.
+            assert after[0] <= before[0] + 3 and after[1] <= before[1] + 2
+            assert after[2] > before[2] - (16 << 20)
 
 
 def files_of_a_repeated_call():

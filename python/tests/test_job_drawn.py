@@ -52,7 +52,7 @@ def test_drawn_jobs_compute_what_they_do_without_us(device, tmp_path):
     for stock, exact, default in zip(stock_runs, exact_runs, default_runs, strict=True):
         job = stock[0]["job"]
         for rank in range(4):
-            for seen in "outputs", "gradients", "norms", "weights":
+            for seen in "gradients", "outputs", "norms", "weights":
                 same(exact[rank][seen], stock[rank][seen], job)
             first_step = slice(job["micro_batches"])
             same(default[rank]["outputs"][first_step], stock[rank]["outputs"][first_step], job)

@@ -180,7 +180,7 @@ def find_domains(kind: Kind, statement: int) -> None:
     """Tells a kind of call its group's domains and its route, from within a job. It is collective."""
     group, device = kind.group, kind.link.device
     messenger, key = _Messenger(group, device), (device, statement)
-    domains, link = _domains(messenger, kind.options, statement), group.link(device)
+    domains, link = _domains(messenger, kind.options, statement), group.link(kind.device)
     if kind.place[0] != 0 and settings.route(kind.options) == "peer":
         if key not in group.gpu_peers:
             if _is_capturing(device):

@@ -51,7 +51,7 @@ class Kind:
     ) -> None:
         """`policy` holds after the warm-up. Ranks must also agree on any further `facts`."""
         (src, dst), codec = types, names.spelling(what.codec)
-        self.group, self.what, self.options = group, what, options
+        self.group, self.what, self.device, self.options = group, what, device, options
         self.link, self.place = group.link(device), tensors.locate(device)
         self.raw_stream = pytorch.raw_stream_getter(device)
         self.exchanges = what.pattern in (plans.EXCHANGE, plans.POOLED)

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 RUNS, ROWS, COLUMNS, MATRICES, SEGMENTS = range(5)
@@ -30,14 +30,17 @@ class Layout(NamedTuple):
         _, kind, sizes, height, width, more, stride, exact = self
         try:
             head = _HEAD.pack(kind, height, width, stride, len(sizes), len(exact) >> 1)
-            words = head + struct.pack(f"{len(sizes)}Q", *sizes)
-            return (
-                words + struct.pack(f"{len(exact) + len(more)}Q", *exact, *more) if exact or more else words
-            )
+            words = head + _packer(len(sizes))(*sizes)
+            return words + _packer(len(exact) + len(more))(*exact, *more) if exact or more else words
         except struct.error:
             raise ValueError(
                 f"mxcomm: sizes must be integers, none negative, not {[*sizes, *more]}"
             ) from None
+
+
+@functools.lru_cache(maxsize=256)
+def _packer(words: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{words}Q").pack
 
 
 def per_rank(what: str, values: Sequence[int], ranks: int) -> tuple[Sequence[int], int]:

@@ -19,6 +19,7 @@ WHOLE, DOMAIN, RAIL = range(3)
 
 CALL = struct.Struct("3q2Q15qdQ")  # mxcomm_call
 MEMORY = struct.Struct("5P2q3Qd2i")  # mxcomm_memory
+_ZERO = array.array("q", [0])
 
 
 class Rounds(NamedTuple):
@@ -63,10 +64,9 @@ class Plan(Handle):
 
     def __init__(self, call: bytes, send: bytes, recv: bytes, room: int = 0) -> None:
         lib, room = library(), room or 64 + (len(send) >> 2)  # enough for one round
-        out = array.array("q", bytes(room << 3))
-        if failure := lib.mxcomm_plan(call, send, len(send) >> 3, recv, len(recv) >> 3, *out.buffer_info()):
+        table = _ZERO * room
+        if failure := lib.mxcomm_plan(call, send, len(send) >> 3, recv, len(recv) >> 3, *table.buffer_info()):
             check(failure, ValueError)
-        table = out.tolist()
         self.handle, length, self.workspace, self.balance, self.encodes = table[:5]
         self.sent_values, self.sent_bytes, self.stock_between_values, self.between_bytes = table[5:9]
         if length > room:
@@ -81,7 +81,7 @@ class Plan(Handle):
             if shape >= 0:
                 level, from_source, a, b, c, d, sent, received = table[at : at + 8]
                 middle, end = at + 8 + sent, at + 8 + sent + received
-                sends, receives, at = table[at + 8 : middle], table[middle:end], end
+                sends, receives, at = table[at + 8 : middle].tolist(), table[middle:end].tolist(), end
                 round = Round(shape, slice(a, b), slice(c, d), sends, receives, level, from_source)
             self.steps.append((awaits, computes, round))
         self.compute: Callable[[int, bytes], int | None] = functools.partial(lib.mxcomm_step, self.handle)

@@ -101,10 +101,18 @@ def collective(
                 for part, values in parts:
                     part.data.copy_(values.view(part.shape))
 
-    results: Sequence[Tensor] = request.dst
-    if threaded and request.name == "all_gather" and len(results) == 1:  # gloo's future has each rank's part.
-        results = results[0].detach().chunk(group.size)
-    return call.launch(job, results, [src, dst], request.async_op, talks=True)
+    results = _as_in_stock_future(request, dst, threaded) if request.async_op else request.dst
+    return call.launch(job, results, [src, dst, *request.dst], request.async_op, talks=True)
+
+
+def _as_in_stock_future(request: Request, dst: Tensor, gloo: bool) -> Sequence[Tensor]:
+    """After a gather, gloo's future holds each rank's part and NCCL's the whole, whichever it was given."""
+    parts, ranks = request.dst, request.group.size()
+    if request.name != "all_gather" or gloo == (len(parts) > 1):
+        return parts
+    if gloo:
+        return dst.detach().chunk(ranks)
+    return [dst.view(ranks, *parts[0].shape)] if len({part.shape for part in parts}) == 1 else parts
 
 
 def _exact_job(
