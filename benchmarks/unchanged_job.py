@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 SCRIPT = Path(__file__).parents[1] / "examples/parallel.py"
-MODES = {"stock": None, "observed": ["--observe"], "compressed": ["--compress", "tp=int8:128,pp=int8:128"]}
 
 
 class Result(NamedTuple):
@@ -49,13 +48,15 @@ def main() -> None:
     parser.add_argument("--rate", default="unshaped")
     parser.add_argument("--ranks-per-host", default="1")
     parser.add_argument("--runs", type=int, default=1)
+    parser.add_argument("--compress", default="tp=int8:128,pp=int8:128", help="beside the default targets")
     args = parser.parse_args(own)
+    modes = {"stock": None, "observed": ["--observe"], "compressed": ["--compress", args.compress]}
     lab = ["--hosts", "2", "--ranks-per-host", args.ranks_per_host, "--rate", args.rate]
     print("kind      mode              MB  stock/MB  reported/MB   step ms  stock/step    loss  bits")
     for kind in args.kinds:
-        turns = [[run(lab, options, [kind, *script]) for options in MODES.values()] for _ in range(args.runs)]
+        turns = [[run(lab, options, [kind, *script]) for options in modes.values()] for _ in range(args.runs)]
         stock, *_ = results = list(map(min, zip(*turns, strict=True)))
-        for mode, r in zip(MODES, results, strict=True):
+        for mode, r in zip(modes, results, strict=True):
             reported = f"{r.reported / r.counted:.3f}" if r.reported else "-"
             bits = "same" if r.digest == stock.digest else "other"
             print(

@@ -7,7 +7,10 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
 
 import mxcomm
 from mxcomm._observe import ledger
@@ -92,3 +95,40 @@ def check_works(device):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_works_errors_and_barriers_are_pytorchs(device):
     on_new_ranks(2, check_works, device, backend="gloo" if device == "cpu" else "nccl")
+
+
+def has_waited_for_an_unused_prefetch():
+    """Recomputing the first block prefetches the second, whose backward pass is over."""
+    model = Recomputed(*(nn.Linear(256, 256) for _ in range(2))).cuda()
+    for module in *model, model:
+        fully_shard(module, reshard_after_forward=False)
+    model[0].set_modules_to_forward_prefetch([model[1]])
+    model.set_requires_gradient_sync(False)
+    for _ in range(3):  # The first turns also load kernels, which waits for all streams.
+        loss = model(torch.ones(4, 256, device="cuda", requires_grad=True)).sum()
+        gathers = model._get_fsdp_state()._comm_ctx.all_gather_stream
+        with torch.cuda.stream(gathers):
+            torch.cuda._sleep(400_000_000)
+        loss.backward()
+        torch.cuda.current_stream().synchronize()
+        has_waited = gathers.query()
+        torch.cuda.synchronize()
+    return has_waited
+
+
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        for block in self:
+            x = checkpoint(block, x, use_reentrant=True)
+        return x * 2
+
+
+def check_unused_prefetch():
+    print("PyTorch alone has waited:", has_waited_for_an_unused_prefetch())
+    mxcomm.install(observe=True)
+    assert has_waited_for_an_unused_prefetch()
+
+
+@needs_gpu
+def test_a_backward_pass_ends_after_the_gathers_that_it_started():
+    on_new_ranks(2, check_unused_prefetch, backend="nccl")

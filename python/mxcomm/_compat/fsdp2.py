@@ -239,6 +239,16 @@ def allow_rounded_weights() -> None:
     patch.wrap(module.FSDPParamGroup, "unshard", _unshard)
 
 
+def _wait_for_unused_gather(group: Any) -> None:
+    """Makes a wait that FSDP means to make, before it frees a prefetch that the backward pass never used.
+
+    Up to PyTorch 2.14 at least, FSDP gives a CUDA event to a generic stream there, which ignores it. The
+    gather can then land in a buffer that the next pass has reused, and any delay of ours makes that likely.
+    """
+    if (event := getattr(getattr(group, "_all_gather_result", None), "all_gather_event", None)) is not None:
+        event.wait()
+
+
 def _position(function: Callable[..., Any], name: str) -> int:
     if name not in (names := list(inspect.signature(function).parameters)):
         raise patch.MissingError(
@@ -254,5 +264,6 @@ def _watch() -> None:
     gather, reduce = patch.need(module, "foreach_all_gather"), patch.need(module, "foreach_reduce")
     gathers = functools.partial(_with_comm, "all_gather", _position(gather, "all_gather_comm"))
     places = _position(reduce, "reduce_scatter_comm"), _position(reduce, "gradient_divide_factor")
+    patch.before(module.FSDPParamGroup, "finalize_backward", _wait_for_unused_gather)
     patch.wrap(module, "foreach_all_gather", gathers)
     patch.wrap(module, "foreach_reduce", functools.partial(_reduce, *places))
