@@ -242,7 +242,7 @@ def allow_rounded_weights() -> None:
 def _wait_for_unused_gather(group: Any) -> None:
     """Makes a wait that FSDP means to make, before it frees a prefetch that the backward pass never used.
 
-    Up to PyTorch 2.14 at least, FSDP gives a CUDA event to a generic stream there, which ignores it. The
+    In PyTorch 2.11 to 2.14, FSDP gives a CUDA event to a generic stream there, which ignores it. The
     gather can then land in a buffer that the next pass has reused, and any delay of ours makes that likely.
     """
     if (event := getattr(getattr(group, "_all_gather_result", None), "all_gather_event", None)) is not None:
