@@ -23,6 +23,12 @@ def test_results_are_the_releases_bit_for_bit(ranks):
     )
 
 
+def test_settings_say_what_they_compress():
+    settings = mxcomm.Settings(warmup=2, min_bytes=100)
+    assert [settings.compresses(*call) for call in [(2, 100), (1, 100), (2, 99)]] == [True, False, False]
+    assert not mxcomm.Settings(enabled=False).compresses(2, 100)
+
+
 def check_pickled_training():
     saved = torch.load(TESTDATA / f"pickled-8345ec5-rank{dist.get_rank()}.pt", weights_only=False)
     # It also loads after being pickled again in today's form.

@@ -35,6 +35,10 @@ class Settings:
         if self.route not in ("", *_ROUTES):
             raise ValueError(f"mxcomm: route must be 'auto', 'network' or 'peer', not {self.route!r}")
 
+    def compresses(self, earlier_calls: int, nbytes: int) -> bool:
+        """Says whether these options compress a message of so many bytes, after so many calls."""
+        return self.enabled and earlier_calls >= self.warmup and nbytes >= self.min_bytes
+
 
 _current = Settings()
 version = 0
