@@ -39,7 +39,7 @@ def is_alike_on_all_ranks(tensor):
 
 
 def check_growth(stock, model, exact_many):
-    """Rounding the running sum 32 times gave an error of 0.4."""
+    """If the running sum were rounded again with each micro-batch, the error would grow with their number."""
     errors = []
     for exact, micro_batches in (stock, 2), (exact_many, 32):
         model.zero_grad()

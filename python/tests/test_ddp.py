@@ -343,3 +343,19 @@ def check_pickled_subgroup():
 
 def test_a_subgroups_state_can_be_pickled(ranks):
     ranks(3).run(check_pickled_subgroup)
+
+
+def check_switched_off():
+    mxcomm.configure(enabled=False)
+    stock, model = DistributedDataParallel(network()), DistributedDataParallel(network())
+    mxcomm.ddp.register(model)
+    for each in stock, model:
+        loss(each, 0).backward()
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        assert_same(ours.grad, theirs.grad)
+    seen = mxcomm.stats()["ddp"]
+    assert (seen.calls, seen.codec) == (1, "none")
+
+
+def test_when_switched_off_the_buckets_are_exact_and_still_counted(ranks):
+    ranks(2).run(check_switched_off)

@@ -231,3 +231,17 @@ def check_options():
 def test_weights_and_replicas_are_compressed_on_request(ranks):
     expected = {"fsdp": "mx4:16", "fsdp.all_gather": "int8:128", "fsdp.all_reduce": "mx4:16"}
     assert ranks(4).run(check_options) == [expected] * 4
+
+
+def check_switched_off():
+    mxcomm.configure(enabled=False)
+    exact, model = gradients(sharded()), sharded()
+    mxcomm.fsdp.register(model)
+    for name, gradient in gradients(model).items():
+        assert_same(gradient, exact[name])
+    seen = mxcomm.stats()["fsdp"]
+    assert (seen.calls, seen.codec) == (3, "none")
+
+
+def test_when_switched_off_the_units_are_exact_and_still_counted(ranks):
+    ranks(2).run(check_switched_off)
