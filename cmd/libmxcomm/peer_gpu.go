@@ -21,7 +21,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-	"unsafe"
 
 	"github.com/mxcomm/mxcomm/internal/codec/gpucodec"
 	"github.com/mxcomm/mxcomm/internal/engine/kernels"
@@ -138,10 +137,7 @@ func tearsDown() bool {
 	const noHandling, cleanUpOnly = 0, 2
 	for _, name := range []string{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"} {
 		// Go's copy of the environment misses what Python has set since the process started.
-		text := C.CString(name)
-		value := C.GoString(C.getenv(text))
-		C.free(unsafe.Pointer(text))
-		if mode, err := strconv.Atoi(strings.TrimSpace(value)); err == nil {
+		if mode, err := strconv.Atoi(strings.TrimSpace(getenv(name))); err == nil {
 			return mode != noHandling && mode != cleanUpOnly
 		}
 	}

@@ -18,7 +18,7 @@ from ._compat.groups import AnyGroup
 from ._core.feedback import ErrorFeedback, Segment, check_feedback
 from ._core.group import member
 from ._native.plan import BUCKET
-from ._ops import buckets, buffers, passing, reduce
+from ._ops import buckets, buffers, passing
 from ._ops.buckets import Buckets
 from ._policy import names, settings
 from ._policy.exact import Patterns
@@ -100,9 +100,7 @@ class State:
             if settings.current().enabled:
                 call = self._buckets.call_for(group, what, contents, _NO_PATTERNS, gradients)
             else:
-                reduce.left_to_pytorch(
-                    group, what, buffers.layout_of(group, what, contents, _NO_PATTERNS), gradients
-                )
+                buffers.observe(group, what, contents, _NO_PATTERNS, gradients)
         if call is None:
             return buckets.future_of(
                 buckets.all_reduce(gradients.div_(group.size), group.process_group), gradients

@@ -104,7 +104,7 @@ class _Unit:
             title, pattern, self._codecs[name], request.factor, feedback=feedback is not None
         )
         if not settings.current().enabled:
-            reduce.left_to_pytorch(group, what, buffers.layout_of(group, what, contents, self._patterns), src)
+            buffers.observe(group, what, contents, self._patterns, src)
             return request.stock()
         stock = reduce.stock_of(group, pattern, request.op) if request.op is not None else None
         if (call := buffers.call_for(group, what, contents, self._patterns, dst, src, stock)) is None:

@@ -120,7 +120,7 @@ def vote(group: Group, device: torch.device, own: Vote, subject: Hashable) -> bo
         return own is Vote.FOR
     if not isinstance(link, BackendLink):
         total = int(_Messenger(group, device).gather(torch.tensor([own], device="cpu")).sum())
-    elif device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    elif _is_capturing(device):
         # The host cannot wait now. The eager calls before a capture have shown what the ranks think.
         return group.verdicts.get((subject, own), False)
     else:
@@ -163,7 +163,7 @@ def _domains(messenger: _Messenger, options: settings.Settings, statement: int) 
         if group.link(device).alone or _is_capturing(device):
             return None
         group.share_memory(group.link(device), settings.route(options), _answers(messenger))
-        stated = options.domain.strip() or os.environ.get("MXCOMM_DOMAIN", "")
+        stated = settings.domain(options)
         group.domains[key] = Domains(stated, group.rank, group.size, device, _answers(messenger))
     return group.domains[key]
 

@@ -11,7 +11,6 @@ from .._links.link import Check, Link
 from .._native import choices, tensors
 from .._native import plan as plans
 from .._native.choices import Choice, Domains
-from .._native.plan import Plan
 from .._observe.ledger import Row
 from .._policy import names, targets
 from .._policy.settings import Settings, shared
@@ -78,6 +77,3 @@ class Kind:
         self.link, self.requests = link, [plans.CALL.pack(*fields, *rest) for fields in self._fields]
         """What the planner is told of a call in the warm-up, and of one after it."""
         self.find_domains = None
-
-    def plan(self, send: bytes, recv: bytes, warm: bool) -> Plan:
-        return Plan(self.requests[warm], send, recv)

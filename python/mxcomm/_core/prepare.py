@@ -61,7 +61,8 @@ def observe(group: Group, what: Collective, send: Layout, recv: Layout, src: Ten
     src = tensors.packed(checked(src))
     kind = _kind(group, what._replace(codec="none"), src, src)
     assert kind.row is not None
-    kind.row.count(ledger.Unencoded(kind.plan(send.words(), recv.words(), False), src.itemsize), src)
+    plan = plans.Plan(kind.requests[False], send.words(), recv.words())
+    kind.row.count(ledger.Unencoded(plan, src.itemsize), src)
 
 
 def _kind(group: Group, what: Collective, dst: Tensor, src: Tensor) -> Kind:

@@ -40,7 +40,7 @@ def watch_all(router: Router, undeclared: Undeclared) -> None:
     if not router.options.observe:
         fsdp2.allocate = memory.empty
     for name, adapter in ("FSDP1", fsdp1), ("FSDP2", fsdp2):
-        serve = functools.partial(adapter.serve_all, router.serve_fsdp, router.learn_names)
+        serve = functools.partial(adapter.serve_all, router.serve_fsdp, router.patterns.match_any)
         adapt("torch.distributed.fsdp", f"{name}'s traffic", serve)
         if not router.switched_off(WEIGHTS):
             adapt("torch.distributed.fsdp", f"{name}'s gather", adapter.allow_rounded_weights)

@@ -6,7 +6,7 @@ sizes that all ranks know, and on roles that a framework gives alike on all of t
 
 import logging
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
 import torch.distributed as dist
 
@@ -50,9 +50,6 @@ class Router:
 
     def note_unknown(self, what: str, error: Exception) -> None:
         self.note(f"{what} stays exact, because {error}")
-
-    def learn_names(self, names: Iterable[str]) -> None:
-        self.patterns.match_any(names)
 
     def check_ranks(self) -> None:
         if self.store is not None:

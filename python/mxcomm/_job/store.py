@@ -93,7 +93,7 @@ def _count(store: dist.Store, counter: str, wanted: int, seconds: float) -> int:
 @functools.cache
 def label(device: torch.device) -> str:
     """Returns a text that is equal among the ranks of one domain."""
-    stated = settings.current().domain.strip() or os.environ.get("MXCOMM_DOMAIN", "")
+    stated = settings.domain(settings.current())
     device = device if device.type == "cuda" else torch.device("cpu")
     one_host = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
     answers = auto.Answers(device, lambda own: [own], lambda _: None, hardware.describe, logging.WARNING)

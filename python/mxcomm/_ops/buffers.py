@@ -23,6 +23,7 @@ from .._native.layout import ROWS, SEGMENTS, Layout
 from .._native.plan import ALL_GATHER, BUCKET, REDUCE_SCATTER
 from .._policy import exact, settings
 from .._policy.exact import Patterns
+from . import passing
 
 PATTERNS = {"all_reduce": BUCKET, "reduce_scatter": REDUCE_SCATTER, "all_gather": ALL_GATHER}
 
@@ -44,7 +45,7 @@ def call_for(
     """Returns the call for a buffer, or None if the whole buffer must stay exact."""
     signature = contents, what, patterns, src.dtype, src.device, src.numel(), settings.version
     if signature not in group.calls:
-        shards = layout_of(group, what, contents, patterns)
+        shards = _layout_of(group, what, contents, patterns)
         lengths = {sum(part.values for part in share) for share in contents.shares}
         if lengths != {min(dst.numel(), src.numel())}:
             raise patch.MissingError(
@@ -54,6 +55,13 @@ def call_for(
         call = prepare.prepare(group, what, shards, shards, dst, src, stock) if rounds else None
         group.remember(signature, call)
     return group.calls[signature]  # type: ignore[no-any-return]
+
+
+def observe(group: Group, what: Collective, contents: Contents, patterns: Patterns, src: Tensor) -> None:
+    """Shows the statistics a buffer that PyTorch sends, because compression is switched off."""
+    shards = _layout_of(group, what, contents, patterns)
+    with passing.unobservable:
+        prepare.observe(group, what, shards, shards, src)
 
 
 def _is_rounded(contents: Contents, what: Collective, patterns: Patterns) -> bool:
@@ -70,7 +78,7 @@ def _is_exact(part: Part, what: Collective, patterns: Patterns) -> bool:
     return patterns.match_any(part.names) or (what.pattern == ALL_GATHER and part.dims < 2)
 
 
-def layout_of(group: Group, what: Collective, contents: Contents, patterns: Patterns) -> Layout:
+def _layout_of(group: Group, what: Collective, contents: Contents, patterns: Patterns) -> Layout:
     shares = contents.shares
     widths = [[part.values for part in share] for share in shares]
     if what.pattern == BUCKET:  # Under error feedback, a parameter's name decides which ranks own its values.

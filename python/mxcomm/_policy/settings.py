@@ -59,6 +59,11 @@ def route(options: Settings) -> str:
     return name
 
 
+def domain(options: Settings) -> str:
+    """Returns the domain that the options, or else the environment, state. It is "" if neither does."""
+    return options.domain.strip() or os.environ.get("MXCOMM_DOMAIN", "")
+
+
 def shared(options: Settings) -> dict[str, Any]:
     """Returns the options on which ranks must agree."""
     return {name: value for name, value in vars(options).items() if name not in ("sample_every", "domain")}
