@@ -1,0 +1,235 @@
+package delta
+
+import "math/bits"
+
+// A block is a header word and the words that it counts. The header's bits are
+//
+//	 0 to  7  how many values are listed: 0 if all have a code, or rawBlock
+//	 8 to 15  the scale
+//	16 to 31  how many words follow; with none the header is 0, and nothing has changed
+//
+// A raw block's words are its values. Otherwise they hold, from each word's lowest bit on,
+//
+//	positions  10 bits for each listed value, in rising order
+//	low bits   those of each code that its width covers
+//	high bits  of each code in unary: so many zeros and a one, or seven zeros and a one for an escape
+//
+// then zeros, and the escapes' high bits as 16-bit numbers, of which the first is the block's last.
+//
+// A value's code is the zigzagged difference of its bits and its base's, less one if
+// it is listed. A step of training moves all weights about equally far, which for
+// small weights is more units. So a code's width is the scale less its base's exponent.
+const (
+	blockValues  = 1024
+	positionBits = 10
+	// mostListed is the number of changes beyond which a code for every value is shorter.
+	mostListed = 96
+	rawBlock   = 255
+	// With these two, a code's low bits and its high bits each fit a byte.
+	mostWidth, escape = 7, 7
+)
+
+// block is one plane of up to blockValues values, filled with zeros. Those have codes like any other.
+type block [blockValues]uint16
+
+const golden = 0x9E3779B97F4A7C15
+
+// keys weigh the words of a block in its checksum. They are odd, so a change in one word always shows.
+var keys = func() (keys [blockValues / 2]uint32) {
+	for i := range keys {
+		x := uint32(i+1) * 0x9E3779B9
+		keys[i] = (x^x>>16)*0x85EBCA6B | 1
+	}
+	return keys
+}()
+
+func blockChecksum(b *block) (sum uint64) {
+	for i, key := range keys {
+		sum += uint64(uint32(b[2*i])|uint32(b[2*i+1])<<16) * uint64(key)
+	}
+	return sum
+}
+
+func zigzag(value, base uint16) uint16 {
+	d := int16(value - base)
+	return uint16(d<<1 ^ d>>15)
+}
+
+func unzigzag(code, base uint16) uint16 { return base + (code>>1 ^ -(code & 1)) }
+
+func exponent(base uint16, shift uint) int { return int(base & 0x7FFF >> shift) }
+
+// width is the number of a code's low bits. Zeros are padding or pruned weights, which seldom move.
+func width(scale int, base uint16, shift uint) int {
+	if e := exponent(base, shift); e > 0 {
+		return min(max(scale-e, 0), mostWidth)
+	}
+	return 0
+}
+
+// chooseScale takes the mean size of the steps, on a logarithmic scale. A step of
+// one unit says little, since a far smaller one can tip a weight over to its neighbour.
+func chooseScale(values, base *block, shift uint) int {
+	steps, sum := 0, 0
+	for i := range values {
+		if code, e := zigzag(values[i], base[i]), exponent(base[i], shift); code > 2 && e > 0 {
+			steps, sum = steps+1, sum+bits.Len16(min(code, 255))+e
+		}
+	}
+	return scaleOf(steps, sum)
+}
+
+// scaleOf rounds the mean down from five eighths below it, which gave the shortest blocks.
+func scaleOf(steps, sum int) int {
+	if steps == 0 {
+		return 0
+	}
+	return min((8*sum-5*steps)/(8*steps), 255)
+}
+
+// encodeBlock writes a block of count values, and returns its length in bytes.
+func encodeBlock(out []byte, values, base *block, count int, shift uint) int {
+	changes := 0
+	for i := range values {
+		if values[i] != base[i] {
+			changes++
+		}
+	}
+	if changes == 0 {
+		le.PutUint32(out, 0)
+		return 4
+	}
+	listed := 0
+	if changes <= mostListed {
+		listed = changes
+	}
+	scale := chooseScale(values, base, shift)
+	eachCode := func(visit func(position, code, width int)) {
+		for i := range values {
+			if code := int(zigzag(values[i], base[i])); listed == 0 || code > 0 {
+				visit(i, code-min(listed, 1), width(scale, base[i], shift))
+			}
+		}
+	}
+
+	lowBits, highBits, escapes := 0, 0, 0
+	eachCode(func(_, code, width int) {
+		lowBits, highBits = lowBits+width, highBits+min(code>>width, escape)+1
+		if code>>width >= escape {
+			escapes++
+		}
+	})
+	words := ceilDiv(positionBits*listed+lowBits+highBits+16*escapes, 32)
+	if raw := ceilDiv(count, 2); words >= raw {
+		le.PutUint32(out, uint32(raw<<16|rawBlock))
+		for i, value := range values[:2*raw] {
+			le.PutUint16(out[4+2*i:], value)
+		}
+		return 4 + 4*raw
+	}
+
+	le.PutUint32(out, uint32(words<<16|scale<<8|listed))
+	body := out[4:][:4*words]
+	clear(body)
+	positions, low := bitCursor{body, 0}, bitCursor{body, positionBits * listed}
+	high, escapeAt := bitCursor{body, low.at + lowBits}, len(body)
+	eachCode(func(position, code, width int) {
+		if listed > 0 {
+			positions.put(position, positionBits)
+		}
+		low.put(code&(1<<width-1), width)
+		zeros := min(code>>width, escape)
+		if high.put(1<<zeros, zeros+1); zeros == escape {
+			escapeAt -= 2
+			le.PutUint16(body[escapeAt:], uint16(code>>width))
+		}
+	})
+	return 4 + len(body)
+}
+
+// decodeBlock turns a base into the values of the block with which data starts, and returns the
+// rest of data. It refuses what would take it out of bounds, and leaves other damage to the checksum.
+func decodeBlock(values *block, data []byte, count int, shift uint) (rest []byte, ok bool) {
+	if len(data) < 4 {
+		return nil, false
+	}
+	listed, scale, words := int(data[0]), int(data[1]), int(le.Uint16(data[2:]))
+	if words > ceilDiv(count, 2) || 4*words > len(data)-4 {
+		return nil, false
+	}
+	body, rest := data[4:][:4*words], data[4+4*words:]
+	switch {
+	case words == 0:
+		return rest, true
+	case listed == rawBlock:
+		for i := range 2 * words {
+			values[i] = le.Uint16(body[2*i:])
+		}
+		ok = true
+	default:
+		ok = listed <= mostListed && applyCodes(values, body, listed, scale, shift)
+	}
+	clear(values[count:]) // The checksum then covers just what is stored.
+	return rest, ok
+}
+
+func applyCodes(values *block, body []byte, listed, scale int, shift uint) bool {
+	coded, low := everyPosition[:], bitCursor{body, 0}
+	if listed > 0 {
+		coded = make([]uint16, listed, mostListed)
+		for i := range coded {
+			coded[i] = uint16(low.take(positionBits))
+		}
+	}
+	high, escapeAt := low, len(body)
+	for _, i := range coded {
+		high.at += width(scale, values[i], shift)
+	}
+	for _, i := range coded {
+		zeros := bits.TrailingZeros(uint(high.peek(escape + 1)))
+		if high.at += zeros + 1; zeros > escape || zeros == escape && escapeAt == 0 {
+			return false
+		}
+		if zeros == escape {
+			escapeAt -= 2
+			zeros = int(le.Uint16(body[escapeAt:]))
+		}
+		w := width(scale, values[i], shift)
+		values[i] = unzigzag(uint16(zeros<<w+low.take(w)+min(listed, 1)), values[i])
+	}
+	return true
+}
+
+var everyPosition = func() (positions block) {
+	for i := range positions {
+		positions[i] = uint16(i)
+	}
+	return positions
+}()
+
+// bitCursor is a place in a string of bits. It moves at most 16 at a time, and reads zeros beyond the end.
+type bitCursor struct {
+	data []byte
+	at   int
+}
+
+// put needs zeros where it writes.
+func (c *bitCursor) put(number, count int) {
+	for i, rest := c.at/8, number<<(c.at%8); rest != 0; i, rest = i+1, rest>>8 {
+		c.data[i] |= byte(rest)
+	}
+	c.at += count
+}
+
+func (c *bitCursor) peek(count int) (number int) {
+	for i := min(c.at/8+3, len(c.data)) - 1; i >= c.at/8; i-- {
+		number = number<<8 | int(c.data[i])
+	}
+	return number >> (c.at % 8) & (1<<count - 1)
+}
+
+func (c *bitCursor) take(count int) int {
+	number := c.peek(count)
+	c.at += count
+	return number
+}
