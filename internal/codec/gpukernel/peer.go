@@ -97,8 +97,11 @@ type Gate struct {
 	Actions                           [MaxMembers]PeerActions
 }
 
+// Copy is one copy between device addresses, which need no alignment.
+type Copy struct{ To, From, Bytes uint64 }
+
 // Copies is the parameter of CopyKernel, whose grid has so many Blocks for each copy.
 type Copies struct {
-	List   [MaxCopies]struct{ To, From, Bytes uint64 }
+	List   [MaxCopies]Copy
 	Blocks uint64
 }
