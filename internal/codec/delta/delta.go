@@ -59,7 +59,11 @@ func Length(message []byte) int { return int(le.Uint32(message)) }
 func Encode(message, values, base []byte, t format.DType) int {
 	c := newCoder(t)
 	defer coders.Put(c)
-	count := len(values) / t.Size()
+	return c.encode(message, values, base)
+}
+
+func (c *coder) encode(message, values, base []byte) int {
+	count := len(values) / c.dtype.Size()
 	bodies, end := message[Unchanged(count):], 0
 	for i := range ceilDiv(count, TileValues) {
 		length, checksum := c.encodeTile(bodies[end:], c.tile(values, i), c.tile(base, i))
@@ -76,16 +80,25 @@ func Encode(message, values, base []byte, t format.DType) int {
 // Decode applies a message to the base with which it was encoded, and leaves the result in
 // both base and values. Message may go on beyond its length. After an error, both are undefined.
 func Decode(values, base, message []byte, t format.DType) error {
-	count := len(values) / t.Size()
-	if len(message) < Unchanged(count) || Length(message) < Unchanged(count) || Length(message) > len(message) {
+	c := newCoder(t)
+	defer coders.Put(c)
+	return c.decode(values, base, message)
+}
+
+// decode reads each length once, since a message in shared memory may change meanwhile.
+func (c *coder) decode(values, base, message []byte) error {
+	count := len(values) / c.dtype.Size()
+	if len(message) < Unchanged(count) {
+		return ErrDamaged
+	}
+	length := Length(message)
+	if length < Unchanged(count) || length > len(message) {
 		return ErrDamaged
 	}
 	if claimed := int(le.Uint32(message[4:])); claimed != count {
 		return fmt.Errorf("%w: it has %d values, expected %d", ErrDamaged, claimed, count)
 	}
-	c := newCoder(t)
-	defer coders.Put(c)
-	bodies, start := message[Unchanged(count):Length(message)], 0
+	bodies, start := message[Unchanged(count):length], 0
 	for i := range ceilDiv(count, TileValues) {
 		entry := message[headBytes+i*entryBytes:]
 		end := 4 * int(le.Uint32(entry))

@@ -60,9 +60,11 @@ func unzigzag(code, base uint16) uint16 { return base + (code>>1 ^ -(code & 1)) 
 func exponent(base uint16, shift uint) int { return int(base & 0x7FFF >> shift) }
 
 // width is the number of a code's low bits. Zeros are padding or pruned weights, which seldom move.
-func width(scale int, base uint16, shift uint) int {
-	if e := exponent(base, shift); e > 0 {
-		return min(max(scale-e, 0), mostWidth)
+func width(scale int, base uint16, shift uint) int { return widthAt(scale, exponent(base, shift)) }
+
+func widthAt(scale, exponent int) int {
+	if exponent > 0 {
+		return min(max(scale-exponent, 0), mostWidth)
 	}
 	return 0
 }
@@ -122,10 +124,7 @@ func encodeBlock(out []byte, values, base *block, count int, shift uint) int {
 	words := ceilDiv(positionBits*listed+lowBits+highBits+16*escapes, 32)
 	if raw := ceilDiv(count, 2); words >= raw {
 		le.PutUint32(out, uint32(raw<<16|rawBlock))
-		for i, value := range values[:2*raw] {
-			le.PutUint16(out[4+2*i:], value)
-		}
-		return 4 + 4*raw
+		return 4 + copy(out[4:][:4*raw], values.bytes())
 	}
 
 	le.PutUint32(out, uint32(words<<16|scale<<8|listed))
@@ -150,27 +149,30 @@ func encodeBlock(out []byte, values, base *block, count int, shift uint) int {
 // decodeBlock turns a base into the values of the block with which data starts, and returns the
 // rest of data. It refuses what would take it out of bounds, and leaves other damage to the checksum.
 func decodeBlock(values *block, data []byte, count int, shift uint) (rest []byte, ok bool) {
-	if len(data) < 4 {
-		return nil, false
-	}
-	listed, scale, words := int(data[0]), int(data[1]), int(le.Uint16(data[2:]))
-	if words > ceilDiv(count, 2) || 4*words > len(data)-4 {
-		return nil, false
-	}
-	body, rest := data[4:][:4*words], data[4+4*words:]
+	listed, scale, body, rest, ok := cutBlock(data, count)
 	switch {
-	case words == 0:
-		return rest, true
+	case !ok || len(body) == 0:
+		return rest, ok
 	case listed == rawBlock:
-		for i := range 2 * words {
-			values[i] = le.Uint16(body[2*i:])
-		}
-		ok = true
+		copy(values.bytes(), body)
 	default:
 		ok = listed <= mostListed && applyCodes(values, body, listed, scale, shift)
 	}
 	clear(values[count:]) // The checksum then covers just what is stored.
 	return rest, ok
+}
+
+// cutBlock reads the header with which data starts. It reads it once, since another process may change it.
+func cutBlock(data []byte, count int) (listed, scale int, body, rest []byte, ok bool) {
+	if len(data) < 4 {
+		return 0, 0, nil, nil, false
+	}
+	header := int(le.Uint32(data))
+	words := header >> 16 & 0xFFFF
+	if words > ceilDiv(count, 2) || 4*words > len(data)-4 {
+		return 0, 0, nil, nil, false
+	}
+	return header & 0xFF, header >> 8 & 0xFF, data[4:][:4*words], data[4+4*words:], true
 }
 
 func applyCodes(values *block, body []byte, listed, scale int, shift uint) bool {

@@ -1,0 +1,6 @@
+//go:build !race
+
+package delta
+
+func raceRead([]byte)  {}
+func raceWrite([]byte) {}
