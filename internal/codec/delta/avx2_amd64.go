@@ -37,9 +37,8 @@ type avx2 struct {
 	list       [mostListed]listedCode
 }
 
-// slack covers the furthest that a loop overshoots. That is decodeListed on a damaged
-// list, whose low bits can run up to a byte a code beyond the body.
-const slack = mostListed
+// slack covers the furthest that a loop overshoots, which is readUnary's last turn of four 8-byte stores.
+const slack = 64
 
 func (*avx2) name() string { return "avx2" }
 
@@ -95,14 +94,12 @@ func (k *avx2) decode(values *block, data []byte, count int, shift uint) (rest [
 		return rest, ok
 	case listed == rawBlock:
 		copy(values.bytes(), body)
-	default:
+	case listed == 0:
 		size := copy(k.body[:], body)
-		*(*[slack]byte)(k.body[size:]) = [slack]byte{} // The bits beyond a body's end are zeros.
-		if listed == 0 {
-			ok = k.decodeAll(values, size, scale, shift)
-		} else {
-			ok = listed <= mostListed && k.decodeListed(values, size, listed, scale, shift)
-		}
+		le.PutUint64(k.body[size:], 0) // The bits beyond a body's end are zeros.
+		ok = k.decodeAll(values, size, scale, shift)
+	default:
+		ok = listed <= mostListed && applyCodes(values, body, listed, scale, shift)
 	}
 	clear(values[count:])
 	return rest, ok

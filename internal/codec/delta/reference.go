@@ -57,23 +57,23 @@ func zigzag(value, base uint16) uint16 {
 
 func unzigzag(code, base uint16) uint16 { return base + (code>>1 ^ -(code & 1)) }
 
-func exponent(base uint16, shift uint) int { return int(base & 0x7FFF >> shift) }
+func exponent(base uint16, shift uint) int { return int(base & 0x7FFF >> (shift % 16)) }
 
 // width is the number of a code's low bits. Zeros are padding or pruned weights, which seldom move.
 func width(scale int, base uint16, shift uint) int { return widthAt(scale, exponent(base, shift)) }
 
 func widthAt(scale, exponent int) int {
-	if exponent > 0 {
-		return min(max(scale-exponent, 0), mostWidth)
+	if exponent == 0 {
+		scale = 0
 	}
-	return 0
+	return min(max(scale-exponent, 0), mostWidth)
 }
 
 // chooseScale takes the mean size of the steps, on a logarithmic scale. A step of
 // one unit says little, since a far smaller one can tip a weight over to its neighbour.
-func chooseScale(values, base *block, shift uint) int {
+func chooseScale(values, base *block, coded []uint16, shift uint) int {
 	steps, sum := 0, 0
-	for i := range values {
+	for _, i := range coded {
 		if code, e := zigzag(values[i], base[i]), exponent(base[i], shift); code > 2 && e > 0 {
 			steps, sum = steps+1, sum+bits.Len16(min(code, 255))+e
 		}
@@ -86,64 +86,72 @@ func scaleOf(steps, sum int) int {
 	if steps == 0 {
 		return 0
 	}
-	return min((8*sum-5*steps)/(8*steps), 255)
+	return int(min(uint32(8*sum-5*steps)/uint32(8*steps), 255))
 }
+
+// splitCode is a value's code, cut at its width.
+type splitCode struct{ position, width, low, high uint16 }
 
 // encodeBlock writes a block of count values, and returns its length in bytes.
 func encodeBlock(out []byte, values, base *block, count int, shift uint) int {
-	changes := 0
-	for i := range values {
-		if values[i] != base[i] {
-			changes++
-		}
-	}
-	if changes == 0 {
+	if *values == *base {
 		le.PutUint32(out, 0)
 		return 4
 	}
+	var positions [mostListed + 1]uint16
 	listed := 0
-	if changes <= mostListed {
-		listed = changes
-	}
-	scale := chooseScale(values, base, shift)
-	eachCode := func(visit func(position, code, width int)) {
-		for i := range values {
-			if code := int(zigzag(values[i], base[i])); listed == 0 || code > 0 {
-				visit(i, code-min(listed, 1), width(scale, base[i], shift))
-			}
+	for i := 0; i < blockValues && listed <= mostListed; i++ {
+		if values[i] != base[i] {
+			positions[listed] = uint16(i)
+			listed++
 		}
 	}
+	coded := positions[:listed]
+	if listed > mostListed {
+		coded, listed = everyPosition[:], 0
+	}
+	scale := chooseScale(values, base, coded, shift)
 
-	lowBits, highBits, escapes := 0, 0, 0
-	eachCode(func(_, code, width int) {
-		lowBits, highBits = lowBits+width, highBits+min(code>>width, escape)+1
-		if code>>width >= escape {
-			escapes++
+	var room [blockValues]splitCode
+	codes, size := room[:len(coded)], positionBits*listed
+	for j, i := range coded {
+		code, w := zigzag(values[i], base[i])-uint16(min(listed, 1)), uint16(width(scale, base[i], shift))
+		codes[j] = splitCode{i, w, code & (1<<w - 1), code >> w}
+		if size += int(w + min(code>>w, escape) + 1); code>>w >= escape {
+			size += 16
 		}
-	})
-	words := ceilDiv(positionBits*listed+lowBits+highBits+16*escapes, 32)
+	}
+	words := ceilDiv(size, 32)
 	if raw := ceilDiv(count, 2); words >= raw {
 		le.PutUint32(out, uint32(raw<<16|rawBlock))
 		return 4 + copy(out[4:][:4*raw], values.bytes())
 	}
-
 	le.PutUint32(out, uint32(words<<16|scale<<8|listed))
-	body := out[4:][:4*words]
-	clear(body)
-	positions, low := bitCursor{body, 0}, bitCursor{body, positionBits * listed}
-	high, escapeAt := bitCursor{body, low.at + lowBits}, len(body)
-	eachCode(func(position, code, width int) {
-		if listed > 0 {
-			positions.put(position, positionBits)
-		}
-		low.put(code&(1<<width-1), width)
-		zeros := min(code>>width, escape)
-		if high.put(1<<zeros, zeros+1); zeros == escape {
+	writeCodes(out[4:][:4*words], codes, listed)
+	return 4 + 4*words
+}
+
+// writeCodes fills a body of just the right size.
+func writeCodes(body []byte, codes []splitCode, listed int) {
+	var room [blockBytes + 8]byte // A bitWriter stores beyond its end.
+	var w bitWriter
+	for _, c := range codes[:listed] {
+		w = w.put(room[:], uint(c.position), positionBits)
+	}
+	for _, c := range codes {
+		w = w.put(room[:], uint(c.low), uint(c.width))
+	}
+	for _, c := range codes {
+		zeros := uint(min(c.high, escape))
+		w = w.put(room[:], 1<<zeros, zeros+1)
+	}
+	escapeAt := copy(body, room[:])
+	for _, c := range codes {
+		if c.high >= escape {
 			escapeAt -= 2
-			le.PutUint16(body[escapeAt:], uint16(code>>width))
+			le.PutUint16(body[escapeAt:], c.high)
 		}
-	})
-	return 4 + len(body)
+	}
 }
 
 // decodeBlock turns a base into the values of the block with which data starts, and returns the
@@ -176,28 +184,30 @@ func cutBlock(data []byte, count int) (listed, scale int, body, rest []byte, ok 
 }
 
 func applyCodes(values *block, body []byte, listed, scale int, shift uint) bool {
-	coded, low := everyPosition[:], bitCursor{body, 0}
+	coded := everyPosition[:]
 	if listed > 0 {
 		coded = make([]uint16, listed, mostListed)
 		for i := range coded {
-			coded[i] = uint16(low.take(positionBits))
+			coded[i] = uint16(bitsAt(body, uint(positionBits*i)) % blockValues)
 		}
 	}
+	low := uint(positionBits * listed)
 	high, escapeAt := low, len(body)
 	for _, i := range coded {
-		high.at += width(scale, values[i], shift)
+		high += uint(width(scale, values[i], shift))
 	}
 	for _, i := range coded {
-		zeros := bits.TrailingZeros(uint(high.peek(escape + 1)))
-		if high.at += zeros + 1; zeros > escape || zeros == escape && escapeAt == 0 {
+		zeros := uint(bits.TrailingZeros(bitsAt(body, high)))
+		if high += zeros + 1; zeros > escape || zeros == escape && escapeAt == 0 {
 			return false
 		}
 		if zeros == escape {
 			escapeAt -= 2
-			zeros = int(le.Uint16(body[escapeAt:]))
+			zeros = uint(le.Uint16(body[escapeAt:]))
 		}
-		w := width(scale, values[i], shift)
-		values[i] = unzigzag(uint16(zeros<<w+low.take(w)+min(listed, 1)), values[i])
+		w := uint(width(scale, values[i], shift))
+		code := zeros<<w + bitsAt(body, low)&(1<<w-1) + uint(min(listed, 1))
+		values[i], low = unzigzag(uint16(code), values[i]), low+w
 	}
 	return true
 }
@@ -208,30 +218,3 @@ var everyPosition = func() (positions block) {
 	}
 	return positions
 }()
-
-// bitCursor is a place in a string of bits. It moves at most 16 at a time, and reads zeros beyond the end.
-type bitCursor struct {
-	data []byte
-	at   int
-}
-
-// put needs zeros where it writes.
-func (c *bitCursor) put(number, count int) {
-	for i, rest := c.at/8, number<<(c.at%8); rest != 0; i, rest = i+1, rest>>8 {
-		c.data[i] |= byte(rest)
-	}
-	c.at += count
-}
-
-func (c *bitCursor) peek(count int) (number int) {
-	for i := min(c.at/8+3, len(c.data)) - 1; i >= c.at/8; i-- {
-		number = number<<8 | int(c.data[i])
-	}
-	return number >> (c.at % 8) & (1<<count - 1)
-}
-
-func (c *bitCursor) take(count int) int {
-	number := c.peek(count)
-	c.at += count
-	return number
-}
