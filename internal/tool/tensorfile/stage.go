@@ -2,9 +2,12 @@ package tensorfile
 
 import (
 	"archive/zip"
+	"encoding/binary"
 	"fmt"
 	"io"
+	"math"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 )
@@ -20,7 +23,7 @@ type stage struct {
 	temp   *os.File // behind values, if it is a copy
 }
 
-func (s *stage) read(t Tensor, dst []float32, offset int64) error {
+func (s *stage) read(t Tensor, take func(values) error) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.values.r == nil || s.index != t.index {
@@ -30,7 +33,7 @@ func (s *stage) read(t Tensor, dst []float32, offset int64) error {
 			return err
 		}
 	}
-	return s.values.read(dst, offset)
+	return take(s.values)
 }
 
 func (s *stage) load(t Tensor) error {
@@ -47,15 +50,37 @@ func (s *stage) load(t Tensor) error {
 	if err != nil {
 		return err
 	}
-	err = transpose(t.Shape, s.values.read, func(src []float32, offset int64) error {
+	// Widening a float16 would change its signalling NaNs. So 16-bit values pass
+	// through as if they were bfloat16, whose bits a float32 holds as they are.
+	from, to, write := s.values, element{kind: float32Kind}, writeFloats
+	if t.element.size() == 2 {
+		from.element.kind, to.kind, write = bfloat16Kind, t.element.kind, writeHighHalves
+	}
+	err = transpose(t.Shape, from.read, func(src []float32, offset int64) error {
 		if s.closed.Load() {
 			return os.ErrClosed
 		}
-		return writeFloats(temp, src, 4*offset)
+		return write(temp, src, int64(to.size())*offset)
 	})
 	s.drop()
-	s.values, s.temp = values{r: temp}, temp
+	s.values, s.temp = values{r: temp, element: to}, temp
 	return err
+}
+
+// writeHighHalves stores the high 16 bits of each value at a position in bytes.
+func writeHighHalves(w io.WriterAt, src []float32, position int64) error {
+	buf := scratch.Get().(*[scratchBytes]byte)
+	defer scratch.Put(buf)
+	for part := range slices.Chunk(src, scratchBytes/2) {
+		for i, v := range part {
+			binary.LittleEndian.PutUint16(buf[2*i:], uint16(math.Float32bits(v)>>16))
+		}
+		if _, err := w.WriteAt(buf[:2*len(part)], position); err != nil {
+			return err
+		}
+		position += 2 * int64(len(part))
+	}
+	return nil
 }
 
 // unzip reads the member to its end, which verifies its checksum, and keeps a

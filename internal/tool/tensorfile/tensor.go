@@ -21,6 +21,8 @@ type Tensor struct {
 	Bytes int64  // of the values as stored, before any zip compression
 	// Unreadable says why ReadAt fails, as for integers; it is nil for floats.
 	Unreadable error
+	// Nameless is set for .npy and .f32, where Name says nothing of the tensor.
+	Nameless bool
 
 	file    *File
 	index   int
@@ -43,17 +45,32 @@ func (t Tensor) Len() int64 {
 // temporary directory. A File keeps one such copy, so finish with one tensor
 // before reading the next.
 func (t Tensor) ReadAt(dst []float32, offset int64) error {
+	return t.read(len(dst), offset, func(v values) error { return v.read(dst, offset) })
+}
+
+// ReadBitsAt is ReadAt for a float16, bfloat16 or float32 tensor in its own type.
+// It fills dst with little-endian values, and keeps every bit, those of NaN too.
+func (t Tensor) ReadBitsAt(dst []byte, offset int64) error {
+	size := t.element.size()
+	if t.Unreadable == nil && (t.element.kind == float64Kind || len(dst)%size != 0) {
+		return t.wrap(fmt.Errorf("cannot read %d bytes of %s as stored", len(dst), t.DType))
+	}
+	return t.read(len(dst)/size, offset, func(v values) error { return v.readBits(dst, offset) })
+}
+
+// read checks a range of values, and hands take the run in which they lie in C order.
+func (t Tensor) read(count int, offset int64, take func(values) error) error {
 	switch {
 	case t.Unreadable != nil:
 		return t.wrap(t.Unreadable)
-	case offset < 0 || offset > t.Len()-int64(len(dst)):
-		return t.wrap(fmt.Errorf("cannot read %d values at %d of %d", len(dst), offset, t.Len()))
-	case len(dst) == 0:
+	case offset < 0 || offset > t.Len()-int64(count):
+		return t.wrap(fmt.Errorf("cannot read %d values at %d of %d", count, offset, t.Len()))
+	case count == 0:
 		return nil
 	case t.member != nil || t.fortran:
-		return t.wrap(t.file.stage.read(t, dst, offset))
+		return t.wrap(t.file.stage.read(t, take))
 	}
-	return t.wrap(values{t.file.file, t.start, t.element}.read(dst, offset))
+	return t.wrap(take(values{t.file.file, t.start, t.element}))
 }
 
 func (t Tensor) wrap(err error) error {
@@ -114,13 +131,8 @@ func (e element) size() int {
 	return [...]int{float32Kind: 4, float64Kind: 8, float16Kind: 2, bfloat16Kind: 2}[e.kind]
 }
 
-// convert may overwrite src.
+// convert takes little-endian values.
 func (e element) convert(dst []float32, src []byte) error {
-	if e.bigEndian {
-		for value := range slices.Chunk(src, e.size()) {
-			slices.Reverse(value)
-		}
-	}
 	switch e.kind {
 	case float32Kind:
 		for i := range dst {
@@ -163,16 +175,30 @@ func (v values) read(dst []float32, offset int64) error {
 	size := v.element.size()
 	for part := range slices.Chunk(dst, scratchBytes/size) {
 		raw := buf[:len(part)*size]
-		if n, err := v.r.ReadAt(raw, v.start+offset*int64(size)); n < len(raw) {
-			if errors.Is(err, io.EOF) {
-				return errors.New("the file was truncated while it was being read")
-			}
+		if err := v.readBits(raw, offset); err != nil {
 			return err
 		}
 		if err := v.element.convert(part, raw); err != nil {
 			return err
 		}
 		offset += int64(len(part))
+	}
+	return nil
+}
+
+// readBits fills dst with little-endian values.
+func (v values) readBits(dst []byte, offset int64) error {
+	size := v.element.size()
+	if n, err := v.r.ReadAt(dst, v.start+offset*int64(size)); n < len(dst) {
+		if errors.Is(err, io.EOF) {
+			return errors.New("the file was truncated while it was being read")
+		}
+		return err
+	}
+	if v.element.bigEndian {
+		for value := range slices.Chunk(dst, size) {
+			slices.Reverse(value)
+		}
 	}
 	return nil
 }

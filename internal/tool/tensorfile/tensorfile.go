@@ -169,7 +169,7 @@ func parse(r io.ReaderAt, size int64, base string) ([]Tensor, error) {
 	case suffix == ".f32" && size%4 != 0:
 		return nil, fmt.Errorf("truncated or not raw float32: %d bytes are no whole number of 4-byte values", size)
 	case suffix == ".f32":
-		return []Tensor{{Name: name, Shape: []int{int(size / 4)}, DType: "float32", Bytes: size, element: element{kind: float32Kind}}}, nil
+		return []Tensor{{Name: name, Nameless: true, Shape: []int{int(size / 4)}, DType: "float32", Bytes: size, element: element{kind: float32Kind}}}, nil
 	case size == 0:
 		return nil, errors.New("the file is empty")
 	case isNPY(head):
@@ -177,6 +177,7 @@ func parse(r io.ReaderAt, size int64, base string) ([]Tensor, error) {
 		if errors.Is(t.Unreadable, errObjects) {
 			err = errObjects
 		}
+		t.Nameless = true
 		return []Tensor{t}, err
 	case isZip(head):
 		return parseNPZ(r, size)
