@@ -31,6 +31,7 @@ type savingsFlags struct {
 	chart, maxError string
 	flat, json      bool
 	link            savingsLinkFlags
+	since, cast     string
 }
 
 // savingsInput is a file and the tensors chosen from it.
@@ -53,13 +54,22 @@ values come back in the tensor's own type.
 
 With --link or --topology it also predicts the time of a collective on the tensor,
 and the link speed above which a codec stops paying. Only bytes between hosts
-count, and the baseline of a reduction is a stock ring between the same hosts.`,
+count, and the baseline of a reduction is a stock ring between the same hosts.
+
+With --since OLD it measures the lossless codec delta instead: what the change from
+the checkpoint OLD to FILE costs to send. Tensors are matched by name.`,
 		Example: `  mxcomm savings embeddings.npy
   mxcomm savings --max-error 5% model.safetensors
   mxcomm savings --link 100Gbit --ranks 16 --chart savings.svg traffic/*.rank0.*
   mxcomm savings --link 400Gbit --collective all-reduce --ranks 64 --ranks-per-host 8 grads.npy
-  mxcomm savings --json --codec mx4:8,mx4:16 --tensor '*.weight' model.safetensors`,
-		Args: cobra.MinimumNArgs(1),
+  mxcomm savings --json --codec mx4:8,mx4:16 --tensor '*.weight' model.safetensors
+  mxcomm savings --since step100.safetensors --cast bfloat16 --link 10Gbit step101.safetensors`,
+		Args: func(cmd *cobra.Command, paths []string) error {
+			if cmd.Flags().Changed("since") && len(paths) == 0 {
+				return errors.New("--since compares two checkpoints, OLD and NEW, and NEW is missing")
+			}
+			return cobra.MinimumNArgs(1)(cmd, paths)
+		},
 		RunE: f.run,
 	}
 	flags := cmd.Flags()
@@ -72,11 +82,19 @@ count, and the baseline of a reduction is a stock ring between the same hosts.`,
 	flags.BoolVar(&f.flat, "flat", false, "take each tensor as one row, as encode and the reductions do")
 	flags.StringVar(&f.chart, "chart", "", "draw error against bytes in `FILE.svg`")
 	flags.BoolVar(&f.json, "json", false, "print one JSON value")
+	flags.StringVar(&f.since, "since", "", "measure the change from the checkpoint `OLD` to FILE under the codec delta")
+	flags.StringVar(&f.cast, "cast", "", "with --since, first round both checkpoints to this `type`: bfloat16")
 	f.link.register(cmd)
 	rootCmd.AddCommand(cmd)
 }
 
 func (f *savingsFlags) run(cmd *cobra.Command, paths []string) error {
+	if cmd.Flags().Changed("since") {
+		return f.runSince(cmd, paths)
+	}
+	if cmd.Flags().Changed("cast") {
+		return errors.New("--cast needs --since")
+	}
 	ctx := cmd.Context()
 	link, err := f.link.resolve(cmd)
 	if err != nil {
@@ -173,13 +191,7 @@ func (f *savingsFlags) open(paths []string, log io.Writer) (inputs []savingsInpu
 		}
 		input := savingsInput{path: path, file: file}
 		for _, t := range file.Tensors() {
-			chosen := len(f.tensors) == 0
-			for i, pattern := range f.tensors {
-				if matchTensor(pattern, t.Name) {
-					chosen, matched[i] = true, true
-				}
-			}
-			if chosen && t.Unreadable != nil {
+			if chosen := f.chooses(t, matched); chosen && t.Unreadable != nil {
 				fmt.Fprintf(log, "%s: skipping tensor %q: %v\n", printable(path), t.Name, t.Unreadable)
 			} else if chosen {
 				input.tensors = append(input.tensors, t)
@@ -187,13 +199,31 @@ func (f *savingsFlags) open(paths []string, log io.Writer) (inputs []savingsInpu
 		}
 		inputs = append(inputs, input)
 	}
-	if i := slices.Index(matched, false); i >= 0 {
-		return inputs, fmt.Errorf("--tensor %q matches no tensor; leave it out to see their names", f.tensors[i])
+	if err := f.checkMatched(matched); err != nil {
+		return inputs, err
 	}
 	if !slices.ContainsFunc(inputs, func(input savingsInput) bool { return len(input.tensors) > 0 }) {
 		return inputs, errors.New("there is no floating-point tensor to measure")
 	}
 	return inputs, nil
+}
+
+// chooses reports whether --tensor lets a tensor in, and notes in matched the patterns that do.
+func (f *savingsFlags) chooses(t tensorfile.Tensor, matched []bool) bool {
+	chosen := len(f.tensors) == 0
+	for i, pattern := range f.tensors {
+		if matchTensor(pattern, t.Name) {
+			chosen, matched[i] = true, true
+		}
+	}
+	return chosen
+}
+
+func (f *savingsFlags) checkMatched(matched []bool) error {
+	if i := slices.Index(matched, false); i >= 0 {
+		return fmt.Errorf("--tensor %q matches no tensor; leave it out to see their names", f.tensors[i])
+	}
+	return nil
 }
 
 // matchTensor is path.Match for names, in which a slash is nothing special.
@@ -214,6 +244,14 @@ func jobType(t tensorfile.Tensor) compress.DType {
 	return compress.Float32
 }
 
+// newSavingsBar counts bytes on standard error, if that is a terminal.
+func newSavingsBar(total int64) *progressbar.ProgressBar {
+	return progressbar.NewOptions64(max(total, 1),
+		progressbar.OptionSetWriter(os.Stderr), progressbar.OptionSetVisibility(term.IsTerminal(int(os.Stderr.Fd()))),
+		progressbar.OptionShowBytes(true), progressbar.OptionShowCount(), progressbar.OptionSetWidth(20),
+		progressbar.OptionThrottle(100*time.Millisecond), progressbar.OptionClearOnFinish())
+}
+
 func (f *savingsFlags) measure(ctx context.Context, report *savingsReport, inputs []savingsInput, codecs []compress.Codec) error {
 	var total, width int64
 	for _, input := range inputs {
@@ -221,10 +259,7 @@ func (f *savingsFlags) measure(ctx context.Context, report *savingsReport, input
 			total += t.Bytes
 		}
 	}
-	bar := progressbar.NewOptions64(max(total, 1),
-		progressbar.OptionSetWriter(os.Stderr), progressbar.OptionSetVisibility(term.IsTerminal(int(os.Stderr.Fd()))),
-		progressbar.OptionShowBytes(true), progressbar.OptionShowCount(), progressbar.OptionSetWidth(20),
-		progressbar.OptionThrottle(100*time.Millisecond), progressbar.OptionClearOnFinish())
+	bar := newSavingsBar(total)
 	// A terminal that cannot show the bar is no reason to stop.
 	defer func() { _ = bar.Finish() }()
 	meter := savings.NewMeter(codecs, func(values int64) { _ = bar.Add64(values * width) })

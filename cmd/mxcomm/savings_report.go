@@ -172,22 +172,23 @@ func (r *savingsReport) linkTable(table *bytes.Buffer) {
 		}
 		return breakEven.String()
 	}
-	seconds := func(s float64) string {
-		if s >= 100 {
-			return fmt.Sprintf("%.0f s", s)
-		}
-		value, prefix := humanize.ComputeSI(s)
-		return fmt.Sprintf("%.4g %ss", value, prefix)
-	}
 	var p savings.Prediction
 	for _, total := range r.totals {
 		p = r.link.predict(total, len(r.tensors))
 		work := r.link.work[total.Codec]
-		fmt.Fprintf(table, "%s\t%s\t%.2fx\t%s\t%.2fx\t%s\t%.1f GB/s (%s)\n", total.Codec, seconds(p.Seconds),
+		fmt.Fprintf(table, "%s\t%s\t%.2fx\t%s\t%.2fx\t%s\t%.1f GB/s (%s)\n", total.Codec, formatSeconds(p.Seconds),
 			p.Float32Seconds/p.Seconds, limit(p.Float32BreakEven), p.BF16Seconds/p.Seconds, limit(p.BF16BreakEven),
 			work.Speed/1e9, work.source)
 	}
-	fmt.Fprintf(table, "%s, float32 takes %s and bf16 %s.\n", baseline, seconds(p.Float32Seconds), seconds(p.BF16Seconds))
+	fmt.Fprintf(table, "%s, float32 takes %s and bf16 %s.\n", baseline, formatSeconds(p.Float32Seconds), formatSeconds(p.BF16Seconds))
+}
+
+func formatSeconds(s float64) string {
+	if s >= 100 {
+		return fmt.Sprintf("%.0f s", s)
+	}
+	value, prefix := humanize.ComputeSI(s)
+	return fmt.Sprintf("%.4g %ss", value, prefix)
 }
 
 // printable quotes a name that could break a table or steer the terminal.

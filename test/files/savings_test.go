@@ -167,8 +167,8 @@ func TestFilesStream(t *testing.T) {
 	if err := os.Truncate(input, size); err != nil {
 		t.Fatal(err)
 	}
-	for _, args := range [][]string{{"savings", input}, {"encode", input, input + ".mx4"}} {
-		cmd := exec.Command(clitest.Path, append(args, "--codec", "mx4:32")...)
+	for _, args := range [][]string{{"savings", input, "--codec", "mx4:32"}, {"savings", "--since", input, input}, {"encode", input, input + ".mx4", "--codec", "mx4:32"}} {
+		cmd := exec.Command(clitest.Path, args...)
 		if err := cmd.Run(); err != nil {
 			t.Fatal(err)
 		}
