@@ -13,6 +13,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/dustin/go-humanize"
+
 	"github.com/mxcomm/mxcomm/internal/engine/peer"
 	"github.com/mxcomm/mxcomm/transport"
 	"github.com/mxcomm/mxcomm/transport/grpcnet"
@@ -67,6 +69,9 @@ type Config struct {
 	// Route is MXCOMM_ROUTE. With "auto", the default, the ranks of a host share memory
 	// where they can. "network" turns that off, and with "peer" it is an error if they cannot.
 	Route string
+	// CacheBytes caps the bases of the codec delta on each host: MXCOMM_CACHE, such as
+	// 20GiB, or a quarter of the available memory. Below 0, or with MXCOMM_CACHE=0, none are kept.
+	CacheBytes int64
 	// Auto tunes the codec "auto".
 	Auto AutoConfig
 }
@@ -103,7 +108,7 @@ func (c Config) resolve() (settings, error) {
 			return s, err
 		}
 	}
-	err = errors.Join(s.readSecret(), s.readCertificates(), s.readTimeouts(), s.readLogger(), s.readData(l), s.readMetrics(l))
+	err = errors.Join(s.readSecret(), s.readCertificates(), s.readTimeouts(), s.readLogger(), s.readCache(), s.readData(l), s.readMetrics(l))
 	return s, err
 }
 
@@ -133,6 +138,20 @@ func duration(field time.Duration, name string, standard time.Duration) (time.Du
 		return 0, fmt.Errorf("%s is %q; give a positive time with its unit, such as 30s or 10m", name, text)
 	}
 	return d, nil
+}
+
+func (s *settings) readCache() error {
+	text := env("MXCOMM_CACHE")
+	if s.CacheBytes != 0 || text == "" {
+		return nil
+	}
+	// A comma could be a decimal point, or stand between thousands.
+	bytes, err := humanize.ParseBytes(text)
+	if err != nil || bytes > math.MaxInt64 || strings.Contains(text, ",") {
+		return fmt.Errorf("MXCOMM_CACHE is %q; give a size such as 500MB or 20GiB", text)
+	}
+	s.CacheBytes = cmp.Or(int64(bytes), -1)
+	return nil
 }
 
 func (s *settings) readLogger() error {

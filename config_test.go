@@ -63,10 +63,10 @@ func TestPlaceInTheJob(t *testing.T) {
 }
 
 func TestOtherSettings(t *testing.T) {
-	setEnv(t, "RANK=5|LOCAL_RANK=1|WORLD_SIZE=8|MXCOMM_TIMEOUT=90 S|MXCOMM_INSECURE=True|MXCOMM_LOG=Warning|MXCOMM_METRICS_ADDR=9100|MXCOMM_DATA_PORT=7000|MXCOMM_DATA_ADDR=[::1]")
+	setEnv(t, "RANK=5|LOCAL_RANK=1|WORLD_SIZE=8|MXCOMM_TIMEOUT=90 S|MXCOMM_INSECURE=True|MXCOMM_LOG=Warning|MXCOMM_METRICS_ADDR=9100|MXCOMM_DATA_PORT=7000|MXCOMM_DATA_ADDR=[::1]|MXCOMM_CACHE= 1.5 gib")
 	s, err := Config{}.resolve()
 	if err != nil || s.Timeout != 90*time.Second || s.JoinTimeout != s.Timeout || !s.Insecure ||
-		s.MetricsAddr != "127.0.0.1:9101" || s.dataPort != 7001 || s.dataAddr.String() != "::1" ||
+		s.MetricsAddr != "127.0.0.1:9101" || s.dataPort != 7001 || s.CacheBytes != 3<<29 || s.dataAddr.String() != "::1" ||
 		s.Logger.Enabled(t.Context(), slog.LevelInfo) || !s.Logger.Enabled(t.Context(), slog.LevelWarn) {
 		t.Errorf("got %+v, %v", s, err)
 	}
@@ -108,6 +108,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		ok + "MXCOMM_TIMEOUT=30":                    "with its unit",
 		ok + "MXCOMM_JOIN_TIMEOUT=-1s":              "MXCOMM_JOIN_TIMEOUT",
 		ok + "MXCOMM_INSECURE=maybe":                "MXCOMM_INSECURE",
+		ok + "MXCOMM_CACHE=1,5GB":                   "MXCOMM_CACHE",
 		ok + "MXCOMM_LOG=loud":                      "MXCOMM_LOG",
 		ok + "MXCOMM_METRICS_ADDR=localhost":        "MXCOMM_METRICS_ADDR",
 		ok + "MXCOMM_DATA_ADDR=nothing0":            "nor an interface",

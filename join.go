@@ -74,7 +74,7 @@ func join(ctx context.Context, s settings) (_ *all2all.Group, err error) {
 		link = meter.Time(link)
 	}
 	link = owner{link, sync.OnceValue(append(closers{link}, services...).Close)}
-	group := all2all.NewGroup(link, all2all.Config{Timeout: s.Timeout, Logger: s.Logger})
+	group := all2all.NewGroup(link, all2all.Config{Timeout: s.Timeout, Logger: s.Logger, CacheBytes: s.CacheBytes})
 	if err := findNeighbours(ctx, group, s); err != nil {
 		services = closers{group}
 		return nil, err

@@ -1,5 +1,5 @@
 // Package all2all has compressed collectives for buffers in host memory:
-// all-to-all, TorchRec's pooled all-to-all, and reductions. Get a [Group] from
+// all-to-all, TorchRec's pooled all-to-all, reductions and broadcast. Get a [Group] from
 // mxcomm.Join, or from [NewGroup] with a transport of your choice.
 //
 // Every rank makes the same calls in the same order, one at a time. A call
@@ -39,6 +39,9 @@ type Config struct {
 	// Domain labels the ranks that a fast link joins, alike on all ranks. Between
 	// domains, reductions send each value once a domain. The default is one domain.
 	Domain func(rank int) string
+	// CacheBytes caps the bases of the codec delta for the ranks of one domain together. The
+	// default is a quarter of the memory that is available at their first use. Below 0 none are kept.
+	CacheBytes int64
 }
 
 // Group is this rank's place in a fixed set of ranks. Rank, Size, Stats, Err
@@ -48,6 +51,7 @@ type Group exchange.Group
 // NewGroup returns a group that owns t.
 func NewGroup(t transport.Transport, cfg Config) *Group {
 	g := exchange.New(t, cfg.Timeout, cfg.Logger)
+	g.SetCache(cfg.CacheBytes)
 	if cfg.Domain != nil {
 		labels := make([]string, t.Size())
 		for rank := range labels {

@@ -7,7 +7,9 @@ type Option func(*exchange.Settings)
 
 // WithCodec names the codec: any name of compress.Parse or, in a group from
 // mxcomm.Join, "auto". For a pooled exchange it is the forward codec. The
-// default is "mx4:8" for all-to-all and "mx4:16" for the other collectives.
+// default is "mx4:8" for all-to-all and "mx4:16" for reductions and AllGather.
+//
+// AllGather also takes the lossless "delta", which [Group.Broadcast] describes.
 func WithCodec(name string) Option { return func(s *exchange.Settings) { s.Codec = name } }
 
 // WithBackwardCodec names a pooled exchange's backward codec. The default is

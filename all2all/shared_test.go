@@ -17,7 +17,7 @@ func TestInSharedMemory(t *testing.T) {
 	grouptest.InSharedMemory(t,
 		TestNonFiniteArrivesAsNaN, TestShare, TestNaNCrossesBothLevels, TestFeedbackMovesFromOneLevelToTwo,
 		TestDisagreementNamesBothSidesOnEveryRank, TestOneWrongSplitFailsEveryRank, TestBadArgumentsEndTheGroupAtOnce,
-		TestARefusedCallWritesNothing, TestAWaitEndsWithItsContextOrItsGroup)
+		TestARefusedCallWritesNothing, TestAWaitEndsWithItsContextOrItsGroup, TestDeltaKeepsEveryBitAndSendsOnlyChanges)
 }
 
 func TestARefusedCallWritesNothing(t *testing.T) {

@@ -35,6 +35,9 @@ type Stats struct {
 	// Route is the way that the last call's bytes took: "shared memory", "network",
 	// "shared memory and network", or a GPU's own, such as "NCCL". A group of one has none.
 	Route string
+	// UncachedBytes were sent whole under the codec delta, because they had no base: the
+	// cache had no room, or the tensor had not come before. They count in the tensor's own type.
+	UncachedBytes int64
 }
 
 // Stats returns the totals so far.

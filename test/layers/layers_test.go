@@ -39,7 +39,7 @@ var public = map[string]string{
 // internal lists the folders of internal, lowest first. A package imports from
 // its own folder and from earlier ones. Single packages are placed the same way.
 var internal = []string{
-	"raw", "atomicfile", "gpu", "codec", "engine/plan", "engine/kernels", "engine/peer", "engine/survey", "engine/auto",
+	"raw", "atomicfile", "gpu", "codec", "engine/plan", "engine/bases", "engine/kernels", "engine/peer", "engine/survey", "engine/auto",
 	"engine/exchange", "engine/ongpu", "engine/discover", "metrics", "tool", "testutil",
 }
 

@@ -39,6 +39,9 @@ func parse(parts []string) (Spec, error) {
 	if parts[0] == "auto" {
 		return Spec{}, errors.New("auto picks a codec for each link, so only an exchange takes it")
 	}
+	if parts[0] == "delta" {
+		return Spec{}, errors.New("delta takes no options, and sends changes from a base that the receivers keep, so it serves only an all-gather or a broadcast")
+	}
 	if kind < 0 {
 		return Spec{}, errors.New("unknown format")
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/mxcomm/mxcomm/internal/engine/bases"
 	"github.com/mxcomm/mxcomm/internal/engine/peer/shm"
 	"github.com/mxcomm/mxcomm/transport"
 )
@@ -33,6 +34,9 @@ func (c *Call) abort(err error) error {
 	}
 	if e, ok := errors.AsType[*shm.CorruptError](err); ok {
 		return c.g.fail(transport.Corrupt, e.Peer, c.signature.name+": "+e.Detail)
+	}
+	if e, ok := errors.AsType[*bases.DecodeError](err); ok {
+		return c.g.fail(transport.Corrupt, e.Rank, c.signature.name+": "+e.Error())
 	}
 	return c.g.AbortAfterWait(c.signature.name, err)
 }

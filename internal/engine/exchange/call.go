@@ -16,6 +16,8 @@ import (
 // knownTexts bounds the texts that a group remembers.
 const knownTexts = 64
 
+var errBusy = errors.New("another goroutine has a call running on this group, so ranks cannot agree on their order")
+
 // signature is what all ranks must agree on in a call.
 type signature struct {
 	name string
@@ -58,7 +60,7 @@ func (g *Group) run(ctx context.Context, op *signature, body func(*Call) error) 
 		return err
 	}
 	if !g.busy.CompareAndSwap(false, true) {
-		return g.Abort(op.name, errors.New("another goroutine has a call running on this group, so ranks cannot agree on their order"))
+		return g.Abort(op.name, errBusy)
 	}
 	defer g.busy.Store(false)
 	c := &Call{g: g, signature: op, start: time.Now()}
@@ -206,20 +208,17 @@ func (c *Call) checkBalance() error {
 
 // Agree exchanges the headers alone, for an engine that moves the data by
 // other means.
-func (c *Call) Agree() error { return c.exchangeWithAll(nil, nil) }
+func (c *Call) Agree() error { return c.exchangeWithAll(nil, 0, func(int, []byte) {}) }
 
-// exchangeWithAll sends data to every peer, and passes each peer's data to use. If use is nil, it
-// exchanges only headers. Ranks that share memory exchange their headers there first. Each
-// rank starts with the peer after it, so that no rank is everyone's first.
-func (c *Call) exchangeWithAll(data []byte, use func(peer int, payload []byte)) error {
-	rank, ranks, shared, size := c.g.rank, c.g.size, c.g.shared, anySize
+// exchangeWithAll sends data to every peer, and passes each peer's data, of a size or of anySize, to use.
+// With a size of 0 it exchanges only headers. Ranks that share memory exchange their headers there
+// first. Each rank starts with the peer after it, so that no rank is everyone's first.
+func (c *Call) exchangeWithAll(data []byte, size int, use func(peer int, payload []byte)) error {
+	rank, ranks, shared := c.g.rank, c.g.size, c.g.shared
 	if shared != nil {
 		if err := c.withSharedMemory(func() error { return c.medium.ExchangeHeaders() }); err != nil {
 			return err
 		}
-	}
-	if use == nil {
-		size, use = 0, func(int, []byte) {}
 	}
 	for step := 1; step < ranks; step++ {
 		if peer := (rank + step) % ranks; size != 0 || !shared.Has(peer) {

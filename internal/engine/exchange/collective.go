@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/mxcomm/mxcomm/internal/codec/delta"
+	"github.com/mxcomm/mxcomm/internal/engine/bases"
 	"github.com/mxcomm/mxcomm/internal/engine/kernels"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/transport"
@@ -25,6 +27,8 @@ type collective struct {
 	plan *plan.Plan
 	// With inPlace set, the rank's own piece may be the same memory in both buffers.
 	inPlace bool
+	// bases serve one call of the codec delta.
+	bases *bases.Lease
 }
 
 // prepare resolves a call's codec. It returns the planner's parameters, and the call's
@@ -59,7 +63,7 @@ func (g *Group) execute(ctx context.Context, e Engine, op *collective, dst, src 
 		}
 		c.header.Balance = op.plan.Balance
 		step := c.header.Seq*transport.MaxRanks + uint64(g.rank)
-		m := &kernels.Memory{Dst: dst, Src: src, Steps: [2]uint64{step, step + uint64(op.calls-1)*transport.MaxRanks}}
+		m := &kernels.Memory{Dst: dst, Src: src, Bases: op.bases, Steps: [2]uint64{step, step + uint64(op.calls-1)*transport.MaxRanks}}
 		if f := s.Feedback; f != nil {
 			f.mu.Lock()
 			defer f.mu.Unlock()
@@ -103,4 +107,10 @@ func (g *Group) count(op *collective, e Engine, took time.Duration) {
 	g.counts.EncodedBytes += int64(op.plan.Bytes)
 	g.counts.BetweenBytes += int64(op.plan.Between)
 	g.counts.StockBetweenBytes += 4 * int64(op.plan.StockBetween)
+	if op.bases != nil {
+		g.counts.EncodedBytes += int64(op.bases.Bytes)
+		g.counts.BetweenBytes += int64(op.bases.Between)
+		g.counts.UncachedBytes += int64(op.bases.Uncached)
+		g.counts.Kernel = delta.Kernel()
+	}
 }

@@ -23,7 +23,7 @@ func (g *Group) Share(ctx context.Context, data []byte) ([][]byte, error) {
 			return fmt.Errorf("%d bytes is over the limit of %d", len(data), MaxShare)
 		}
 		all[g.rank] = bytes.Clone(data)
-		return c.exchangeWithAll(data, func(peer int, payload []byte) { all[peer] = bytes.Clone(payload) })
+		return c.exchangeWithAll(data, anySize, func(peer int, payload []byte) { all[peer] = bytes.Clone(payload) })
 	})
 	if err != nil {
 		return nil, err

@@ -33,6 +33,8 @@ type Group struct {
 	seq   uint64
 	known map[uint64]string // see Call.announce
 
+	bases baseCache
+
 	mu       sync.Mutex // guards the fields below
 	resolver Resolver
 	locator  Locator
@@ -50,6 +52,7 @@ type Counts struct {
 	Kernel                            string
 	BetweenBytes, StockBetweenBytes   int64
 	Route                             string
+	UncachedBytes                     int64
 }
 
 // New returns a group that owns link. Zero arguments take their defaults.
@@ -100,7 +103,7 @@ func (g *Group) Close() error {
 	g.closers = nil
 	g.mu.Unlock()
 	var first error
-	for _, f := range append(closers, g.link.Close, g.shared.Close) {
+	for _, f := range append(closers, g.link.Close, g.shared.Close, g.bases.close) {
 		first = cmp.Or(first, f())
 	}
 	return first

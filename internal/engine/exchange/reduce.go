@@ -20,8 +20,13 @@ func (g *Group) ReduceScatter(ctx context.Context, e Engine, dst, src kernels.Bu
 
 // AllGather fills dst with every rank's src.
 func (g *Group) AllGather(ctx context.Context, e Engine, dst, src kernels.Buffer, s Settings) error {
+	const name = "all-gather"
 	values := src.Len * g.size
-	return g.reduce(ctx, e, "all-gather", values, dst, src, s, func(c plan.Params, op *collective) {
+	if plan.IsDelta(s.Codec) {
+		return g.sendChanges(ctx, e, name, fmt.Sprintf("%d values", values), dst, src, s,
+			func(c plan.Params) *plan.Plan { return plan.GatherChanges(c, src.Len) })
+	}
+	return g.reduce(ctx, e, name, values, dst, src, s, func(c plan.Params, op *collective) {
 		op.plan = plan.AllGather(c, g.equalShards(src.Len), nil)
 	})
 }

@@ -4,6 +4,8 @@ import (
 	"runtime"
 	"slices"
 
+	"github.com/mxcomm/mxcomm/internal/codec/delta"
+	"github.com/mxcomm/mxcomm/internal/engine/bases"
 	"github.com/mxcomm/mxcomm/internal/engine/peer"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/internal/raw"
@@ -135,7 +137,11 @@ func (l *messageLink) sendRound(r outgoingRound) error {
 		if i, found := slices.BinarySearchFunc(r.held, p.Peer, func(h heldMessage, peer int) int { return h.Peer - peer }); found {
 			return l.send(p.Peer, r.held[i].buffer)
 		}
-		return l.sendCopy(p.Peer, p.first, l.workspace[p.At:][:p.Bytes])
+		data := l.workspace[p.At:][:p.Bytes]
+		if r.Varies && p.Bytes > 0 {
+			data = delta.Trim(data)
+		}
+		return l.sendCopy(p.Peer, p.first, data)
 	})
 }
 
@@ -151,6 +157,9 @@ func (l *messageLink) receiveRound(r *plan.Round, hold bool) (held []heldMessage
 	firstRound := !l.awaited
 	l.awaited = true
 	err = l.eachPayload(r.Recv, firstRound, -1, func(p payload) error {
+		if r.Varies && p.Bytes > 0 {
+			return l.receiveUpTo(p)
+		}
 		msg, data, err := l.receive(p.Peer, p.first, p.Bytes)
 		if err != nil {
 			return err
@@ -170,6 +179,20 @@ func (l *messageLink) receiveRound(r *plan.Round, hold bool) (held []heldMessage
 		err = <-l.sent
 	}
 	return held, err
+}
+
+// receiveUpTo takes a message of a round that varies. The link's chunks make that one payload.
+func (l *messageLink) receiveUpTo(p payload) error {
+	msg, data, err := l.receive(p.Peer, p.first, anySize)
+	if err != nil {
+		return err
+	}
+	defer msg.Release()
+	if len(data) < delta.LengthBytes || len(data) > p.Bytes || delta.Length(data) != len(data) {
+		return &bases.DecodeError{Rank: p.Peer, Cause: delta.ErrDamaged}
+	}
+	copy(l.workspace[p.At:], data)
+	return nil
 }
 
 // payload is the part of a plan's message that one message of the transport carries.

@@ -21,6 +21,9 @@ func Host(t format.Tensor) Buffer {
 // Float32s describes values in host memory.
 func Float32s(values []float32) Buffer { return Host(format.View(raw.Bytes(values), format.Float32)) }
 
+// Bytes is the memory of a tensor on the host.
+func (b Buffer) Bytes() []byte { return b.host }
+
 // At is the address of a value.
 func (b Buffer) At(index int) uintptr { return b.Addr + uintptr(index*b.DType.Size()) }
 

@@ -8,6 +8,7 @@ import (
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
 	"github.com/mxcomm/mxcomm/internal/codec/kernel"
+	"github.com/mxcomm/mxcomm/internal/engine/bases"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/internal/raw"
 )
@@ -22,6 +23,8 @@ type Memory struct {
 	// unless 0, serves a codec that has none.
 	Steps [2]uint64
 	Seed  uint64
+	// Bases serve the ops of the codec delta.
+	Bases *bases.Lease
 }
 
 // OnHost carries out an op.
@@ -35,6 +38,9 @@ func (m *Memory) OnMapped(op *plan.Op) error {
 }
 
 func (m *Memory) onHost(op *plan.Op, encoded, summands []byte) error {
+	if op.Changes != nil {
+		return m.changesOnHost(op.Changes, encoded)
+	}
 	tensor := m.tensor(op)
 	call := kernel.Job{
 		Spec: op.Codec, Decode: op.Decode, Data: encoded, Offsets: op.Offsets,

@@ -93,6 +93,7 @@ type boundRound struct {
 	slot  int
 	// first is set in a call's first round.
 	first      bool
+	varies     bool
 	send, recv []message
 	// own copies the rank's message to itself, if the round has one.
 	own []Copy
@@ -110,12 +111,12 @@ var noRound boundRound
 // of the step that awaits the round.
 func (b *binder) bindRound(r *plan.Round, readers []plan.Op, first bool) *boundRound {
 	slot := (r.Stage%2*b.stageSlots + r.Chunk%b.stageSlots + b.Turn) % b.Slots()
-	bound := &boundRound{outer: &plan.Round{Stage: r.Stage, Chunk: r.Chunk}, slot: slot, first: first}
+	bound := &boundRound{outer: &plan.Round{Stage: r.Stage, Chunk: r.Chunk, Varies: r.Varies}, slot: slot, first: first, varies: r.Varies}
 	var from, to plan.Span
 	bound.send, bound.outer.Send, from = b.divide(r.Send, first)
 	bound.recv, bound.outer.Recv, to = b.divide(r.Recv, first)
 	if from.Bytes > 0 && from.Bytes == to.Bytes {
-		bound.own = []Copy{{b.In + uintptr(to.At), b.Out + uintptr(from.At), to.Bytes}}
+		bound.own = []Copy{{To: b.In + uintptr(to.At), From: b.Out + uintptr(from.At), Bytes: to.Bytes}}
 	}
 	if !b.InPlace {
 		return bound
@@ -217,7 +218,7 @@ func (b *binder) compute(list *actions, ops []plan.Op, awaited, started *boundRo
 		switch {
 		case awaited.terms != 0 && op.Decode:
 			op.Encoded = plan.Span{At: int(awaited.terms), Bytes: op.Terms * b.Cell}
-		case op.Terms > 1:
+		case op.Terms > 1 || op.Changes != nil:
 			op.Encoded.At += int(b.In)
 		case op.Decode:
 			b.relocate(op, awaited.read)
@@ -273,7 +274,7 @@ func (b *binder) depart(list *actions, r *boundRound) {
 		var copies []Copy
 		for _, m := range r.send {
 			if _, inCell := find(r.written, m.At); m.Bytes > done && !inCell {
-				copies = append(copies, Copy{b.cell(b.own, m.member, r.slot), b.Out + uintptr(m.At+done), min(b.Cell, m.Bytes-done)})
+				copies = append(copies, Copy{b.cell(b.own, m.member, r.slot), b.Out + uintptr(m.At+done), min(b.Cell, m.Bytes-done), b.isWhole(r, m), true})
 			}
 		}
 		list.copy(copies)
@@ -286,7 +287,7 @@ func (b *binder) depart(list *actions, r *boundRound) {
 		} else {
 			list.signal(await, in, false)
 		}
-		b.copyOut(list, long, r.slot, done)
+		b.copyOut(list, long, r, done)
 	}
 }
 
@@ -298,22 +299,25 @@ func (b *binder) arrive(list *actions, r *boundRound) {
 		list.signal(await, b.fragments(fitting, r.slot, 0), false)
 	}
 	if list.copy(r.own); len(r.read) == 0 {
-		b.copyOut(list, fitting, r.slot, 0)
+		b.copyOut(list, fitting, r, 0)
 	}
 }
 
 // copyOut copies the fragment that follows so many bytes of each message to the
 // workspace, and releases the cells.
-func (b *binder) copyOut(list *actions, messages []message, slot, done int) {
+func (b *binder) copyOut(list *actions, messages []message, r *boundRound, done int) {
 	var copies []Copy
 	for _, m := range messages {
 		if m.Bytes > done {
-			copies = append(copies, Copy{b.In + uintptr(m.At+done), b.cell(m.member, b.own, slot), min(b.Cell, m.Bytes-done)})
+			copies = append(copies, Copy{b.In + uintptr(m.At+done), b.cell(m.member, b.own, r.slot), min(b.Cell, m.Bytes-done), b.isWhole(r, m), false})
 		}
 	}
 	list.copy(copies)
-	list.signal(release, b.fragments(messages, slot, done), false)
+	list.signal(release, b.fragments(messages, r.slot, done), false)
 }
+
+// isWhole reports whether a message varies and fits a cell, so that its one copy starts with its length.
+func (b *binder) isWhole(r *boundRound, m message) bool { return r.varies && m.Bytes <= b.Cell }
 
 // fitting returns the messages that fit a cell.
 func (b *binder) fitting(messages []message) []message {

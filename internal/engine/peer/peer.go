@@ -79,6 +79,9 @@ type Mail struct {
 type Copy struct {
 	To, From uintptr
 	Bytes    int
+	// Varies is set for a whole message of a round that varies, of which a medium may copy
+	// only its length. Sends then says that To is the cell.
+	Varies, Sends bool
 }
 
 // Medium carries out a script's actions on one kind of memory. Its methods take

@@ -47,6 +47,9 @@ func (b *builder) schedule(stages ...stage) *Plan {
 // tally adds a round's bytes to the plan's. A Gather sends a whole slot to every
 // other rank, however little of it the message fills.
 func (b *builder) tally(r *Round) {
+	if r.Varies {
+		return
+	}
 	if r.Shape == Gather {
 		b.plan.Bytes += r.In.Bytes - r.Out.Bytes
 		b.plan.Between += r.Out.Bytes * b.Domains.remotePeers(r.Level, b.Rank)

@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/mxcomm/mxcomm/internal/codec/delta"
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 )
 
@@ -20,7 +21,10 @@ func IsAuto(name string) bool {
 	return Normalize(kind) == "auto"
 }
 
-// CheckName reports a name that no job could resolve.
+// IsDelta reports whether a name is that of the codec delta, which has plans of its own and no policy.
+func IsDelta(name string) bool { return Normalize(name) == delta.Name }
+
+// CheckName reports a name that no job could resolve to a policy.
 func CheckName(name string) (err error) {
 	if _, limit, has := strings.Cut(name, ":"); !IsAuto(name) {
 		_, err = format.Parse(name)

@@ -36,6 +36,8 @@ type Params struct {
 	// Scratch is the bytes that the kernels need to encode a sum of so many
 	// values. Nil means none.
 	Scratch func(to, from format.Spec, values int) int
+	// ChangesScratch is the same for a message of the codec delta.
+	ChangesScratch func(values int, t format.DType) int
 }
 
 // Link says which rounds suit a way of moving bytes.
@@ -82,7 +84,10 @@ type Plan struct {
 	// Bytes counts what this rank sends to other ranks, padding included, and Between the
 	// part of that for other domains. Values and StockBetween count the values that a stock
 	// collective would send in their place.
+	// Rounds that vary are left out of Bytes and Between.
 	Bytes, Between, Values, StockBetween int
+	// Changes is set under the codec delta, whose ops need bases.
+	Changes *Shards
 
 	// unrounded is Params.Unrounded, and sourceStart is where the source starts in the whole tensor.
 	unrounded   []Range
@@ -121,6 +126,8 @@ const (
 	// Spread involves all ranks. Every message sent is Out, and those received fill
 	// In, in rank order. They include the rank's own.
 	Spread
+	// Broadcast involves all ranks. The Root sends Out, and the others receive it into In.
+	Broadcast
 )
 
 // Level names the communicator that carries a round. In the shapes above, "all
@@ -152,11 +159,19 @@ type Round struct {
 	Scatters bool
 	// FromSource is set if Out and the messages sent are bytes of the source tensor, and not of the workspace.
 	FromSource bool
+	// Varies is set if the messages' spans are only room. Each message then starts with its
+	// length, as package delta writes it, and no more of it need travel. Out is never a slot of In.
+	Varies bool
+	// Root is the sender of a Broadcast.
+	Root int
 }
 
 // Op is one call of a kernel. It encodes pieces of the source, or decodes into
-// pieces of the destination, unless it has a Sum.
+// pieces of the destination, unless it has a Sum or Changes.
 type Op struct {
+	// With Changes, Encoded is the whole workspace, and only Scratch has a meaning besides.
+	Changes *Changes
+
 	Decode bool
 	Codec  format.Spec
 	Pieces []format.Piece

@@ -58,6 +58,9 @@ func checkRounds(t *testing.T, c plan.Params, p *plan.Plan) {
 				t.Fatalf("rank %d has %+v on a communicator of %v", c.Rank, m, ranks)
 			}
 		}
+		if round.Varies { // Its bytes are counted as it runs.
+			continue
+		}
 		switch round.Shape {
 		case plan.Gather:
 			checkSlots(t, round, ranks, c.Rank)
@@ -116,6 +119,8 @@ func checkCollectivesMatch(t *testing.T, c plan.Params, all []*rank) {
 			case round.Level != level || round.Shape == plan.Pairs:
 			case round.Shape == plan.Gather:
 				list = append(list, [2]int{int(round.Shape), round.Out.Bytes})
+			case round.Shape == plan.Broadcast:
+				list = append(list, [2]int{int(round.Shape), round.In.Bytes*c.Ranks + round.Root})
 			default:
 				list = append(list, [2]int{int(round.Shape)})
 			}

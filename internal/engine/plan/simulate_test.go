@@ -22,6 +22,8 @@ type rank struct {
 	workspace []byte
 	rounds    []*plan.Round
 	ahead     int
+	// runChanges takes the ops of the codec delta, with the round that their step has awaited.
+	runChanges func(*plan.Op, *plan.Round) error
 
 	step, started, opened int
 	arrived               map[int][][]byte // by sender
@@ -55,7 +57,13 @@ func (r *rank) advance(t *testing.T, me int, all []*rank) (moved bool) {
 			r.finish(t, me, round)
 		}
 		for i := range step.Ops {
-			if err := r.run(&step.Ops[i], r.workspace); err != nil {
+			var err error
+			if op := &step.Ops[i]; op.Changes != nil {
+				err = r.runChanges(op, step.Await)
+			} else {
+				err = r.run(op, r.workspace)
+			}
+			if err != nil {
 				t.Fatal(err)
 			}
 		}
@@ -72,7 +80,7 @@ func (r *rank) start(me int, round *plan.Round, all []*rank) {
 			scribble(bytesAt(r.workspace, m.Span))
 		}
 	}
-	if round.Shape == plan.Gather { // It writes the other ranks' padding too.
+	if round.Shape == plan.Gather && !round.Varies { // It writes the other ranks' padding too.
 		scribble(r.workspace[round.In.At:round.Out.At])
 		scribble(r.workspace[round.Out.At+round.Out.Bytes : round.In.At+round.In.Bytes])
 	}
@@ -119,22 +127,10 @@ func simulateOn(t *testing.T, gpu *gpucodec.Device, c plan.Params, f call) [][]f
 		balance += p.Balance
 		checkRounds(t, c, p)
 	}
-	checkCollectivesMatch(t, c, all)
-	for moved := true; moved; {
-		moved = false
-		for me, r := range all {
-			moved = r.advance(t, me, all) || moved
-		}
+	if runAll(t, c, all); balance != 0 {
+		t.Fatalf("the balances add up to %d", balance)
 	}
 	for me, r := range all {
-		if r.step < len(r.Steps) || balance != 0 {
-			t.Fatalf("rank %d is stuck at step %d of %d, with balances of %d in all", me, r.step, len(r.Steps), balance)
-		}
-		for peer, left := range r.arrived {
-			if len(left) > 0 {
-				t.Fatalf("rank %d never takes a message from rank %d", me, peer)
-			}
-		}
 		results[me] = r.result(t, c, r.Plan)
 	}
 	if c.Ranks <= 16 {
@@ -143,6 +139,28 @@ func simulateOn(t *testing.T, gpu *gpucodec.Device, c plan.Params, f call) [][]f
 		}
 	}
 	return results
+}
+
+// runAll takes all ranks to the ends of their plans.
+func runAll(t *testing.T, c plan.Params, all []*rank) {
+	t.Helper()
+	checkCollectivesMatch(t, c, all)
+	for moved := true; moved; {
+		moved = false
+		for me, r := range all {
+			moved = r.advance(t, me, all) || moved
+		}
+	}
+	for me, r := range all {
+		if r.step < len(r.Steps) {
+			t.Fatalf("rank %d is stuck at step %d of %d", me, r.step, len(r.Steps))
+		}
+		for peer, left := range r.arrived {
+			if len(left) > 0 {
+				t.Fatalf("rank %d never takes a message from rank %d", me, peer)
+			}
+		}
+	}
 }
 
 func closeTo(t *testing.T, got, want []float32, most float64) {

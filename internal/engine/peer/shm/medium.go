@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/mxcomm/mxcomm/internal/codec/delta"
 	"github.com/mxcomm/mxcomm/internal/engine/kernels"
 	"github.com/mxcomm/mxcomm/internal/engine/peer"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
@@ -186,7 +187,13 @@ func (m *Medium) Release(mail []peer.Mail) error {
 // Copy implements peer.Medium.
 func (m *Medium) Copy(copies []peer.Copy) error {
 	for _, x := range copies {
-		copy(raw.At(x.To, x.Bytes), raw.At(x.From, x.Bytes))
+		from := raw.At(x.From, x.Bytes)
+		if x.Varies {
+			if from = delta.Trim(from); x.Sends {
+				m.Written -= x.Bytes - len(from) // Post counts all the room.
+			}
+		}
+		copy(raw.At(x.To, x.Bytes), from)
 	}
 	return nil
 }
