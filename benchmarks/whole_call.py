@@ -125,7 +125,7 @@ def divide(ranks: int, host_size: int) -> None:
         return torch._C._distributed_c10d.FakeProcessGroup._create_internal(0, len(members))
 
     with (
-        mock.patch.object(control._Messenger, "share", lambda *_: answers),
+        mock.patch.object(control.Messenger, "share", lambda *_: answers),
         mock.patch.object(nccl, "connect", connect),
         mock.patch.object(timeouts, "getter", lambda *_: datetime.timedelta),
     ):

@@ -130,6 +130,8 @@ func mxcomm_release(handles *C.const_word, count C.int64_t) {
 			}
 		case *gpuPeers:
 			p.close()
+		case *groupBases:
+			p.close()
 		case *hostPeers:
 			_ = p.Link.Close() // Python has nobody to tell.
 		}

@@ -8,12 +8,13 @@
 
 #include "mxcomm.h"
 
-enum { MXCOMM_EXCHANGE, MXCOMM_POOLED, MXCOMM_REDUCE_SCATTER, MXCOMM_ALL_GATHER, MXCOMM_ALL_REDUCE, MXCOMM_BUCKET };
+enum { MXCOMM_EXCHANGE, MXCOMM_POOLED, MXCOMM_REDUCE_SCATTER, MXCOMM_ALL_GATHER, MXCOMM_ALL_REDUCE, MXCOMM_BUCKET,
+       MXCOMM_BROADCAST };
 
 /* What plan.Params and plan.Link describe. */
 typedef struct {
   int64_t collective, rank, ranks;
-  uint64_t policy; /* a handle */
+  uint64_t policy; /* a handle, or 0 for the codec delta */
   uint64_t salt;
   int64_t source, target; /* types */
   int64_t verbatim;       /* 0, or the bytes of a value that no kernel reads */
@@ -30,6 +31,7 @@ typedef struct {
   uint64_t steps[2], seed;
   double residual_factor;
   int32_t platform, device;
+  uint64_t bases; /* a handle of mxcomm_bases, which has lent some for this call; or 0 */
 } mxcomm_memory;
 
 /* Answers a question of resolver.go, with text that lives until the next one.
@@ -119,6 +121,31 @@ char *mxcomm_shared_do(uint64_t shared, uint64_t plan, int32_t action, int64_t s
 
 /* Ends the peers' waits for this rank. */
 void mxcomm_shared_hang_up(uint64_t shared);
+
+/* Gives a handle of a cap on the bases of the codec delta: a share of so many bytes, or, if
+ * those are negative, of a quarter of the host's available memory. */
+char *mxcomm_budget(int64_t bytes, int64_t shares, uint64_t *budget);
+
+/* Gives the bytes that bases take now, or the most that they have taken. */
+int64_t mxcomm_budget_used(uint64_t budget, int32_t peak);
+
+/* Is shared with the library for as long as a group's bases live. */
+typedef struct {
+  int64_t asserts;           /* as in gpubases.Call */
+  int64_t stride, own, sent; /* with the arrivals, as in bases.Lengths */
+  int64_t count, arrivals[];
+} mxcomm_bases_state;
+
+/* Gives a handle of a group's bases for the tensors of one device. */
+char *mxcomm_bases(uint64_t budget, int32_t platform, int32_t device, int32_t on_gpu,
+                   mxcomm_bases_state *state, uint64_t *bases);
+
+/* Chooses the bases for a call, by a key or else by so many values in host memory. All ranks
+ * call it together. It may ask "poll" with a number, for all ranks' in a JSON list. */
+char *mxcomm_bases_lend(uint64_t bases, uint64_t plan, uint64_t key, const void *values, int64_t count, mxcomm_ask ask);
+
+/* Gives the Bytes, Between and Uncached of the latest call's bases.Lease. */
+void mxcomm_bases_sent(uint64_t bases, int64_t *counts);
 
 void mxcomm_release(const int64_t *handles, int64_t count);
 

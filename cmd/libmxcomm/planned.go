@@ -7,12 +7,15 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"unsafe"
 
 	"github.com/mxcomm/mxcomm/compress/gpu"
+	"github.com/mxcomm/mxcomm/internal/codec/delta"
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 	"github.com/mxcomm/mxcomm/internal/codec/gpucodec"
 	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
+	"github.com/mxcomm/mxcomm/internal/engine/bases"
 	"github.com/mxcomm/mxcomm/internal/engine/kernels"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 )
@@ -30,7 +33,7 @@ type planned struct {
 func newPlanned(call *C.mxcomm_call, sendWords, recvWords []int) (*planned, error) {
 	p := &planned{collective: int(call.collective), rank: int(call.rank), ranks: int(call.ranks), source: format.DType(call.source), target: format.DType(call.target)}
 	c := plan.Params{
-		Rank: p.rank, Ranks: p.ranks, Policy: value[plan.Policy](call.policy), Salt: uint64(call.salt),
+		Rank: p.rank, Ranks: p.ranks, Salt: uint64(call.salt),
 		Exact: format.Exact(p.source), Source: p.source, Target: p.target, MinBytes: int(call.min_bytes), Factor: float32(call.factor), Feedback: call.feedback != 0,
 		Link: plan.Link{
 			RoundBytes: int(call.round_bytes), MinChunk: int(call.min_chunk), MaxChunk: int(call.max_chunk), PairChunk: int(call.pair_chunk),
@@ -42,14 +45,17 @@ func newPlanned(call *C.mxcomm_call, sendWords, recvWords []int) (*planned, erro
 		p.domains = c.Domains
 	}
 	if call.on_gpu != 0 {
-		c.Scratch = gpukernel.ScratchBytes
+		c.Scratch, c.ChangesScratch = gpukernel.ScratchBytes, gpukernel.DeltaScratchBytes
 	}
 	send, sendErr := readLayout(sendWords, c.Ranks)
 	recv, recvErr := readLayout(recvWords, c.Ranks)
 	if err := cmp.Or(sendErr, recvErr); err != nil {
 		return nil, err
 	}
-	c.Unrounded = send.unrounded
+	if call.policy == 0 {
+		return p, p.layChanges(c, recv)
+	}
+	c.Policy, c.Unrounded = value[plan.Policy](call.policy), send.unrounded
 	if call.verbatim != 0 {
 		p.Plan = plan.Verbatim(c, send.Layout, recv.Layout, int(call.verbatim))
 	} else if p.lay(c, send, recv); c.Feedback && !p.Encodes {
@@ -82,6 +88,19 @@ func (p *planned) lay(c plan.Params, send, recv layout) {
 	}
 }
 
+// layChanges plans a call of the codec delta. In a broadcast's layout only the root has values.
+func (p *planned) layChanges(c plan.Params, shards layout) error {
+	switch root := slices.IndexFunc(shards.sizes, func(size int) bool { return size > 0 }); {
+	case p.collective == C.MXCOMM_BROADCAST:
+		p.Plan = plan.BroadcastChanges(c, shards.Values, max(root, 0))
+	case p.collective == C.MXCOMM_ALL_GATHER && slices.Min(shards.sizes) == slices.Max(shards.sizes):
+		p.Plan = plan.GatherChanges(c, shards.Count(0))
+	default:
+		return errors.New("the codec delta serves only a broadcast, or an all-gather of equal shards")
+	}
+	return nil
+}
+
 // memory checks a call's tensors against the plan. The GPU is nil for the host.
 func (p *planned) memory(memory *C.mxcomm_memory) (kernels.Memory, *gpu.Device, error) {
 	if int(memory.src_length) != p.Send.Values || int(memory.dst_length) != p.Recv.Values {
@@ -89,6 +108,10 @@ func (p *planned) memory(memory *C.mxcomm_memory) (kernels.Memory, *gpu.Device, 
 	}
 	if p.feedback && memory.residual == nil && p.Send.Values > 0 {
 		return kernels.Memory{}, nil, errors.New("the call needs a residual")
+	}
+	var lease *bases.Lease
+	if p.Changes != nil {
+		lease = value[*groupBases](memory.bases).current()
 	}
 	device, err := place{memory.platform, memory.device}.orHost()
 	buffer := func(start unsafe.Pointer, length int, dtype format.DType) kernels.Buffer {
@@ -100,14 +123,16 @@ func (p *planned) memory(memory *C.mxcomm_memory) (kernels.Memory, *gpu.Device, 
 	return kernels.Memory{
 		Dst: buffer(memory.dst, p.Recv.Values, p.target), Src: buffer(memory.src, p.Send.Values, p.source),
 		Residual: buffer(memory.residual, p.Send.Values, format.Float32), ResidualFactor: float32(memory.residual_factor),
-		Steps: [2]uint64{uint64(memory.steps[0]), uint64(memory.steps[1])}, Seed: uint64(memory.seed),
+		Steps: [2]uint64{uint64(memory.steps[0]), uint64(memory.steps[1])}, Seed: uint64(memory.seed), Bases: lease,
 	}, device, err
 }
 
 func (p *planned) step(index int, memory *C.mxcomm_memory) error {
 	m, device, err := p.memory(memory)
 	for i := 0; i < len(p.Steps[index].Ops) && err == nil; i++ {
-		if op := &p.Steps[index].Ops[i]; device != nil {
+		if op := &p.Steps[index].Ops[i]; device != nil && op.Changes != nil {
+			err = value[*groupBases](memory.bases).onGPU(op, memory)
+		} else if device != nil {
 			err = m.OnGPU(op, (*gpucodec.Device)(device), uintptr(memory.stream), uintptr(memory.workspace))
 		} else {
 			err = m.OnHost(op, unsafe.Slice((*byte)(memory.workspace), p.Workspace))
@@ -128,6 +153,9 @@ type account struct {
 
 func (p *planned) account(legs bool) account {
 	a := account{Codec: p.Codec.String(), Pieces: [][4]int{}}
+	if p.Changes != nil {
+		a.Codec = delta.Name
+	}
 	exchanges := p.collective <= C.MXCOMM_POOLED
 	for rank := range p.ranks {
 		if exchanges && rank == p.rank && p.ranks > 1 {
@@ -143,10 +171,10 @@ func (p *planned) account(legs bool) account {
 		return a
 	}
 	for rank := range p.ranks {
-		sends, expects := p.Send.Describe(rank), p.Recv.Describe(rank)
-		if !exchanges {
-			sends = fmt.Sprintf("a share of %d values as %v (layout %08x)", max(p.Send.Values, p.Recv.Values), p.Codec, uint32(p.Shards))
-			expects = sends
+		sends := fmt.Sprintf("a share of %d values as %s (layout %08x)", max(p.Send.Values, p.Recv.Values), a.Codec, uint32(p.Shards))
+		expects := sends
+		if exchanges {
+			sends, expects = p.Send.Describe(rank), p.Recv.Describe(rank)
 		}
 		a.Sends, a.Expects = append(a.Sends, sends), append(a.Expects, expects)
 	}

@@ -12,12 +12,12 @@ import "github.com/mxcomm/mxcomm/internal/engine/plan"
 //
 // and each round
 //
-//	its level, whether it is FromSource, the start and end of Out, those of In, and the lengths of two lists
+//	its level, whether it is FromSource, whether it Varies, the start and end of Out, those of In, and the lengths of two lists
 //
 // which follow: what is sent and what is received. For an AllToAll or a Spread they hold each
-// rank's bytes, for Pairs the peer, start and end of each message, and for a
-// Gather nothing. Ranks are those of the level's communicator.
-const tableHead, stepHead, roundHead = 9, 3, 8
+// rank's bytes, for Pairs the peer, start and end of each message, for a Broadcast
+// the root, and for a Gather nothing. Ranks are those of the level's communicator.
+const tableHead, stepHead, roundHead = 9, 3, 9
 
 // inCommunicator returns a rank's index in the communicator of a level, and that communicator's size.
 func (p *planned) inCommunicator(level plan.Level, rank int) (index, size int) {
@@ -29,7 +29,7 @@ func (p *planned) inCommunicator(level plan.Level, rank int) (index, size int) {
 
 func (p *planned) listWords(r *plan.Round, messages []plan.Message) int {
 	_, ranks := p.inCommunicator(r.Level, p.rank)
-	return [...]int{plan.Pairs: 3 * len(messages), plan.AllToAll: ranks, plan.Gather: 0, plan.Spread: ranks}[r.Shape]
+	return [...]int{plan.Pairs: 3 * len(messages), plan.AllToAll: ranks, plan.Gather: 0, plan.Spread: ranks, plan.Broadcast: 1}[r.Shape]
 }
 
 func (p *planned) tableWords() int {
@@ -52,7 +52,7 @@ func (p *planned) fillTable(table []int) {
 			put(-1)
 			continue
 		}
-		put(int(r.Shape), int(r.Level), flag(r.FromSource), r.Out.At, r.Out.At+r.Out.Bytes, r.In.At, r.In.At+r.In.Bytes)
+		put(int(r.Shape), int(r.Level), flag(r.FromSource), flag(r.Varies), r.Out.At, r.Out.At+r.Out.Bytes, r.In.At, r.In.At+r.In.Bytes)
 		put(p.listWords(r, r.Send), p.listWords(r, r.Recv))
 		for _, messages := range [][]plan.Message{r.Send, r.Recv} {
 			p.fillList(table, r, messages)
@@ -62,6 +62,9 @@ func (p *planned) fillTable(table []int) {
 }
 
 func (p *planned) fillList(list []int, r *plan.Round, messages []plan.Message) {
+	if r.Shape == plan.Broadcast {
+		list[0], _ = p.inCommunicator(r.Level, r.Root)
+	}
 	for i := range messages {
 		m := &messages[i]
 		switch peer, _ := p.inCommunicator(r.Level, m.Peer); r.Shape {

@@ -9,6 +9,7 @@ from ._observe.stats import CollectiveStats, Stats, stats
 from ._observe.traffic import save_traffic
 from ._ops.all_to_all import all_to_all, all_to_all_single, pooled_all_to_all
 from ._ops.autograd import Pending
+from ._ops.changes import broadcast
 from ._ops.codec import decode, encode
 from ._ops.reduce import all_gather_into_tensor, all_reduce, reduce_scatter_tensor
 from ._policy.settings import Settings, configure
@@ -24,6 +25,7 @@ __all__ = [
     "all_reduce",
     "all_to_all",
     "all_to_all_single",
+    "broadcast",
     "configure",
     "ddp",
     "decode",

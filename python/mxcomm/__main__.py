@@ -17,7 +17,8 @@ from ._job import options
 from ._job.install import install
 
 _USAGE = """%(prog)s [--compress TARGET=CODEC] [--exact PATTERN] [--min-bytes SIZE] [--observe]
-                        [--report FILE] (script | -m module) [argument ...]"""
+                        [--cache SIZE] [--cache-device DEVICE] [--report FILE]
+                        (script | -m module) [argument ...]"""
 
 
 def _parse(words: list[str]) -> tuple[dict[str, Any], bool, list[str]]:

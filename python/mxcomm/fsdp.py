@@ -15,7 +15,7 @@ from ._compat.request import Describe, Request
 from ._core.feedback import ErrorFeedback, Segment, check_feedback
 from ._core.group import member
 from ._native import memory
-from ._ops import buffers, reduce, tapped
+from ._ops import buffers, changes, reduce, tapped
 from ._policy import exact as parameters
 from ._policy import names, settings, targets
 from ._policy.exact import Patterns
@@ -39,14 +39,14 @@ def register(
     Args:
         feedback: error feedback for the reduce-scatter. It holds a float32 for each unsharded gradient value
             on every rank.
-        weights: a codec, such as "int8:128", for the parameters that a forward or backward pass gathers.
-            Rounded weights can harm a model, so this gives a warning. A unit that has a frozen parameter
-            stays exact.
+        weights: a codec for the parameters that a forward or backward pass gathers. "delta" sends only what
+            has changed, and keeps every bit. One that rounds, such as "int8:128", can harm a model and gives
+            a warning; a unit that has a frozen parameter then stays exact.
         hsdp: also compress the all-reduce between replicas.
         exact: patterns of the names of parameters that pass through no codec.
     """
     codec, feedback, patterns = names.spelling(codec), check_feedback(feedback), Patterns(exact)
-    gathers = names.spelling(weights or "none")
+    gathers = names.spelling_or_delta(weights or "none")
     others = {"all_gather": gathers, "all_reduce": codec if hsdp else "none"}
     codecs = {"reduce_scatter": codec} | {call: name for call, name in others.items() if name != "none"}
     parameter_groups, known = fsdp2.parameter_groups(model), fsdp2.names_by_parameter(model)
@@ -60,7 +60,7 @@ def register(
     sharded = (parameter for group in parameter_groups for parameter in fsdp2.sharded_parameters(group))
     if (feedback is not None or patterns.patterns) and not all(parameter in known for parameter in sharded):
         raise RuntimeError("mxcomm: feedback and exact need the parameters to be sharded now")
-    if gathers != "none":
+    if gathers not in ("none", names.DELTA):
         warnings.warn(f"mxcomm: {targets.rounded_weights(gathers)}", stacklevel=2)
         fsdp2.allow_rounded_weights()
     if hsdp:
@@ -87,6 +87,8 @@ class _Unit:
         if describe is None:
             return request.stock()
         name, scatters = request.name, request.name == "reduce_scatter"
+        if self._codecs[name] == names.DELTA:
+            return _gather_changes(request)
         step = self._steps["reduce_scatter" if name == "all_gather" else name]
         if name in self._steps:
             self._steps[name] += 1
@@ -116,3 +118,12 @@ class _Unit:
             )
             residual = feedback._lend(segments, src.device, feedback._loss_scale(), rows=group.size)
         return call(dst, src, request.async_op, step, False, residual)
+
+
+def _gather_changes(request: Request) -> dist.Work | None:
+    changes.read_as_halves(request)
+    if not changes.suits(src := request.first):
+        return request.stock()
+    what = buffers.declared("fsdp.all_gather", buffers.PATTERNS[request.name], names.DELTA, 1.0)
+    call = changes.call_for(member(request.group), what, dst := request.dst[0], src)
+    return call(dst, src, request.async_op, None, False, None, request.key)

@@ -74,7 +74,15 @@ def forget():
     for each in group._groups.values():
         each.resolver = None
         each._links.pop("backend", None)
-        for kept in each._counts, each.calls, each.kinds, each.policies, each.domains, each.gpu_peers:
+        for kept in (
+            each._counts,
+            each.calls,
+            each.kinds,
+            each.policies,
+            each.domains,
+            each.gpu_peers,
+            each.bases,
+        ):
             kept.clear()
 
 

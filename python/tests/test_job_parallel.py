@@ -46,8 +46,9 @@ def test_a_script_is_observed_unchanged_and_learns_alike_when_compressed(kind, d
 
     assert not observed.compressed()
     assert compressed.compressed() == COMPRESSED[kind]
-    advised = COMPRESSED[kind] - {GATHERED}  # No rounding of weights is known to be safe.
-    assert set(observed.report["advice"]) == {f"--compress {t}={codec}" for t, _, codec in advised}
+    # No rounding of weights is known to be safe.
+    advised = {f"--compress {t}={'delta' if t == 'weights' else codec}" for t, _, codec in COMPRESSED[kind]}
+    assert set(observed.report["advice"]) == advised
     for target, call, codec in COMPRESSED[kind]:
         row, seen = (
             compressed.row(target=target, call=call, reason=""),
@@ -113,7 +114,7 @@ def test_calls_by_hand_are_rounded_only_where_they_carry_activations(device):
         assert {name for name, error in errors.items() if error == 0} == exact
         assert len(errors) > 17 and max(errors.values()) < 0.012
     assert ended.row(target="all_to_all", reason="")["stock_between"] == 253 * 128 * 4
-    assert ended.report["unmatched_targets"] == ["gradients", "embeddings"]
+    assert ended.report["unmatched_targets"] == ["gradients", "weights", "embeddings"]
 
 
 @needs_gpu

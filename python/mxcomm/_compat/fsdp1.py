@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from . import patch, reasons, tap
-from .request import Contents, Describe, Handler, Part, Request
+from .request import Contents, Describe, Handler, Part, Request, key_of
 
 _prefixes: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()  # by handle, as are these
 _contents: weakref.WeakKeyDictionary[object, dict[object, Contents]] = weakref.WeakKeyDictionary()
@@ -27,6 +27,8 @@ def serve_all(handler: Handler, named: Callable[[Iterable[str]], object]) -> Non
 
     def gather(stock: Callable[..., Any], handle: Any, *args: Any, **kwargs: Any) -> Any:
         def take(request: Request) -> dist.Work | None:
+            if _is_for_pass(handle):  # `state_dict` and `summon_full_params` gather too seldom for a base.
+                request.key = key_of(handle)
             work = hand_over(request, functools.partial(_weights, handle))
             (_rounded.add if request.encoded else _rounded.discard)(handle)
             return work
@@ -76,9 +78,13 @@ def _needs_unshard(stock: Callable[[Any], bool], handle: Any) -> bool:
     return stock(handle)
 
 
+def _is_for_pass(handle: Any) -> bool:
+    return getattr(getattr(handle, "_training_state", None), "name", "") in ("FORWARD", "BACKWARD_PRE")
+
+
 @patch.fails_closed
 def _weights(handle: Any) -> Contents | str:
-    if not _may_round or handle._training_state.name not in ("FORWARD", "BACKWARD_PRE"):
+    if not _may_round or not _is_for_pass(handle):
         return reasons.KEPT
     flat = handle.flat_param
     trained = [parameter.requires_grad for parameter in flat._params or [flat] * len(flat._fqns)]

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from . import frames, groups, patch, pytorch, reasons, tap
 from .frames import Origin
-from .request import Contents, Handler, Part, Request
+from .request import Contents, Handler, Part, Request, key_of
 
 _OWN = "torch.distributed.fsdp."
 
@@ -160,7 +160,9 @@ class _Comm:
             call.get("async_op", False),
             functools.partial(tap.unseen, self._given, **call),
         )
-        if not gathers:
+        if gathers:
+            request.key = key_of(self._records[0])
+        else:
             request.op, request.factor = call["op"], groups.factor(call["op"], group.size())
         work = self._handler(request, functools.partial(_weights if gathers else _gradients, self._records))
         if gathers and request.encoded:

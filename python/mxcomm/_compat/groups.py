@@ -16,6 +16,9 @@ from . import patch
 AnyGroup = dist.ProcessGroup | DeviceMesh | tuple[DeviceMesh, int] | str | None
 """The ways in which PyTorch's calls name a group. None is the default group."""
 
+Messages = list[tuple[int, torch.Tensor]]
+"""Each has its peer."""
+
 world = c10d._world
 """Its `default_pg` is the default group, or None."""
 
@@ -97,14 +100,34 @@ def all_gather_of(backend: Any) -> Callable[..., dist.Work | None]:
     return backend._allgather_base  # type: ignore[no-any-return]
 
 
-def batch(backend: Any, post: Callable[[], object]) -> dist.Work:
-    """Starts, as one, the sends and receives that `post` makes on a backend."""
+def broadcast(backend: Any, data: torch.Tensor, root: int, async_op: bool) -> dist.Work | None:
+    options = _options(c10d.BroadcastOptions, async_op)
+    options.rootRank = root
+    return backend.broadcast([data], options)  # type: ignore[no-any-return]
+
+
+def post(backend: Any, able: Abilities, sends: Messages, receives: Messages) -> dist.Work | list[dist.Work]:
+    """Starts sends and receives: as one, where the backend can do that."""
+
+    def each() -> list[dist.Work]:
+        works = [backend.recv([data], peer, 0) for peer, data in receives]
+        return works + [backend.send([data], peer, 0) for peer, data in sends]
+
+    if not (able.batches and (sends or receives)):
+        return each()
     backend._start_coalescing()
     try:
-        post()
+        each()
     finally:
         work: dist.Work = backend._end_coalescing()
     return work
+
+
+def wait_for(started: Any) -> None:
+    """Waits for what a backend's call has returned: a Work, a list of them, or None."""
+    for work in started if isinstance(started, list) else [started]:
+        if work is not None:
+            work.wait()
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """A call of PyTorch's that has not started, and what adapters know of the parameters in it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -22,8 +23,10 @@ class Request:
     peer = -1  # or the root
     tag = 0
     splits: tuple[Sequence[int], Sequence[int]] = (), ()  # of dst and src
+    key = 0
+    """Names the weights in a gather or broadcast that will come again, as `key_of` does."""
     encoded = False
-    """Is set by whoever makes the call with a codec."""
+    """Is set by whoever makes the call with a codec that rounds."""
 
     def __init__(
         self,
@@ -39,6 +42,15 @@ class Request:
         self.stock, self.first = stock, (src or dst)[0]
         self.whole = dst if name == "all_gather" or name == "recv" else src
         """The larger side, which is the same on all ranks of a reduction or gather."""
+
+
+_keys = itertools.count(1)
+
+
+def key_of(owner: object, part: Hashable = None) -> int:
+    """Returns a number for one of an object's tensors, which nothing else in this process has had."""
+    keys = vars(owner).setdefault("_mxcomm_keys", {})
+    return keys.get(part) or keys.setdefault(part, next(_keys))  # type: ignore[no-any-return]
 
 
 class Part(NamedTuple):

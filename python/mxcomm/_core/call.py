@@ -14,6 +14,7 @@ from torch import Tensor
 from .._compat import pytorch
 from .._links.link import Binding, Check
 from .._native import library, memory, tensors
+from .._native.bases import Bases
 from .._native.plan import ALL_GATHER, ALL_REDUCE, MEMORY, Plan
 from .._observe.ledger import Unencoded
 from .kind import Kind
@@ -24,6 +25,9 @@ Residual = Callable[[], tuple[Tensor, float]]
 
 Stock = Callable[[Tensor, Tensor], object]
 """Fills a flat destination from a flat source with PyTorch's own collective."""
+
+Lend = Callable[[Plan, Tensor, int], Bases]
+"""Has the ranks agree on a call of the codec delta, and chooses its bases by a key, or else by the source."""
 
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 
@@ -38,13 +42,15 @@ class _Bound(NamedTuple):
 class PreparedCall:
     """Fills a destination from the ranks' sources, as often as it is called."""
 
-    def __init__(self, kind: Kind, send: bytes, recv: bytes, stock: Stock | None = None) -> None:
+    def __init__(
+        self, kind: Kind, send: bytes, recv: bytes, stock: Stock | None = None, lend: Lend | None = None
+    ) -> None:
         """Takes the words of two layouts, and refuses bad sizes before the peers commit themselves.
 
         Args:
             stock: serves if nothing is encoded, since a GPU library's own reduction is then faster.
         """
-        self.kind, self._layouts, self._stock = kind, (send, recv), stock
+        self.kind, self._layouts, self._stock, self._lend = kind, (send, recv), stock, lend
         self._in_place = kind.what.pattern >= ALL_REDUCE
         self._bound: list[_Bound | None] = [None, None]  # in the warm-up, and after it
         self._bind(warm=True)
@@ -57,10 +63,16 @@ class PreparedCall:
         step: int | None = None,
         forward: bool = True,
         residual: Residual | None = None,
+        key: int = 0,
     ) -> dist.Work | None:
-        """Makes the call. On a GPU that only enqueues. The last three arguments are those of `job`."""
+        """Makes the call. On a GPU that only enqueues, except under the codec delta.
+
+        `step`, `forward` and `residual` are as for `job`, and `key` as for `run`.
+        """
         kind = self.kind
         job = self.job(dst, src, step, forward, residual)
+        if key:
+            job = functools.partial(job, key=key)  # type: ignore[call-arg]
         if async_op or kind.link.threaded or kind.group.busy_stream or pytorch.is_profiled():
             return self.launch(job, [pytorch.arrived(dst)], [pytorch.arrived(src)], async_op)
         job(None)
@@ -75,7 +87,7 @@ class PreparedCall:
         talks: bool = False,
     ) -> dist.Work | None:
         """Has the group run a job of this call's, or one that holds it, as `Group.launch` describes."""
-        kind, talks = self.kind, talks or self.kind.find_domains is not None
+        kind, talks = self.kind, talks or self.kind.lossless or self.kind.find_domains is not None
         # The framework that makes a declared call also waits for it.
         how = {
             "overlaps": kind.what.overlaps and not talks,
@@ -125,12 +137,14 @@ class PreparedCall:
         seed: int = 0,
         residual: Residual | None = None,
         agreed: Callable[[], None] | None = None,
+        key: int = 0,
     ) -> None:
         """Takes the plan's steps, on the thread and the stream that the call has been given.
 
         Args:
             draws: with `seed`, varies the draws of a stochastic codec.
             agreed: is called as soon as the ranks have agreed, so that the next call can start.
+            key: names the tensor, for its base under the codec delta. With 0 its values find the base.
         """
         kind, group = self.kind, self.kind.group
         if group.failure is not None:
@@ -148,11 +162,15 @@ class PreparedCall:
         if not plain or (not self._in_place and -dst.nbytes < dst.data_ptr() - src.data_ptr() < src.nbytes):
             dst, src = self._apart(dst, src)
         sent = Unencoded(plan, src.itemsize) if stock else plan
-        stop_clock = kind.row and kind.row.count(sent, src, kind.options.sample_every, link.route)
+        stop_clock = kind.row and kind.row.count(sent, src, kind.sample_every, link.route)
 
-        transfer = None
+        transfer = bases = None
         try:
+            if self._lend is not None:
+                bases = self._lend(plan, src, key)
             transfer = binding.open(dst, src)
+            if bases is not None:
+                transfer.tell_lengths = bases.arrived
             # The first encode would change the residual of a refused call.
             if stock or residual or (kind.what.overlaps and link.threaded and link.overlaps):
                 transfer.agree()
@@ -175,6 +193,7 @@ class PreparedCall:
                     seed,
                     rescale,
                     *kind.place,
+                    0 if bases is None else bases.handle,
                 )
                 for index, (awaits, computes, round) in enumerate(transfer.steps):
                     if awaits:
@@ -190,6 +209,8 @@ class PreparedCall:
             if transfer is not None:
                 transfer.close()
 
+        if bases is not None and kind.row is not None:
+            kind.row.add_changes(*bases.sent())
         if dst is not result:
             with torch.inference_mode():  # The caller's mode does not reach the group's threads.
                 result.copy_(dst)
@@ -201,8 +222,8 @@ class PreparedCall:
     def _bind(self, warm: bool) -> _Bound:
         kind = self.kind
         request = kind.requests[warm]
-        plan = Plan(request, *self._layouts)
-        bound = self._bound[warm] = _Bound(request, plan, kind.link.bind(plan, kind.facts, kind.check))
+        plan, check = Plan(request, *self._layouts), Check.ONCE if self._lend else kind.check
+        bound = self._bound[warm] = _Bound(request, plan, kind.link.bind(plan, kind.facts, check))
         return bound
 
     def _apart(self, dst: Tensor, src: Tensor) -> tuple[Tensor, Tensor]:

@@ -29,16 +29,16 @@ _describe_once = functools.cache(hardware.describe)
 
 
 @dataclasses.dataclass
-class _Messenger:
+class Messenger:
     """Exchanges bytes outside the statistics, from within a job of the group."""
 
     group: Group
     device: torch.device
 
     def _call(
-        self, name: str, codec: str, receives: list[int], sends: list[int], **facts: Any
+        self, name: str, codec: str, receives: list[int], sends: list[int], check: Check, **facts: Any
     ) -> PreparedCall:
-        what = Collective(name, EXCHANGE, codec, check=Check.ON_HOST)
+        what = Collective(name, EXCHANGE, codec, check=check)
         types, none = (torch.uint8, torch.uint8), choices.fixed("none")
         kind = Kind(self.group, what, types, self.device, settings.current(), none, **facts)
         # On a backend's link, an agreement is its check alone. NCCL's all-to-all would connect all ranks.
@@ -46,7 +46,7 @@ class _Messenger:
         return PreparedCall(kind, Layout((), RUNS, sends).words(), Layout((), RUNS, receives).words(), stock)
 
     def swap(self, name: str, src: Tensor, receives: list[int], sends: list[int]) -> Tensor:
-        self._call(name, "none", receives, sends).run(dst := src.new_empty(sum(receives)), src)
+        self._call(name, "none", receives, sends, Check.ON_HOST).run(dst := src.new_empty(sum(receives)), src)
         if dst.is_cuda:
             torch.cuda.current_stream(dst.device).synchronize()
         return dst
@@ -56,8 +56,12 @@ class _Messenger:
 
     def agree(self, codec: str, name: str = "agreement", /, **facts: Any) -> None:
         """Raises MismatchError on every rank unless all are here, with these facts."""
+        self.agreement(codec, name, Check.ON_HOST, **facts)()
+
+    def agreement(self, codec: str, name: str, check: Check, /, **facts: Any) -> Callable[[], None]:
+        """Returns `agree` in a form that is quick to call again."""
         nothing, zeros = torch.empty(0, dtype=torch.uint8, device=self.device), [0] * self.group.size
-        self._call(name, codec, zeros, zeros, **facts).run(nothing, nothing)
+        return functools.partial(self._call(name, codec, zeros, zeros, check, **facts).run, nothing, nothing)
 
     def gather(self, own: Tensor) -> Tensor:
         """Returns a row for each rank's flat tensor, in host memory. They must be equally long."""
@@ -86,11 +90,11 @@ class _Messenger:
         )
 
 
-def _in_turn(group: Group, device: torch.device, job: Callable[[_Messenger], object]) -> None:
+def _in_turn(group: Group, device: torch.device, job: Callable[[Messenger], object]) -> None:
     """Runs a job once the group's earlier calls have ended, and waits for it."""
 
     def run(_: object) -> None:
-        job(_Messenger(group, device))
+        job(Messenger(group, device))
 
     group.launch(group.link(device), run, [torch.empty(0, device=device)], [], False, talks=True)
 
@@ -119,7 +123,7 @@ def vote(group: Group, device: torch.device, own: Vote, subject: Hashable) -> bo
     if link.alone:
         return own is Vote.FOR
     if not isinstance(link, BackendLink):
-        total = int(_Messenger(group, device).gather(torch.tensor([own], device="cpu")).sum())
+        total = int(Messenger(group, device).gather(torch.tensor([own], device="cpu")).sum())
     elif _is_capturing(device):
         # The host cannot wait now. The eager calls before a capture have shown what the ranks think.
         return group.verdicts.get((subject, own), False)
@@ -135,7 +139,7 @@ def policy(group: Group, codec: str, device: torch.device) -> Choice:
     if not names.by_job(name):
         return choices.fixed(name)
 
-    def resolve(messenger: _Messenger) -> None:
+    def resolve(messenger: Messenger) -> None:
         # Resolving communicates, which would hang if some rank had named a plain codec.
         limit = os.environ.get("MXCOMM_AUTO_MAX_ERROR", "").strip() if name == "auto" else ""
         messenger.agree(name, max_error=limit)
@@ -148,7 +152,7 @@ def policy(group: Group, codec: str, device: torch.device) -> Choice:
     return group.policies[name, device.type]
 
 
-def _answers(messenger: _Messenger) -> choices.Answer:
+def _answers(messenger: Messenger) -> choices.Answer:
     return messenger.answers()._replace(describe=_describe_once, level=logging.WARNING).give
 
 
@@ -156,7 +160,7 @@ def _is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _domains(messenger: _Messenger, options: settings.Settings, statement: int) -> Domains | None:
+def _domains(messenger: Messenger, options: settings.Settings, statement: int) -> Domains | None:
     """Finds a group's domains the first time, from within a job. The host cannot wait during a capture."""
     group, device = messenger.group, messenger.device
     if (key := (device, statement)) not in group.domains:
@@ -179,9 +183,9 @@ def is_one_domain(group: Group, device: torch.device) -> bool:
 def find_domains(kind: Kind, statement: int) -> None:
     """Tells a kind of call its group's domains and its route, from within a job. It is collective."""
     group, device = kind.group, kind.link.device
-    messenger, key = _Messenger(group, device), (device, statement)
+    messenger, key = Messenger(group, device), (device, statement)
     domains, link = _domains(messenger, kind.options, statement), group.link(kind.device)
-    if kind.place[0] != 0 and settings.route(kind.options) == "peer":
+    if kind.place[0] != 0 and not kind.lossless and settings.route(kind.options) == "peer":
         if key not in group.gpu_peers:
             if _is_capturing(device):
                 raise RuntimeError(

@@ -42,6 +42,8 @@ class Group:
         self.policies: dict[tuple[str, str], Choice] = {}
         self.domains: dict[tuple[torch.device, int], Domains] = {}
         self.gpu_peers: dict[tuple[torch.device, int], PeerGpuLink] = {}
+        self.bases: dict[torch.device, Any] = {}
+        """Those of the codec delta, as `changes.GroupBases`."""
         self.resolver: Resolver | None = None
         self.verdicts: dict[Hashable, bool] = {}
         """The outcomes of the ranks' latest votes."""
@@ -180,7 +182,7 @@ class Group:
             self.pending()()
         for link in list(self._links.values()):
             link.end(aborted)
-        for kept in self.calls, self.kinds, self.gpu_peers, self._links:
+        for kept in self.calls, self.kinds, self.bases, self.gpu_peers, self._links:
             kept.clear()
 
     def fail(self, link: Link, error: BaseException) -> None:

@@ -45,11 +45,12 @@ class Kind:
         types: tuple[torch.dtype, torch.dtype],
         device: torch.device,
         options: Settings,
-        policy: Choice,
+        policy: Choice | None,
         **facts: Any,
     ) -> None:
-        """`policy` holds after the warm-up. Ranks must also agree on any further `facts`."""
-        (src, dst), codec = types, names.spelling(what.codec)
+        """`policy` holds after the warm-up, and is None for delta. Ranks must also agree on any `facts`."""
+        (src, dst), codec = types, names.spelling_or_delta(what.codec)
+        self.dtype, self.lossless = src, policy is None
         self.group, self.what, self.device, self.options = group, what, device, options
         self.link, self.place = group.link(device), tensors.locate(device)
         self.raw_stream = pytorch.raw_stream_getter(device)
@@ -57,6 +58,7 @@ class Kind:
         self.verbatim = src not in tensors.DTYPES
         self.repeatable = options.enabled and (options.warmup > 0 or "stochastic" in codec)
         self.check = what.check or Check[options.check.upper()]
+        self.sample_every = 0 if self.lossless else options.sample_every
         self.row: Row | None = None
         """Where the ledger counts the calls, unless they are mxcomm's own."""
         self.find_domains: Callable[[Kind], None] | None = None
@@ -67,8 +69,9 @@ class Kind:
 
         codes = (0, 0, src.itemsize) if self.verbatim else (tensors.DTYPES[src], tensors.dtype_code(dst), 0)
         rest = self.facts.digest, *codes, options.min_bytes, what.feedback, self.place[0]
-        self._policies = choices.fixed("none"), policy  # The requests hold only their handles.
-        self._fields = [(what.pattern, group.rank, group.size, each.handle, *rest) for each in self._policies]
+        self._policies = policy and choices.fixed("none"), policy  # The requests hold only their handles.
+        handles = (each.handle if each else 0 for each in self._policies)
+        self._fields = [(what.pattern, group.rank, group.size, handle, *rest) for handle in handles]
         self.use(None, self.link)
 
     def use(self, domains: Domains | None, link: Link, inner: bool = False) -> None:

@@ -10,8 +10,8 @@ from .._native import plan as plans
 from .._native import tensors
 from .._native.layout import Layout
 from .._observe import ledger
-from .._policy import settings
-from . import control
+from .._policy import names, settings
+from . import changes, control
 from .call import PreparedCall, Stock, checked
 from .group import Group
 from .kind import Collective, Kind
@@ -33,7 +33,9 @@ def prepare(
     received = sent if recv is send else recv.words()
     signature = what, sent, received, src.dtype, dst.dtype, src.device, settings.version
     if (call := group.calls.get(signature)) is None:
-        call = PreparedCall(_kind(group, what, dst, src), sent, received, stock)
+        kind = _kind(group, what, dst, src)
+        lend = changes.lender(kind, list(recv.sizes)) if kind.lossless else None
+        call = PreparedCall(kind, sent, received, stock, lend)
         (group.remember_exchange if what.pattern <= plans.POOLED else group.remember)(signature, call)
     return call
 
@@ -71,7 +73,8 @@ def _kind(group: Group, what: Collective, dst: Tensor, src: Tensor) -> Kind:
         checked(src), checked(dst)  # Resolving a codec may commit the peers.
         options, device = settings.current(), src.device
         encodes = options.enabled and src.dtype in tensors.DTYPES
-        policy = control.policy(group, what.codec if encodes else "none", device)
+        lossless = what.codec == names.DELTA and what.pattern in (plans.ALL_GATHER, plans.BROADCAST)
+        policy = None if lossless else control.policy(group, what.codec if encodes else "none", device)
         kind = Kind(group, what, (src.dtype, dst.dtype), device, options, policy)
         kind.find_domains = functools.partial(control.find_domains, statement=settings.statements)
         call, name = plans.STOCK_NAMES[what.pattern], "" if what.reason else what.name

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._compat import ddp, fsdp1, fsdp2, meshes, patch, reasons, tensor_parallel
+from .._compat import ddp, fsdp1, fsdp2, meshes, patch, reasons, tensor_parallel, zero
 from .._compat.request import Request
 from .._core.group import member
 from .._native import memory
@@ -42,8 +42,10 @@ def watch_all(router: Router, undeclared: Undeclared) -> None:
     for name, adapter in ("FSDP1", fsdp1), ("FSDP2", fsdp2):
         serve = functools.partial(adapter.serve_all, router.serve_fsdp, router.patterns.match_any)
         adapt("torch.distributed.fsdp", f"{name}'s traffic", serve)
-        if not router.switched_off(WEIGHTS):
+        if router.options.rounds_weights():
             adapt("torch.distributed.fsdp", f"{name}'s gather", adapter.allow_rounded_weights)
+    weights = functools.partial(router.serve_broadcast, WEIGHTS)
+    adapt("torch.distributed.optim", "ZeroRedundancyOptimizer's traffic", lambda: zero.serve_all(weights))
     adapt("torch.distributed.pipelining", "a pipeline's traffic", meshes.watch_pipelines)
     patch.on_import("torch.distributed.tensor.parallel", functools.partial(_watch_layers, router, undeclared))
     if not router.switched_off(EMBEDDINGS):

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from .._compat import groups, tap
 from .._core import group
 from .._observe import text
-from .._policy import targets
+from .._policy import settings, targets
 from . import account, frameworks, options
 from . import report as reports
 from .options import Options
@@ -27,28 +27,33 @@ def install(
     *,
     exact: Iterable[str] = (),
     min_bytes: int | None = None,
+    cache: int | str | None = None,
+    cache_device: str | None = None,
 ) -> None:
     """Compresses a job's traffic, as `python -m mxcomm` does. Call it on every rank, before making the model.
 
     $MXCOMM_OPTIONS gives the options that the arguments leave open. Rank 0 prints a report at exit.
 
     Args:
-        compress: a codec for each target: "gradients", "weights", "embeddings", "all_to_all", or the name of
-            a mesh dimension. Gradients and embeddings are compressed by default; "none" keeps one exact.
+        compress: a codec for each target: "gradients", "weights", "embeddings", "all_to_all",
+            "broadcasts", or the name of a mesh dimension. By default gradients and embeddings are rounded,
+            and weights take the lossless "delta"; "none" leaves a target to PyTorch.
         observe: change nothing, and report what would pay.
         report: a .json or .html file for the report.
         exact: patterns of the names of parameters that pass through no codec.
         min_bytes: a smaller reduction, gather or send is exact. The default is 64 KiB.
+        cache: with `cache_device`, the memory for the bases of delta, as in `configure`.
     """
     global _installed
-    chosen = options.resolve(compress, observe, report, exact, min_bytes)
+    chosen = options.resolve(compress, observe, report, exact, min_bytes, cache, cache_device)
     if _installed is not None:
         if chosen != _installed:
             raise RuntimeError(f"mxcomm is already installed, with other options: {_installed.shared()}")
         return
     _installed, router = chosen, Router(chosen)
+    settings.configure(cache=chosen.cache, cache_device=chosen.cache_device)
     job, undeclared = _Job(router), Undeclared(router)
-    if not router.switched_off(targets.WEIGHTS) and os.environ.get("RANK", "0") == "0":
+    if chosen.rounds_weights() and os.environ.get("RANK", "0") == "0":
         logging.getLogger("mxcomm").warning(
             "mxcomm: %s", targets.rounded_weights(chosen.codec(targets.WEIGHTS))
         )

@@ -2,23 +2,20 @@
 
 import argparse
 import dataclasses
-import decimal
 import difflib
 import json
 import os
-import re
 import shlex
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .._policy import names, targets
+from .._policy import names, settings, sizes, targets
 from .._policy.exact import Patterns
 from . import report as reports
 
 VARIABLE = "MXCOMM_OPTIONS"
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +26,14 @@ class Options:
     min_bytes: int
     observe: bool
     report: Path | None
+    cache: int | None
+    cache_device: str | None
 
     def codec(self, target: str) -> str:
         return self.compress.get(target) or targets.DEFAULTS.get(target, "none")
+
+    def rounds_weights(self) -> bool:
+        return not self.observe and self.codec(targets.WEIGHTS) not in ("none", names.DELTA)
 
     def shared(self) -> str:
         """Returns what decides the traffic, on which all ranks must agree."""
@@ -41,8 +43,8 @@ class Options:
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(prog="python -m mxcomm", allow_abbrev=False, **settings)
+    def __init__(self, **more: Any) -> None:
+        super().__init__(prog="python -m mxcomm", allow_abbrev=False, **more)
         defaults = ", ".join(f"{target}={codec}" for target, codec in targets.DEFAULTS.items())
         self.add_argument(
             "--compress",
@@ -61,6 +63,14 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--min-bytes", metavar="SIZE", help="a smaller reduction, gather or send is exact (default 64KiB)"
         )
+        self.add_argument(
+            "--cache", metavar="SIZE", help="memory on each host for delta's bases (default a quarter of it)"
+        )
+        self.add_argument(
+            "--cache-device",
+            metavar="DEVICE",
+            help="where the bases of GPU tensors lie: cpu (default) or cuda",
+        )
         self.add_argument("--observe", action="store_true", help="change nothing, and say what would pay")
         self.add_argument("--report", metavar="FILE", help="also write the report, as .json or .html")
 
@@ -76,8 +86,9 @@ def arguments(parsed: argparse.Namespace) -> dict[str, Any]:
         if not equals:
             raise ValueError(f"mxcomm: --compress takes TARGET=CODEC, such as tp=int8:128, not {choice!r}")
         compress[_target(target)] = codec
-    rest = {name: getattr(parsed, name) for name in ("exact", "observe", "report")}
-    return rest | {"compress": compress, "min_bytes": _size(parsed.min_bytes)}
+    rest = {name: getattr(parsed, name) for name in ("exact", "observe", "report", "cache_device")}
+    given = {"min_bytes": _size(parsed.min_bytes, "--min-bytes"), "cache": _size(parsed.cache, "--cache")}
+    return rest | given | {"compress": compress}
 
 
 def resolve(
@@ -86,6 +97,8 @@ def resolve(
     report: str | os.PathLike[str] | None,
     exact: Iterable[str],
     min_bytes: int | None,
+    cache: int | str | None = None,
+    cache_device: str | None = None,
 ) -> Options:
     """Checks the options, and adds those of the environment that they leave open."""
     try:
@@ -103,11 +116,25 @@ def resolve(
     patterns = Patterns([*base["exact"], *Patterns(exact).patterns]).patterns
     file = base["report"] if report is None else report
     path = None if file is None else reports.destination(file)
-    return Options(codecs | _codecs(compress or {}), patterns, size, observe or base["observe"], path)
+    cache = base["cache"] if cache is None else cache
+    cache = _size(cache, "cache") if isinstance(cache, str) else cache
+    place = base["cache_device"] if cache_device is None else cache_device
+    place = place.strip().lower() if isinstance(place, str) else place
+    settings.cache(
+        settings.Settings(cache=cache, cache_device="cpu" if place is None else place)
+    )  # checks them
+    codecs |= _codecs(compress or {})
+    return Options(codecs, patterns, size, observe or base["observe"], path, cache, place)
 
 
 def _codecs(compress: Mapping[str, str]) -> dict[str, str]:
-    codecs = dict(zip(map(_target, compress), names.spellings(list(compress.values())), strict=True))
+    given = dict(zip(map(_target, compress), compress.values(), strict=True))
+    exact = targets.WEIGHTS, targets.BROADCASTS
+    codecs = {target: names.DELTA for target in exact if names.is_delta(given.get(target))}
+    others = {target: codec for target, codec in given.items() if target not in codecs}
+    codecs |= zip(others, names.spellings(list(others.values())), strict=True)
+    if (codec := codecs.get(targets.BROADCASTS, "none")) not in ("none", names.DELTA):
+        raise ValueError(f"mxcomm: broadcasts are exact, and take the codec delta or none, not {codec}")
     for target in codecs.keys() - targets.DEFAULTS.keys():
         for close in difflib.get_close_matches(target, targets.DEFAULTS, 1, 0.6):
             warnings.warn(
@@ -124,9 +151,5 @@ def _target(name: str) -> str:
     return fixed if fixed in targets.DEFAULTS else name.strip()
 
 
-def _size(text: str | None) -> int | None:
-    if text is None:
-        return None
-    if not (parts := re.fullmatch(r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([kmg]i?|)b?\s*", text.lower())):
-        raise ValueError(f"mxcomm: --min-bytes takes a size such as 65536, 64KiB or 1MB, not {text!r}")
-    return int(decimal.Decimal(parts[1]) * _UNITS[parts[2]])
+def _size(text: str | None, setting: str) -> int | None:
+    return None if text is None else sizes.parse(text, setting)

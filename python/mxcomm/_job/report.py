@@ -18,6 +18,7 @@ from .._policy import targets
 
 _BYTES = "stock_inside", "stock_between", "sent_inside", "sent_between"
 _WORTHWHILE = 0.01  # the least share of a job's bytes
+_REPEATED = 1000  # broadcasts. Fewer may be just those with which a model starts out.
 
 # With these, a choice of codec would apply.
 _OPEN = ("", reasons.OBSERVED, reasons.NOT_CHOSEN, reasons.ONE_DOMAIN, reasons.AUTO)
@@ -55,6 +56,7 @@ def build(
         "ranks": ranks,
         "total": {field: sum(row[field] for row in rows) for field in _BYTES},
         "traffic": rows,
+        "base_bytes": max((account["bases"] for account in accounts), default=0),
         "advice": _advice(rows),
         "unmatched_targets": [target for target in wanted if target not in open_targets],
         "unmatched_patterns": [pattern for pattern in exact if pattern not in matched],
@@ -85,6 +87,7 @@ def _merged(item: tuple[Key, list[dict[str, Any]]]) -> dict[str, Any]:
     for kind in "stock", "sent":
         whole, between = (sum(row[field] for row in rows) for field in (kind, f"{kind}_between"))
         merged |= {f"{kind}_inside": max(0, whole - between), f"{kind}_between": between}
+    merged["uncached"] = sum(row["uncached"] for row in rows)
     errors = collections.defaultdict(list)
     for row in rows:
         for codec, error in row["errors"].items():
@@ -117,6 +120,8 @@ def _advice(rows: list[dict[str, Any]]) -> list[str]:
             codec: max(errors.get(codec, math.inf) for errors in sampled) for codec in (sampled or [{}])[0]
         }
         pays = sum(map(slow, own)) > _WORTHWHILE * sum(map(slow, rows))
+        if target == targets.BROADCASTS and max(row["calls"] for row in own) < _REPEATED:
+            pays = False
         codec = targets.advise(target, worst) if pays else "none"
         # Naming a default would also compress the target's groups inside a domain.
         partly = any(row["device"] == "cuda" and not row["stock_between"] for row in own)

@@ -9,17 +9,18 @@ import weakref
 from collections.abc import Hashable
 
 import torch.distributed as dist
+from torch import Tensor
 
-from .._compat import meshes, patch, reasons, tap
+from .._compat import meshes, patch, pytorch, reasons, tap
 from .._compat.request import Contents, Describe, Request
 from .._core import control
 from .._core.group import member
 from .._core.kind import Collective
-from .._ops import buffers, tapped
+from .._ops import buffers, changes, tapped
 from .._ops.running_sum import RunningSum
-from .._policy import settings
+from .._policy import names, settings
 from .._policy.exact import Patterns
-from .._policy.targets import GRADIENTS, WEIGHTS
+from .._policy.targets import BROADCASTS, GRADIENTS, WEIGHTS
 from .meter import Line, Meter
 from .options import Options
 from .store import JobStore
@@ -86,7 +87,7 @@ class Router:
             return self._decide(request, target, overlaps)
         routes = self._routes.get(request.group) or self._routes.setdefault(request.group, {})
         form = first.numel(), first.dtype, first.device
-        signature = request.name, form, request.factor, overlaps, settings.version
+        signature = request.name, target, form, request.factor, overlaps, settings.version
         if (route := routes.get(signature)) is None:
             if len(routes) >= _MOST_ROUTES:
                 routes.clear()
@@ -98,7 +99,10 @@ class Router:
             return self.meter.line(request, target, reason)
         assert request.factor is not None
         name, pattern = f"{target}.{request.name}", buffers.PATTERNS[request.name]
-        codec = self.options.codec(target)
+        if (codec := self.options.codec(target)) != names.DELTA and request.name == "broadcast":
+            return self.meter.line(request, target, reasons.ONLY_DELTA)
+        if target == BROADCASTS:  # No framework vouches that all ranks make this call alike.
+            return Collective(name, pattern, codec, target=target)
         return buffers.declared(name, pattern, codec, request.factor, target=target, overlaps=overlaps)
 
     def _obstacle_in_group(self, request: Request, target: str) -> str:
@@ -112,6 +116,25 @@ class Router:
             return reasons.ONE_DOMAIN
         return ""
 
+    def serve_broadcast(self, target: str, request: Request) -> dist.Work | None:
+        """Delta keeps every bit, so it needs no vote and no knowledge of what the tensor is."""
+        if request.several:  # It looks like a broadcast of its first tensor, and must not share its route.
+            return self.meter.stock(request, target, reasons.SEVERAL)
+        if isinstance(what := self.route(request, target), Line):
+            return self.meter.stock(request, target, what.row.key.reason)  # A line holds for one root.
+        if (
+            member(request.group).link(request.first.device).alone
+            or not 0 <= request.peer < request.group.size()
+        ):
+            return request.stock()
+        return self._send_changes(request, what, request.first, request.first)
+
+    def _send_changes(self, request: Request, what: Collective, dst: Tensor, src: Tensor) -> dist.Work | None:
+        if pytorch.is_capturing(src):
+            return self.meter.stock(request, what.target, reasons.CAPTURE)
+        call = changes.call_for(member(request.group), what, dst, src, request.peer)
+        return call(dst, src, request.async_op, None, False, None, request.key)
+
     def serve_fsdp(self, request: Request, describe: Describe | None) -> dist.Work | None:
         target = WEIGHTS if request.name == "all_gather" else GRADIENTS
         if describe is None:
@@ -120,11 +143,18 @@ class Router:
                     f"FSDP's {request.name} is made by {request.caller}, which is used in place of ours"
                 )
             return self.meter.stock(request, "", reasons.HOOK)
+        lossless = self.options.codec(target) == names.DELTA
+        if lossless and not self.options.observe:
+            changes.read_as_halves(request)
         if isinstance(what := self.route(request, target), Line):
             return self.meter.stock_on(what, request)
         dst, src = tapped.joined(request.dst), tapped.joined(request.src)  # On CPUs, FSDP1 gives lists.
         if dst is None or src is None:
             return self.meter.stock(request, target, reasons.UNKNOWN)
+        if lossless and not request.key:
+            return self.meter.stock(request, "", reasons.KEPT)
+        if lossless:
+            return self._send_changes(request, what, dst, src)
         try:
             if isinstance(contents := describe(), str):
                 return self.meter.stock(request, "" if contents == reasons.KEPT else target, contents)

@@ -11,7 +11,7 @@ from .._compat.request import Request
 from .._core.control import Vote
 from .._ops import messages, tapped
 from .._policy import names
-from .._policy.targets import ALL_TO_ALL, DEFAULTS, EMBEDDINGS, GRADIENTS
+from .._policy.targets import ALL_TO_ALL, BROADCASTS, DEFAULTS, EMBEDDINGS, GRADIENTS
 from .router import Router
 
 # Activations have a hidden dimension. Losses, counts, and statistics for each token or channel have none.
@@ -41,7 +41,9 @@ class Undeclared:
         if is_message and first.is_cuda and self._codecs_of_sends and first.device not in self._loaded:
             self._loaded.add(first.device)
             messages.load_kernels(self._codecs_of_sends, first.device)
-        if not is_message and name not in tapped.PATTERNS:
+        if name == "broadcast" and first.is_floating_point() and not router.is_small(request):
+            return router.serve_broadcast(BROADCASTS, request)
+        if not is_message and name not in tapped.PATTERNS and name != "broadcast":
             return self._meter.stock(request, "", reasons.CALL)
         if not first.is_floating_point():
             return self._meter.stock(request, "", reasons.TYPE)

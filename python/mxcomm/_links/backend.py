@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,8 +12,10 @@ from torch import Tensor
 
 from .._compat import groups, pytorch
 from .._native import tensors
+from .._native.bases import Lengths
 from .._native.choices import Domains
-from .._native.plan import ALL_TO_ALL, GATHER, SPREAD, WHOLE, Plan, Round, Rounds, messages
+from .._native.plan import ALL_TO_ALL, FROM_ROOT, GATHER, SPREAD, WHOLE, Plan, Round, Rounds, messages
+from . import varying
 from .agreement import Facts
 from .inner import InnerGroups
 from .link import Binding, Check, Link, Transfer, as_bytes
@@ -79,13 +81,15 @@ class BackendLink(Link):
             self._stream = torch.cuda.Stream(self.device, priority=-1)
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             total = self.total().fill_(number)
-            _wait_for(self.backend.allreduce([total], groups.ALL_REDUCE_OPTIONS[False]))
+            groups.wait_for(self.backend.allreduce([total], groups.ALL_REDUCE_OPTIONS[False]))
             return int(total)
 
     def gather(self, own: Tensor) -> Tensor:
         """Returns a row for each rank's flat tensor. Unlike an all-to-all, it connects few ranks."""
         own, rows = own.to(self.device), own.new_empty(self.size, len(own), device=self.device)
-        _wait_for(groups.all_gather_of(self.backend)(rows.view(-1), own, groups.ALL_GATHER_OPTIONS[False]))
+        groups.wait_for(
+            groups.all_gather_of(self.backend)(rows.view(-1), own, groups.ALL_GATHER_OPTIONS[False])
+        )
         return rows.cpu()
 
     def fence(self) -> None:
@@ -96,16 +100,7 @@ class BackendLink(Link):
             with torch.inference_mode(False):
                 self._fence = torch.zeros(2, 16, dtype=torch.uint8, device=self.device).unbind()
         own = [(self.rank, self._fence[0])], [(self.rank, self._fence[1])]
-        _wait_for(self.post(self.backend, *own))
-
-    def post(self, backend: Any, sends: list[tuple[int, Tensor]], receives: list[tuple[int, Tensor]]) -> Any:
-        """Starts sends and receives: as one, where the backend can do that."""
-
-        def each() -> list[dist.Work]:
-            works = [backend.recv([data], peer, 0) for peer, data in receives]
-            return works + [backend.send([data], peer, 0) for peer, data in sends]
-
-        return groups.batch(backend, each) if self.abilities.batches and (sends or receives) else each()
+        groups.wait_for(groups.post(self.backend, self.abilities, *own))
 
     def hang_up(self) -> None:
         self.end(aborted=True)
@@ -178,7 +173,7 @@ class BackendBinding(Binding, Transfer):
         if self._sum is None:
             return
         (work, total), self._sum, link = self._sum, None, self._link
-        _wait_for(work)
+        groups.wait_for(work)
         known = self._check is not Check.ON_HOST and self._facts.digest in link.agreed
         if (known and link.asserts) or pytorch.is_capturing(total):
             pytorch.assert_on_device(total.logical_not_(), "mxcomm: ranks disagree on a collective's sizes")
@@ -192,29 +187,41 @@ class BackendBinding(Binding, Transfer):
         if self._sum is not None:
             self.agree()
         round: Round = self.steps[step][2]  # type: ignore[assignment]
+        if round.varies:
+            return self._start_varying(round)
         if (launch := self._launches.get(step)) is None:
             launch = self._launches[step] = self._prepare(round)
         self._flying.append(launch(self._src) if round.from_source else launch())
+        return None
+
+    def _start_varying(self, round: Round) -> None:
+        backend, abilities = self._backend(round.level), self._link.abilities
+        work, lengths = varying.start(backend, abilities, self._incoming, round, self._overlaps)
+        self._flying.append(_Varying(work, lengths, self.tell_lengths))
 
     def start_round(self, round: Round) -> None:
         self._flying.append(self._prepare(round)())
 
     def wait(self, step: int) -> None:
         if self._flying[0] is not None:
-            _wait_for(self._flying[0])
+            groups.wait_for(self._flying[0])
         self._flying.popleft()
 
+    def _backend(self, level: int) -> Any:
+        return self._link.backend if self._inner is None or level == WHOLE else self._inner.backends[level]
+
     def _prepare(self, round: Round) -> Launch:
-        shape, outgoing, incoming, sends, receives, level, from_source = round
-        link, inner, overlaps = self._link, self._inner, self._overlaps
-        backend = link.backend if inner is None or level == WHOLE else inner.backends[level]
+        shape, outgoing, incoming, sends, receives, level, from_source, _ = round
+        link, backend, overlaps = self._link, self._backend(level), self._overlaps
+        if shape == FROM_ROOT:
+            return functools.partial(groups.broadcast, backend, self._incoming[incoming], sends[0], overlaps)
         if shape == GATHER:
             gather, options = groups.all_gather_of(backend), groups.ALL_GATHER_OPTIONS[overlaps]
             return functools.partial(gather, self._incoming[incoming], self._outgoing[outgoing], options)
         if shape != ALL_TO_ALL and shape != SPREAD:
             outbox = [(peer, self._outgoing[a:b]) for peer, a, b in messages(sends)]
             inbox = [(peer, self._incoming[a:b]) for peer, a, b in messages(receives)]
-            return functools.partial(link.post, backend, outbox, inbox)
+            return functools.partial(groups.post, backend, link.abilities, outbox, inbox)
         dst, options = self._incoming[incoming], groups.ALL_TO_ALL_OPTIONS[overlaps]
         if from_source:
             dtype, size = self._src.dtype, self._src.itemsize
@@ -226,6 +233,18 @@ class BackendBinding(Binding, Transfer):
         return functools.partial(
             backend.alltoall_base, dst, self._outgoing[outgoing], receives, sends, options
         )
+
+
+class _Varying(NamedTuple):
+    """A round in flight whose lengths depend on the data."""
+
+    started: Any
+    lengths: Lengths
+    tell: Callable[[Lengths], None]
+
+    def wait(self) -> None:
+        groups.wait_for(self.started)
+        self.tell(self.lengths)
 
 
 def _send_source(
@@ -241,9 +260,3 @@ def _spread(backend: Any, dst: Tensor, data: Tensor, round: Round, options: Any)
     words = data if len(data) % 8 else data.view(torch.int64)  # A GPU copies single bytes slowly.
     copies = words.repeat(len(round.sends) - round.sends.count(0)).view(torch.uint8)
     return backend.alltoall_base(dst, copies, round.receives, round.sends, options)
-
-
-def _wait_for(started: Any) -> None:
-    for work in started if isinstance(started, list) else [started]:
-        if work is not None:
-            work.wait()

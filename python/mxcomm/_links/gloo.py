@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._compat import groups
+from .._native.bases import length_at
 from .._native.plan import Plan, Rounds, messages
 from . import blame
 from .agreement import Facts
@@ -98,12 +99,14 @@ class GlooBinding(Binding):
 
         self.sends = [remote(round.sends) for round in rounds]
         self.receives = [remote(round.receives) for round in rounds]
+        self.varies = [round.varies for round in rounds]
         self.copies = list(zip(own(rounds[0].receives), own(rounds[0].sends), strict=False))
         """Only a plan with no kernels, which has one round, leaves this rank's own bytes to the link."""
 
         def inlined(first: list[Message], boxes: tuple[Tensor, ...]) -> dict[int, tuple[int, int, int]]:
             """Lists the messages that fit in a header: the address there, and their start and length."""
-            return {p: (boxes[p].data_ptr() + _BALANCE, a, b - a) for p, a, b in first if b - a <= ROOM}
+            room = 0 if self.varies[0] else ROOM
+            return {p: (boxes[p].data_ptr() + _BALANCE, a, b - a) for p, a, b in first if b - a <= room}
 
         self.inlined_sends = inlined(self.sends[0], link.outboxes)
         self.inlined_receives = inlined(self.receives[0], link.inboxes)
@@ -151,6 +154,8 @@ class _Transfer(Transfer):
             self._arrivals.append(self._post_all(backend.recv, self._incoming, binding.first_receives))
         for receives in binding.receives[len(self._arrivals) : index + 1 + self._link.rounds.ahead]:
             self._arrivals.append(self._post_all(backend.recv, self._incoming, receives))
+        if binding.varies[index]:  # The receiver's box may be longer than the message.
+            sends = [(peer, a, a + length_at(source + a, b - a)) for peer, a, b in sends]
         self._departures.append(self._post_all(backend.send, self._outgoing, sends))
         for (to, _), (start, end) in binding.copies:
             ctypes.memmove(target + to, source + start, end - start)

@@ -3,7 +3,7 @@
 import abc
 import enum
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._compat import groups
 from .._native import memory, tensors
+from .._native.bases import Lengths
 from .._native.plan import Plan, Rounds, Step
 from . import agreement
 from .agreement import Facts
@@ -34,6 +35,9 @@ class Transfer:
 
     interruption: BaseException | None = None
     """What a signal raised during a wait. It is for the caller to raise, once the call has ended."""
+    tell_lengths: Callable[[Lengths], None]
+    """Is set for a plan with rounds that vary. Unless such a round's messages lie in their places in
+    host memory, `wait` gives it their lengths."""
 
     def __init__(self, plan: Plan, workspace: int) -> None:
         self.steps: Sequence[Step] = plan.steps

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._native.bases import LENGTH_BYTES, Lengths, length_at
 from .._native.plan import Plan, Round, messages
 from .link import Transfer
 
@@ -21,7 +22,7 @@ class StagedTransfer(Transfer):
         self._outgoing = torch.empty_like(outgoing, device="cpu", pin_memory=outgoing.is_cuda)
         self._incoming = torch.empty_like(incoming, device="cpu", pin_memory=outgoing.is_cuda)
         self._inner = open(self._outgoing, self._incoming)
-        self._started: collections.deque[Round] = collections.deque()
+        self._started: collections.deque[tuple[Round, int]] = collections.deque()
 
     def agree(self) -> None:
         self._inner.agree()
@@ -29,13 +30,24 @@ class StagedTransfer(Transfer):
     def start(self, step: int) -> None:
         round = self.steps[step][2]
         assert round is not None
+        length = 0
         for a, b in {(a, b) for _, a, b in messages(round.sends)}:
-            self._outgoing[a:b].copy_(self._source[a:b])
-        self._started.append(round)
+            length = b - a
+            if round.varies:
+                self._outgoing[a : a + LENGTH_BYTES].copy_(self._source[a : a + LENGTH_BYTES])
+                length = length_at(self._outgoing.data_ptr() + a, length)
+            self._outgoing[a : a + length].copy_(self._source[a : a + length])
+        self._started.append((round, length))
         self._inner.start(step)
 
     def wait(self, step: int) -> None:
         self._inner.wait(step)
         self.interruption = self._inner.interruption
-        for _, a, b in messages(self._started.popleft().receives):
-            self._destination[a:b].copy_(self._incoming[a:b])
+        (round, own), lengths = self._started.popleft(), []
+        for _, a, b in messages(round.receives):
+            lengths.append(
+                length := length_at(self._incoming.data_ptr() + a, b - a) if round.varies else b - a
+            )
+            self._destination[a : a + length].copy_(self._incoming[a : a + length])
+        if round.varies:
+            self.tell_lengths(Lengths(own, lengths))

@@ -72,6 +72,11 @@ def _load(path: Path) -> ctypes.CDLL:
         "mxcomm_shared": [pointer, text, i32, i32, i32, i32, Ask, pointer, pointer],
         "mxcomm_shared_do": [pointer, handle, handle, i32, i64, text, pointer],
         "mxcomm_shared_hang_up": [None, handle],
+        "mxcomm_budget": [pointer, i64, i64, pointer],
+        "mxcomm_budget_used": [i64, handle, i32],
+        "mxcomm_bases": [pointer, handle, i32, i32, i32, pointer, pointer],
+        "mxcomm_bases_lend": [pointer, handle, handle, handle, pointer, i64, Ask],
+        "mxcomm_bases_sent": [None, handle, pointer],
         "mxcomm_release": [None, pointer, i64],
         "mxcomm_threads": [None, i32],
     }

@@ -11,14 +11,22 @@ from typing import Any, NamedTuple
 from . import tensors
 from .library import Handle, check, library, take_text
 
-EXCHANGE, POOLED, REDUCE_SCATTER, ALL_GATHER, ALL_REDUCE, BUCKET = range(6)
-STOCK_NAMES = "all_to_all", "all_to_all", "reduce_scatter", "all_gather", "all_reduce", "all_reduce"
+EXCHANGE, POOLED, REDUCE_SCATTER, ALL_GATHER, ALL_REDUCE, BUCKET, BROADCAST = range(7)
+STOCK_NAMES = (
+    "all_to_all",
+    "all_to_all",
+    "reduce_scatter",
+    "all_gather",
+    "all_reduce",
+    "all_reduce",
+    "broadcast",
+)
 """The call of PyTorch's for which each of those patterns stands."""
-PAIRS, ALL_TO_ALL, GATHER, SPREAD = range(4)
+PAIRS, ALL_TO_ALL, GATHER, SPREAD, FROM_ROOT = range(5)
 WHOLE, DOMAIN, RAIL = range(3)
 
 CALL = struct.Struct("3q2Q15qdQ")  # mxcomm_call
-MEMORY = struct.Struct("5P2q3Qd2i")  # mxcomm_memory
+MEMORY = struct.Struct("5P2q3Qd2iQ")  # mxcomm_memory
 _ZERO = array.array("q", [0])
 
 
@@ -37,7 +45,7 @@ class Rounds(NamedTuple):
 
 
 class Round(NamedTuple):
-    """Bytes to move. The lists hold each rank's count, except for PAIRS, where they are `messages`."""
+    """Bytes to move. The lists hold each rank's count; for PAIRS `messages`, and for FROM_ROOT the root."""
 
     shape: int
     outgoing: slice
@@ -48,6 +56,8 @@ class Round(NamedTuple):
     """Names the communicator that carries the round. The lists count that one's ranks."""
     from_source: int = False
     """The outgoing bytes are those of the source tensor, and not of the workspace."""
+    varies: int = False
+    """The places are only room. Each message starts with its length, and no more of it need travel."""
 
 
 Step = tuple[int, int, Round | None]
@@ -79,10 +89,10 @@ class Plan(Handle):
             awaits, computes, shape = table[at : at + 3]
             at, round = at + 3, None
             if shape >= 0:
-                level, from_source, a, b, c, d, sent, received = table[at : at + 8]
-                middle, end = at + 8 + sent, at + 8 + sent + received
-                sends, receives, at = table[at + 8 : middle].tolist(), table[middle:end].tolist(), end
-                round = Round(shape, slice(a, b), slice(c, d), sends, receives, level, from_source)
+                level, from_source, varies, a, b, c, d, sent, received = table[at : at + 9]
+                middle, end = at + 9 + sent, at + 9 + sent + received
+                sends, receives, at = table[at + 9 : middle].tolist(), table[middle:end].tolist(), end
+                round = Round(shape, slice(a, b), slice(c, d), sends, receives, level, from_source, varies)
             self.steps.append((awaits, computes, round))
         self.compute: Callable[[int, bytes], int | None] = functools.partial(lib.mxcomm_step, self.handle)
         """Runs the kernels of a step on a packed MEMORY, and returns an error for `check`."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._compat import groups, meshes
 from .._native.tensors import Piece
+from .._policy import names
 from . import samples, traffic
 from .clock import Clock
 
@@ -104,17 +105,19 @@ class Row:
         self.key, self.name, self.ranks, self.device, self.gloo = key, name, ranks, device, gloo
         self.calls = self.raw = self.raw_between = self.sent = self.sent_between = 0
         """Of our own calls, `raw` counts the bytes before encoding, and `sent` those after."""
+        self.uncached = 0
+        """The bytes of values that the codec delta sent whole, for want of a base."""
         self.raw_by_peer, self.saved_by_peer = [0] * len(ranks), [0] * len(ranks)
         """The bytes of PyTorch's calls, and of sends. Only the report knows those peers' domains."""
         self.latest: tuple[int, Sent, torch.dtype, str] | None = None
         """The latest of our calls: its place among all rows' calls, its traffic, its type and its route."""
-        self.reset_at = 0, 0, 0, 0, 0
+        self.reset_at = 0, 0, 0, 0, 0, 0
         """The `totals` when the statistics last started anew."""
         self.calls_to_sample = 0
         self.errors, self.values, self.clock = samples.Errors(), samples.Values(), Clock(device)
 
-    def totals(self) -> tuple[int, int, int, int, int]:
-        return self.calls, self.raw, self.sent, self.sent_between, self.raw_between
+    def totals(self) -> tuple[int, int, int, int, int, int]:
+        return self.calls, self.raw, self.sent, self.sent_between, self.raw_between, self.uncached
 
     def count(
         self, sent: Sent, src: Tensor, sample_every: int = 0, route: str = "backend"
@@ -140,8 +143,15 @@ class Row:
                 self.calls_to_sample = min(self.calls_to_sample, sample_every) - 1
                 if self.calls_to_sample <= 0 and self.errors.measure(src, *sent.traffic):
                     self.calls_to_sample = sample_every
-            if detailed and self.calls >= self.values.due:
+            if detailed and self.calls >= self.values.due and self.key.codec != names.DELTA:
                 self.values.keep(src, self.calls)
+
+    def add_changes(self, sent: int, between: int, uncached: int) -> None:
+        """Adds what a call of the codec delta has sent in the rounds that vary."""
+        with lock:
+            self.sent += sent
+            self.sent_between += between
+            self.uncached += uncached
 
     def count_stock(self, peer: int, size: int, sample: Tensor) -> None:
         """Counts a call of PyTorch's, in which this rank sent so many bytes to one peer."""

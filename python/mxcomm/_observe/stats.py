@@ -28,6 +28,8 @@ class CollectiveStats:
     """This rank's share of what PyTorch would send between the same domains; for reductions, in a ring."""
     route: str = dataclasses.field(default="", compare=False)
     """The latest call's: "shared memory", "network" for gloo, both, "peer memory", or another "backend"."""
+    uncached_bytes: int = 0
+    """The part of `raw_bytes` that the codec delta sent whole, for want of a base."""
 
 
 class Stats(dict[str, CollectiveStats]):
@@ -76,7 +78,7 @@ def stats(reset: bool = False) -> Stats:
 
 def _merged(rows: list[ledger.Row]) -> CollectiveStats:
     since_reset = (map(operator.sub, row.totals(), row.reset_at) for row in rows)
-    calls, raw, encoded, between, stock_between = map(sum, zip(*since_reset, strict=True))
+    calls, raw, encoded, between, stock_between, uncached = map(sum, zip(*since_reset, strict=True))
     for row in rows:
         row.errors.collect(block=True)
     sampled = sum(row.errors.count for row in rows)
@@ -84,5 +86,5 @@ def _merged(rows: list[ledger.Row]) -> CollectiveStats:
     _, sent, dtype, route, device = max((*row.latest, row.device) for row in rows if row.latest)
     codec = sent.traffic[0] if dtype in tensors.DTYPES else "raw"
     return CollectiveStats(
-        calls, raw, encoded, error, codec, codecs.kernel(device), between, stock_between, route
+        calls, raw, encoded, error, codec, codecs.kernel(device), between, stock_between, route, uncached
     )

@@ -78,6 +78,13 @@ def tables(report: dict[str, Any]) -> dict[str, Table]:
 
 def remarks(report: dict[str, Any]) -> list[str]:
     lines = [f"Advice: {' '.join(report['advice']) or 'no --compress option is needed.'}"]
+    if uncached := sum(row["uncached"] for row in report["traffic"]):
+        lines.append(
+            f"Under delta, {size(uncached)} travelled whole because it had no base. "
+            "If that is much, raise --cache, or the limit on pinned memory."
+        )
+    if report["base_bytes"]:
+        lines.append(f"The bases of delta took up to {size(report['base_bytes'])} on a rank.")
     if report["unmatched_targets"]:
         lines.append(f"These targets matched no traffic: {', '.join(report['unmatched_targets'])}.")
     if report["unmatched_patterns"]:

@@ -14,8 +14,8 @@ from .._core.kind import Collective
 from .._native import layout, memory, tensors
 from .._native.layout import Layout
 from .._native.plan import ALL_GATHER, ALL_REDUCE, EXCHANGE, POOLED, REDUCE_SCATTER
-from .._policy import settings
-from . import passing
+from .._policy import names, settings
+from . import changes, passing
 
 # An input of every differentiable call, so that its result always requires grad. Peers wait for a rank in
 # backward even if its own input, being empty, needs no gradient.
@@ -78,7 +78,10 @@ class Flight:
         self.route = route
         self.returning: Pending | None = None
         group, (what, recv, dtype, stock, dim), send = route.group, route.there, route.back.layout
-        enabled, encodable = settings.current().enabled, passing.is_encodable(src, what.codec)
+        if what.codec == names.DELTA:
+            enabled = encodable = changes.suits(src)
+        else:
+            enabled, encodable = settings.current().enabled, passing.is_encodable(src, what.codec)
         self._flat = what.pattern in (EXCHANGE, POOLED) and not (enabled and encodable)
         self._dst: Tensor | None = memory.empty(recv.shape, src.dtype if self._flat else dtype, src.device)
         self._work: dist.Work | None

@@ -20,12 +20,17 @@ from .._core.kind import Collective
 from .._links.link import Check
 from .._native import layout
 from .._native.layout import ROWS, SEGMENTS, Layout
-from .._native.plan import ALL_GATHER, BUCKET, REDUCE_SCATTER
+from .._native.plan import ALL_GATHER, BROADCAST, BUCKET, REDUCE_SCATTER
 from .._policy import exact, settings
 from .._policy.exact import Patterns
 from . import passing
 
-PATTERNS = {"all_reduce": BUCKET, "reduce_scatter": REDUCE_SCATTER, "all_gather": ALL_GATHER}
+PATTERNS = {
+    "all_reduce": BUCKET,
+    "reduce_scatter": REDUCE_SCATTER,
+    "all_gather": ALL_GATHER,
+    "broadcast": BROADCAST,
+}
 
 
 def declared(name: str, pattern: int, codec: str, factor: float, **more: object) -> Collective:

@@ -16,7 +16,7 @@ from .._core.kind import Collective
 from .._native.layout import RUNS, SEGMENTS, Layout
 from .._native.plan import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 from .._policy import names, settings
-from . import compiled, passing
+from . import changes, compiled, passing
 from .graph import Arguments, rules
 
 Op = dist.ReduceOp | dist.ReduceOp.RedOpType
@@ -130,6 +130,7 @@ def all_gather_into_tensor(
     """Is `torch.distributed.all_gather_into_tensor`, with floating-point values compressed on the way.
 
     A rank's own part is rounded too, so every rank ends with the same bits. Other types go to PyTorch.
+    The codec "delta" rounds nothing, and sends what has changed since the last such call, as in `broadcast`.
     """
     dst, src = output_tensor, input_tensor
     if is_dynamo_compiling() and compiled.can_fill(dst, src, group):
@@ -142,7 +143,13 @@ def _all_gather(dst: Tensor, src: Tensor, group: AnyGroup, async_op: bool, codec
     if (ranks := find(group)) is None:
         return None
     signature = ALL_GATHER, codec, _forms(dst, src), settings.version
-    if (call := ranks.calls.get(signature)) is None:
+    if (call := ranks.calls.get(signature)) is None and names.is_delta(codec):
+        if not changes.suits(src) or not _is_shard(src, dst, ranks):
+            return tap.unseen(groups.all_gather, dst, src, ranks.process_group, async_op)  # type: ignore[no-any-return]
+        call = changes.call_for(
+            ranks, Collective("all_gather_into_tensor", ALL_GATHER, names.DELTA), dst, src
+        )
+    elif call is None:
         what = collective("all_gather_into_tensor", ALL_GATHER, codec, src, 1.0)
         shards = Layout((), RUNS, [src.numel()] * ranks.size)
         if what is None or not _is_shard(src, dst, ranks) or left_to_pytorch(ranks, what, shards, src):

@@ -77,8 +77,11 @@ def _route(
         return Way(Collective(f"{name}.{direction}", pattern, codec, factor), layout, dtype, stock, dim)
 
     pattern, transpose = _PATTERNS[name]
-    codec = names.backward_of(given.codec, given.backward_codec)
-    there = way("forward", pattern, names.spelling(given.codec), recv)
+    if name == GATHER and names.is_delta(given.codec):  # Gradients are then exact too, unless asked.
+        forward, codec = names.DELTA, names.spelling(given.backward_codec or "none")
+    else:
+        forward, codec = names.spelling(given.codec), names.backward_of(given.codec, given.backward_codec)
+    there = way("forward", pattern, forward, recv)
     return Route(group, there, way("backward", transpose, codec, recv._replace(shape=shape)), async_op)
 
 

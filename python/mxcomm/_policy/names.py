@@ -9,6 +9,16 @@ from collections.abc import Sequence
 from .._native import choices, codec, library, spell
 
 FORWARD, BACKWARD = "mx4:8", "mx4:16"
+DELTA = "delta"
+"""The lossless codec. `spelling` refuses it, so it serves only the calls that ask `is_delta` first."""
+
+
+def is_delta(name: object) -> bool:
+    return isinstance(name, str) and name.strip().lower() == DELTA
+
+
+def spelling_or_delta(name: str) -> str:
+    return DELTA if is_delta(name) else spelling(name)
 
 
 def by_job(name: str) -> bool:

@@ -4,7 +4,10 @@ import dataclasses
 import os
 from typing import Any
 
+from . import sizes
+
 _ROUTES = "auto", "network", "peer"
+_OWN = "sample_every", "domain", "cache", "cache_device"  # Ranks may differ in these.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Settings:
     check: str = "always"
     domain: str = ""
     route: str = ""
+    cache: int | None = None
+    cache_device: str = "cpu"
 
     def __post_init__(self) -> None:
         if not isinstance(self.enabled, bool):
@@ -34,6 +39,12 @@ class Settings:
             raise TypeError(f"mxcomm: domain must be a label such as 'rack 7', not {self.domain!r}")
         if self.route not in ("", *_ROUTES):
             raise ValueError(f"mxcomm: route must be 'auto', 'network' or 'peer', not {self.route!r}")
+        if self.cache is not None and (type(self.cache) is not int or not 0 <= self.cache <= sizes.MOST):
+            raise ValueError(
+                f"mxcomm: cache must be a number of bytes, or such as '20GiB', not {self.cache!r}"
+            )
+        if self.cache_device not in ("cpu", "cuda"):
+            raise ValueError(f"mxcomm: the cache's device must be 'cpu' or 'cuda', not {self.cache_device!r}")
 
     def compresses(self, earlier_calls: int, nbytes: int) -> bool:
         """Says whether these options compress a message of so many bytes, after so many calls."""
@@ -64,9 +75,15 @@ def domain(options: Settings) -> str:
     return options.domain.strip() or os.environ.get("MXCOMM_DOMAIN", "")
 
 
+def cache(options: Settings) -> int | None:
+    """Returns the cap on each host's bases that the options, or else the environment, state."""
+    text = os.environ.get("MXCOMM_CACHE", "").strip()
+    return sizes.parse(text, "MXCOMM_CACHE") if options.cache is None and text else options.cache
+
+
 def shared(options: Settings) -> dict[str, Any]:
     """Returns the options on which ranks must agree."""
-    return {name: value for name, value in vars(options).items() if name not in ("sample_every", "domain")}
+    return {name: value for name, value in vars(options).items() if name not in _OWN}
 
 
 def configure(
@@ -78,10 +95,12 @@ def configure(
     check: str | None = None,
     domain: str | None = None,
     route: str | None = None,
+    cache: int | str | None = None,
+    cache_device: str | None = None,
 ) -> Settings:
     """Changes the options that are given, and returns them all.
 
-    Ranks must agree on all but `sample_every` and `domain`.
+    Ranks must agree on all but `sample_every`, `domain`, `cache` and `cache_device`.
 
     Args:
         enabled: False leaves every call to PyTorch.
@@ -95,10 +114,15 @@ def configure(
         route: with "auto" the ranks of a gloo group share memory on each host, and with "network" they do
             not; a group's first call settles that. "peer" insists on it, and has GPUs of one domain write
             into each other's memory. With "" it is $MXCOMM_ROUTE, or else "auto".
+        cache: caps the bases of the codec delta on each host, in bytes or as "20GiB". The default is
+            $MXCOMM_CACHE, or else a quarter of the available memory. A group takes its ranks' least.
+        cache_device: the bases of GPU tensors lie in pinned host memory with "cpu", and on the GPU with
+            "cuda". A change of this or of `cache` drops the bases, and all ranks must make one together.
     """
     global _current, statements, version
     given = {"enabled": enabled, "warmup": warmup, "min_bytes": min_bytes, "sample_every": sample_every}
-    more = {"check": check, "domain": domain, "route": route}
+    more = {"check": check, "domain": domain, "route": route, "cache_device": cache_device}
+    given["cache"] = sizes.parse(cache, "cache") if isinstance(cache, str) else cache
     changes: dict[str, Any] = {k: v for k, v in (given | more).items() if v is not None}
     _current = dataclasses.replace(_current, **changes)
     version += bool(changes)
