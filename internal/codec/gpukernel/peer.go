@@ -11,7 +11,7 @@ const (
 	CopyKernel = "peer_copy"
 )
 
-// The rest of this file mirrors the structures in src/peer, which describes their fields.
+// The rest of this file mirrors the structures in src/peer and src/copy.h, which describe their fields.
 
 // The limits of those kernels.
 const (
