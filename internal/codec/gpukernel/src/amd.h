@@ -39,6 +39,8 @@ DEVICE u32 to_float16(float low, float high) {
   return __builtin_bit_cast(u16, _Float16(low)) | u32(__builtin_bit_cast(u16, _Float16(high))) << 16;
 }
 
+DEVICE void fail_stream(u64) { __builtin_trap(); }
+
 template <int Bytes> DEVICE u64 aligned(u64 address) { return address; }
 
 #include "portable.h"

@@ -39,9 +39,13 @@ template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 //   multiply_add(a, b, c)     the 64-bit c + a*b
 //   exchange(x, mask)         x of lane ^ mask; mask < 32, and the whole wave calls it
 //   max_of_32(x)              the largest x in each run of 32 lanes, likewise
+//   sum_of_32(x)              their sum, likewise
+//   running_sum_of_32(x)      the sum over the run's lanes up to this one, likewise
 //   any_in_wave(x)            whether x holds for any lane of the wave, likewise
 //   pick_bytes<S>(a, b)       byte i is byte (S >> 4*i) & 15 of b:a; 8 gives 0, if a's first is below 128
 //   look_up(a, b, s)          the same for an s that varies, whose nibbles are below 8
+//   fill_bytes(x)             255 in each byte whose top bit is set, and 0 in the others
+//   sum_of_bytes(x, c)        c plus the four bytes of x
 //   funnel(low, high, n)      the low word of high:low >> (n % 32)
 //   max_magnitude(m, x)       bits of the larger magnitude; a NaN is the largest
 //   max_of_halves<N>(words)   the same among packed 16-bit values of either type, in the high half
@@ -57,6 +61,9 @@ template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 //                             starts to copy 16 aligned bytes to shared memory
 //   commit_copies             closes the lane's present set of such copies
 //   await_earlier_copies      waits for all its sets but the last
+//   or_shared(word, x)        ors x into a word of shared memory, atomically
+//   raise_to(address, x)      makes a word of device memory at least x, atomically
+//   fail_stream(address)      fails the stream, and shows the text at that address if the target can
 //
 // It may also define HAS_FP8_CASTS, as nvidia.h does.
 enum class Use {

@@ -12,9 +12,11 @@ DEVICE void barrier() { __syncthreads(); }
 DEVICE void wave_barrier() { __nvvm_bar_warp_sync(~0u); }
 DEVICE u32 exchange(u32 x, u32 mask) { return __nvvm_shfl_sync_bfly_i32(~0u, x, mask, 31); }
 DEVICE u32 max_of_32(u32 x) { return __nvvm_redux_sync_umax(x, ~0u); }
+DEVICE u32 sum_of_32(u32 x) { return __nvvm_redux_sync_add(x, ~0u); }
 DEVICE bool any_in_wave(bool x) { return __nvvm_vote_any_sync(~0u, x); }
 template <u32 S> DEVICE u32 pick_bytes(u32 a, u32 b) { return __nvvm_prmt(a, b, S); }
 DEVICE u32 look_up(u32 a, u32 b, u32 s) { return __nvvm_prmt(a, b, s); }
+DEVICE u32 fill_bytes(u32 x) { return __nvvm_prmt(x, 0, 0xBA98); }
 DEVICE u32 max_magnitude(u32 m, float x) { return bits_of(__nvvm_fmax_nan_f(float_of(m), __builtin_fabsf(x))); }
 DEVICE float from_float16(u16 h) { return __builtin_bit_cast(_Float16, h); }
 
@@ -35,6 +37,18 @@ template <int N> DEVICE u32 max_of_halves(const u32 *words) {
 DEVICE u32 funnel(u32 low, u32 high, u32 n) {
   asm("shf.r.wrap.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(n));
   return low;
+}
+
+DEVICE u32 running_sum_of_32(u32 x) {
+  UNROLL for (u32 step = 1; step < 32; step *= 2) {
+    asm volatile("{.reg .pred p; .reg .b32 y; shfl.sync.up.b32 y|p, %0, %1, 0, -1; @p add.u32 %0, %0, y;}" : "+r"(x) : "r"(step));
+  }
+  return x;
+}
+
+DEVICE u32 sum_of_bytes(u32 x, u32 c) {
+  asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(c) : "r"(x), "r"(0x01010101));
+  return c;
 }
 
 DEVICE u64 multiply_add(u32 a, u32 b, u64 c) {
@@ -95,6 +109,22 @@ DEVICE void copy_line(bool wanted, u8 *to, u64 address) {
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
 DEVICE void await_earlier_copies() { asm volatile("cp.async.wait_group 1;" : : : "memory"); }
+
+// Lanes that reach one word take turns, so those with nothing to add stay out.
+DEVICE void or_shared(u32 *word, u32 x) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p red.shared.or.b32 [%0], %1;}"
+               : : "r"(u32(u64((__attribute__((address_space(3))) u32 *)word))), "r"(x) : "memory");
+}
+
+DEVICE void raise_to(u64 address, u32 x) { asm volatile("red.global.max.u32 [%0], %1;" : : "l"(address), "r"(x)); }
+
+// The driver supplies this function, and prints its text when the host next waits for the device.
+extern "C" __attribute__((device)) void __assertfail(const char *text, const char *file, u32 line, const char *function, u64 char_size);
+
+DEVICE void fail_stream(u64 address) {
+  asm volatile("membar.sys;" : : : "memory");
+  __assertfail((const char *)address, "mxcomm", 0, "kernel", 1);
+}
 
 // Loads are predicated by hand: behind branches they would not be in flight together.
 #define LOAD_IF(load, ...) \

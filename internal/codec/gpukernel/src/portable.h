@@ -4,6 +4,8 @@
 DEVICE u32 narrow(u32 x) { return x; }
 DEVICE u64 multiply_add(u32 a, u32 b, u64 c) { return u64(a) * b + c; }
 DEVICE u32 funnel(u32 low, u32 high, u32 n) { return u32((u64(high) << 32 | low) >> n % 32); }
+DEVICE u32 fill_bytes(u32 x) { return (x >> 7 & 0x01010101) * 255; }
+DEVICE u32 sum_of_bytes(u32 x, u32 c) { return c + (x & 255) + (x >> 8 & 255) + (x >> 16 & 255) + (x >> 24); }
 DEVICE u32 max_magnitude(u32 m, float x) { return greater(m, bits_of(x) & ~sign_bit); }
 
 template <int N> DEVICE u32 max_of_halves(const u32 *words) {
@@ -14,6 +16,20 @@ template <int N> DEVICE u32 max_of_halves(const u32 *words) {
 
 DEVICE u32 max_of_32(u32 x) {
   UNROLL for (u32 mask = 1; mask < 32; mask *= 2) x = greater(x, exchange(x, mask));
+  return x;
+}
+
+DEVICE u32 sum_of_32(u32 x) {
+  UNROLL for (u32 mask = 1; mask < 32; mask *= 2) x += exchange(x, mask);
+  return x;
+}
+
+DEVICE u32 running_sum_of_32(u32 x) {
+  u32 all = x;
+  UNROLL for (u32 mask = 1; mask < 32; mask *= 2) {
+    const u32 others = exchange(all, mask);
+    all += others, x += thread_index() & mask ? others : 0;
+  }
   return x;
 }
 
@@ -64,3 +80,12 @@ DEVICE void copy_line(bool wanted, u8 *to, u64 address) {
 
 DEVICE void commit_copies() {}
 DEVICE void await_earlier_copies() {}
+
+DEVICE void or_shared(u32 *word, u32 x) {
+  if (x) __atomic_fetch_or(word, x, __ATOMIC_RELAXED);
+}
+
+DEVICE void raise_to(u64 address, u32 x) {
+  GLOBAL u32 *word = (GLOBAL u32 *)aligned<4>(address);
+  for (u32 seen = 0; seen < x && !__atomic_compare_exchange_n(word, &seen, x, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED);) {}
+}

@@ -34,6 +34,7 @@ enum Status {
   peer_access_unsupported = 217,
   not_found = 500,
   illegal_address = 700,
+  assertion_failed = 710,
   not_permitted = 800,
   capture_unsupported = 900,
 };
@@ -46,7 +47,7 @@ thread_local int hip_device, capture_mode;
 
 std::mutex device_lock;
 std::map<u64, size_t> memory;
-bool faulted;
+Status fault;  // of the running kernel
 
 struct Module {
   bool hip;
@@ -135,10 +136,10 @@ int find_function(Function **function, Module *module, const char *name) {
 
 int launch(Function *f, unsigned blocks, unsigned bands, unsigned threads, void **parameters) {
   std::lock_guard hold(device_lock);
-  faulted = false;
+  fault = success;
   if (blocks * bands == 0 || bands > 65535 || !run_grid(f->kernel, parameters[0], blocks, bands, threads, f->lanes)) return invalid_value;
   launches++;
-  return faulted ? illegal_address : success;
+  return fault;
 }
 
 const char *describe(int status) {
@@ -148,6 +149,7 @@ const char *describe(int status) {
     case peer_access_unsupported: return "peer access is not supported between these two devices";
     case not_permitted: return "operation not permitted";
     case illegal_address: return "a kernel made a stray or unaligned access";
+    case assertion_failed: return "device-side assert triggered";
     case capture_unsupported: return "not permitted during a capture";
     default: return "refused by the stand-in driver";
   }
@@ -158,8 +160,13 @@ const char *describe(int status) {
 u64 check_access(u64 address, u32 size) {
   alignas(16) static u8 harmless[16];
   if (address % size == 0 && allocated(address, size)) return address;
-  faulted = true;
+  fault = illegal_address;
   return u64(harmless);
+}
+
+void fail_stream(u64 address) {
+  fprintf(stderr, "stand-in GPU: %s\n", (const char *)address);
+  fault = assertion_failed;
 }
 
 // Defines a function under both of its names. CUDA's needs a current context.

@@ -20,6 +20,9 @@ u32 exchange(u32 x, u32 mask);
 u64 check_access(u64 address, u32 size);
 template <int Bytes> u64 aligned(u64 address) { return check_access(address, Bytes); }
 
+// Prints the text at that address, as NVIDIA's driver does, and fails the launch.
+void fail_stream(u64 address);
+
 // From 8 on, a selector repeats a byte's top bit, as on NVIDIA.
 inline u32 look_up(u32 a, u32 b, u32 s) {
   auto byte = [&](int i) {
