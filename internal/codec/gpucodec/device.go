@@ -20,7 +20,7 @@ import (
 type Device struct {
 	context *driver.Context
 	closed  atomic.Bool
-	modules [gpukernel.ModuleCount]atomic.Pointer[module]
+	modules [gpukernel.Delta + 1]atomic.Pointer[module]
 
 	// loading guards the self-tests' stream and memory. Those are kept until
 	// Close, because freeing memory waits for the whole device.

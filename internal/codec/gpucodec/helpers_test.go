@@ -29,7 +29,7 @@ func everywhere(t *testing.T, test func(*testing.T, *Device)) {
 	}
 }
 
-func alloc(t *testing.T, d *Device, size int) uintptr {
+func alloc(t testing.TB, d *Device, size int) uintptr {
 	address := must(d.context.Alloc(size))
 	t.Cleanup(func() { check(d.context.Free(address)) })
 	return address

@@ -16,6 +16,9 @@ const selfTestBytes = 512 << 10
 // tensor, with wide and narrow accesses.
 func (d *Device) selfTest(id gpukernel.Module, m *module) error {
 	random := rand.New(rand.NewPCG(1, 1))
+	if id == gpukernel.Delta {
+		return m.selfTestDelta(random)
+	}
 	for i, name := range id.Samples() {
 		spec, err := format.Parse(name)
 		if err != nil {

@@ -5,6 +5,9 @@ import (
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 )
 
+// Delta is the module of the codec delta. That is no format of package format, so it is not among the ModuleCount.
+const Delta = Peer + 1
+
 // DeltaMessage is one message of the codec delta. Values is aligned for its type, and Base and Bytes to 16 bytes.
 type DeltaMessage struct {
 	Values, Base, Bytes uintptr // The values, their base and the encoded message are all in device memory.
@@ -15,7 +18,8 @@ type DeltaMessage struct {
 
 // DeltaScratchBytes is the device memory that encoding a message of so many values needs.
 func DeltaScratchBytes(values int, t format.DType) int {
-	return 2 * delta.Bound(values, t)
+	// Scratch memory holds the longest bodies and each tile's length, which takes less than its entry.
+	return delta.Bound(values, t)
 }
 
 // DeltaVerdictBytes is the size of a verdict: device memory that starts as zeros,
@@ -23,7 +27,10 @@ func DeltaScratchBytes(values int, t format.DType) int {
 const DeltaVerdictBytes = 256
 
 // A verdict's word is the sender's rank above so many bits of cause, as in src/delta/verdict.h.
-const causeBits, causeChecksum = 2, 2
+const causeBits, causeChecksum = 2, 1
+
+// MaxDeltaRank is the greatest rank that a verdict can name.
+const MaxDeltaRank = 1<<(32-causeBits) - 1
 
 // DeltaVerdict explains the first word of a verdict. The error is nil if no message was refused.
 func DeltaVerdict(word uint32) (rank int, err error) {

@@ -50,8 +50,8 @@ func (m Module) TargetOf(arch string) (string, error) {
 
 // SourcePath is the module's file among the Sources.
 func (m Module) SourcePath() string {
-	if m == Peer {
-		return "src/peer/peer.cu"
+	if m >= ModuleCount {
+		return fmt.Sprintf("src/%v/%v.cu", m, m)
 	}
 	return "src/formats/" + m.String() + ".cu"
 }

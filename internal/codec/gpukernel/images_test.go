@@ -17,9 +17,9 @@ import (
 
 // eachImage writes each PTX text, or each code object, to a file.
 func eachImage(t *testing.T, ptx bool, test func(t *testing.T, m gpukernel.Module, target, file string)) {
-	for m := range gpukernel.ModuleCount {
+	for m := range gpukernel.Delta + 1 {
 		for _, target := range m.Targets() {
-			if gpukernel.IsPTX(target) != ptx {
+			if gpukernel.IsPTX(target) != ptx || m == gpukernel.Peer { // Package gpupeer inspects that one.
 				continue
 			}
 			t.Run(m.String()+"/"+target, func(t *testing.T) {
@@ -53,6 +53,17 @@ func wantInEachKernel(t *testing.T, m gpukernel.Module, text string, patterns ..
 	}
 }
 
+// wantParameters looks for a pattern that is made of each kernel's name and the size of its parameter.
+func wantParameters(t *testing.T, m gpukernel.Module, text string, pattern func(name string, size uintptr) string) {
+	t.Helper()
+	for _, k := range m.Kernels() {
+		want := pattern(m.KernelName(k), k.ParameterBytes())
+		if !regexp.MustCompile(want).MatchString(text) || k.ParameterBytes() > 4096 {
+			t.Errorf("nothing matches %s, or that is more than a driver takes", want)
+		}
+	}
+}
+
 func TestPTX(t *testing.T) {
 	// Few GPUs are quick at float64, and the others here change bytes.
 	forbidden := regexp.MustCompile(`\S*(\.f64|\.ftz|\.approx|\.local|(mul|add|sub)\.f32)\S*`)
@@ -64,8 +75,9 @@ func TestPTX(t *testing.T) {
 		if found := forbidden.Find(image); found != nil {
 			t.Errorf("the PTX has %s", found)
 		}
-		wantInEachKernel(t, m, string(image),
-			fmt.Sprintf(`\.param \.align 8 \.b8 \w+\[%d\]\s+\)\s+\.maxntid %d\b`, gpukernel.ParameterBytes, gpukernel.Threads))
+		wantParameters(t, m, string(image), func(name string, size uintptr) string {
+			return fmt.Sprintf(`\.param \.align 8 \.b8 %s_param_0\[%d\]\s+\)\s+\.maxntid %d\b`, name, size, gpukernel.Threads)
+		})
 	})
 }
 
@@ -93,14 +105,12 @@ func TestCodeObjects(t *testing.T) {
 				t.Errorf("nothing matches %s", pattern)
 			}
 		}
-		for _, k := range m.Kernels() {
-			if !strings.Contains(notes, " "+m.KernelName(k)+".kd\n") {
-				t.Errorf("no kernel %s", m.KernelName(k))
-			}
-		}
+		// A kernel's notes are in the order of the alphabet, and the next kernel's start with a dash and a dot.
+		wantParameters(t, m, notes, func(name string, size uintptr) string {
+			return fmt.Sprintf(`\.args:\s+- \.offset:\s+0\s+\.size:\s+%d\s+\.value_kind:\s+by_value\s+\.group_segment[^-]*`+
+				`\.kernarg_segment_size:\s+%[1]d\n(?:[^-]|- \d)*\.symbol:\s+%s\.kd\n`, size, name)
+		})
 		wantInEachKernel(t, m, notes,
-			fmt.Sprintf(`\.args:\s+- \.offset:\s+0\s+\.size:\s+%d\s+\.value_kind:\s+by_value\s+\.group_segment`, gpukernel.ParameterBytes),
-			fmt.Sprintf(`\.kernarg_segment_size:\s+%d\n`, gpukernel.ParameterBytes),
 			fmt.Sprintf(`\.max_flat_workgroup_size:\s+%d\n`, gpukernel.Threads),
 			`\.wavefront_size:\s+64\n`, `\.private_segment_fixed_size:\s+0\n`, `\.vgpr_spill_count:\s+0\n`)
 		descriptors := output(t, "llvm-objdump-22", "--disassemble-all", "--section=.rodata", file)

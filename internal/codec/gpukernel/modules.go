@@ -35,6 +35,7 @@ var modules = [...]struct {
 	none:          {"none", []string{"none"}},
 	rotated:       {"rotated", []string{"rot4", "rot3", "rot8"}},
 	Peer:          {name: "peer"},
+	Delta:         {name: "delta"},
 }
 
 func (m Module) String() string { return modules[m].name }
@@ -92,11 +93,18 @@ const (
 	sumEncode16
 	sumEncode32
 	sumDecode
-	// KernelCount is the most kernels in a module.
+	deltaEncode16
+	deltaEncode32
+	deltaGather
+	deltaDecode16
+	deltaDecode32
+	deltaAssert
+	deltaCopy
+	// KernelCount is the number of kinds of kernel.
 	KernelCount
 )
 
-// kernels mirrors src/kernels.h.
+// kernels mirrors src/kernels.h and src/delta/delta.cu.
 var kernels = [KernelCount]struct {
 	name          string
 	values, depth int // in a slot, and slots a lane
@@ -111,12 +119,22 @@ var kernels = [KernelCount]struct {
 	sumEncode16:   {"sum_encode_16", 8, 1},
 	sumEncode32:   {"sum_encode_32", 8, 1},
 	sumDecode:     {"sum_decode", 4, 2},
+	deltaEncode16: {name: "encode_16"},
+	deltaEncode32: {name: "encode_32"},
+	deltaGather:   {name: "gather"},
+	deltaDecode16: {name: "decode_16"},
+	deltaDecode32: {name: "decode_32"},
+	deltaAssert:   {name: "assert"},
+	deltaCopy:     {name: "copy"},
 }
 
 func (k Kernel) tileSlots() int { return kernels[k].depth * Threads }
 
 // Kernels lists those that the module has.
 func (m Module) Kernels() []Kernel {
+	if m == Delta {
+		return []Kernel{deltaEncode16, deltaEncode32, deltaGather, deltaDecode16, deltaDecode32, deltaAssert, deltaCopy}
+	}
 	if m == rotated {
 		return []Kernel{encode, encodeGeneral, decode, decodeWide, sumEncode, sumDecode}
 	}

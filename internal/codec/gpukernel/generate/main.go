@@ -26,7 +26,7 @@ func main() {
 	}
 	var jobs errgroup.Group
 	jobs.SetLimit(runtime.GOMAXPROCS(0))
-	for m := range gpukernel.Peer + 1 {
+	for m := range gpukernel.Delta + 1 {
 		for _, target := range m.Targets() {
 			jobs.Go(func() error { return generate(m, target, scratch) })
 		}
