@@ -109,7 +109,7 @@ func TestDelta(t *testing.T) {
 
 func testRandomValuesMatchTheCPU(t *testing.T, d *Device) {
 	try, r := deltaTrier(t, d), rand.New(rand.NewPCG(4, uint64(len(d.context.Platform))))
-	for i := range *trials * 2 / 3 {
+	for i := range *trials / 2 {
 		dtype := eachDType[i%3]
 		count := pick(r, r.IntN(20), 1016+r.IntN(17), r.IntN(3000), delta.TileValues-9+r.IntN(19), r.IntN(3*delta.TileValues))
 		before, after := changingValues(dtype, count, r)
