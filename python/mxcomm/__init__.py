@@ -1,7 +1,9 @@
 """Compressed collective communication for PyTorch."""
 
 from . import _released, ddp, fsdp, functional  # noqa: F401
+from ._compat.named import traffic
 from ._core.feedback import ErrorFeedback
+from ._job.install import inherit as _inherit
 from ._job.install import install
 from ._links.agreement import MismatchError
 from ._native.codec import kernel
@@ -38,8 +40,11 @@ __all__ = [
     "reduce_scatter_tensor",
     "save_traffic",
     "stats",
+    "traffic",
 ]
 
 # Pickles then name these, and no private module.
 for _public in (CollectiveStats, ErrorFeedback, MismatchError, Settings, Stats):
     _public.__module__ = __name__
+
+_inherit()

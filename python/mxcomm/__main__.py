@@ -13,8 +13,7 @@ import types
 from pathlib import Path
 from typing import Any
 
-from ._job import options
-from ._job.install import install
+from ._job import install, options
 
 _USAGE = """%(prog)s [--compress TARGET=CODEC] [--exact PATTERN] [--min-bytes SIZE] [--observe]
                         [--cache SIZE] [--cache-device DEVICE] [--report FILE]
@@ -43,7 +42,10 @@ def _parse(words: list[str]) -> tuple[dict[str, Any], bool, list[str]]:
 def main() -> None:
     try:
         chosen, is_module, sys.argv = _parse(sys.argv[1:])
-        install(**chosen)
+        # The ranks that the script starts inherit the options, as this process does.
+        os.environ[options.VARIABLE] = options.resolve(**chosen).words()
+        os.environ[install.SWITCH] = "1"
+        install.inherit()
     except (ValueError, OSError) as error:
         print(error, file=sys.stderr)
         sys.exit(2)

@@ -54,8 +54,9 @@ def test_a_script_under_torchrun_sees_what_it_would_alone(tmp_path):
     assert done.stderr.count("mxcomm: 2 ranks sent") == 1
     report = json.loads((tmp_path / "my reports/r.JSON").read_text())
     counts = ["stock_inside", "stock_between", "sent_inside", "sent_between"]
-    lists = ["traffic", "advice", "unmatched_targets", "unmatched_patterns", "notes"]
-    fields = ["target", "group", "call", "codec", "reason", "device", "calls", *counts, "seconds", "errors"]
+    lists = ["traffic", "base_bytes", "advice", "unmatched_targets", "unmatched_patterns", "notes"]
+    fields = ["target", "group", "call", "codec", "reason", "function", "device", "calls", *counts]
+    fields += ["option", "uncached", "seconds", "errors"]
     assert list(report) == ["version", "mode", "ranks", "total", *lists]
     assert (report["version"], list(report["total"]), list(report["traffic"][0])) == (1, counts, fields)
     assert [report["traffic"][0][field] for field in ("target", "codec", "calls")] == ["gradients", "rot4", 1]
@@ -65,7 +66,7 @@ def test_a_module_keeps_its_arguments_and_exit_status(tmp_path):
     (tmp_path / "train.py").write_text("import sys\nprint(__name__, sys.argv[1:])\nsys.exit(7)")
     done = python(tmp_path, "-m", "mxcomm", "--local-rank=0", "--observe", "-m", "train", "-m", "--")
     assert (done.returncode, done.stdout) == (7, "__main__ ['--local-rank=0', '-m', '--']\n")
-    assert "made no process group" in done.stderr
+    assert not done.stderr  # It formed no group.
 
 
 def test_install_does_the_same_from_code_even_after_the_group_is_made(tmp_path):
@@ -94,6 +95,9 @@ def test_install_does_the_same_from_code_even_after_the_group_is_made(tmp_path):
         (["--compress", "tp="], "codec"),
         (["--obsrve"], r"(?s)--obsrve.*--observe"),
         (["--min-bytes", "-1"], "such as 65536"),
+        (["--cache", "lots"], "--cache takes a size"),
+        (["--compress", "@a b=rot4"], "a function's name"),
+        (["--compress", "tp=delta"], "only an all-gather or a broadcast"),
         (["--exact", " "], "patterns of names"),
         (["--report", "r.txt"], ".json or .html"),
         (["--report", f"{__file__}/r.json"], "cannot write the report"),
@@ -103,9 +107,7 @@ def test_install_does_the_same_from_code_even_after_the_group_is_made(tmp_path):
 )
 def test_a_bad_option_fails_before_the_script_starts(words, message, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["mxcomm", *words, __file__])
-    monkeypatch.setattr(
-        launcher, "install", lambda **given: options.resolve(**given) and pytest.fail("accepted")
-    )
+    monkeypatch.setattr(launcher.install, "inherit", lambda: pytest.fail("accepted"))
     with pytest.raises(SystemExit, match="2"):
         launcher.main()
     with pytest.raises(ValueError, match=message):
@@ -139,29 +141,43 @@ def test_fuzzed_options_are_taken_or_refused_in_words(monkeypatch):
         "int8:128",
         "auto",
     ]
-    pieces += [",", " ", "'", "\\", "1", "e9", ".", "KiB", "-", "[", "*", "é", "\udc80", "٣", "9" * 5000]
+    pieces += [
+        "--cache ",
+        "@",
+        "delta",
+        ",",
+        " ",
+        "'",
+        "\\",
+        "1",
+        "e9",
+        ".",
+        "KiB",
+        "-",
+        "[",
+        "*",
+        "é",
+        "\udc80",
+        "٣",
+        "9" * 5000,
+    ]
     draws, taken = random.Random(0), 0
     for _ in range(3000):
         monkeypatch.setenv(options.VARIABLE, "".join(draws.choices(pieces, k=draws.randint(1, 6))))
         try:
-            taken += bool(options.resolve(None, False, None, (), None).shared())
+            chosen = options.resolve(None, False, None, (), None)
         except ValueError as error:
             assert str(error).startswith("mxcomm: ")
+            continue
+        monkeypatch.setenv(options.VARIABLE, chosen.words())  # as a rank inherits them
+        assert options.resolve(None, False, None, (), None) == chosen
+        taken += 1
     assert 50 < taken < 2900
 
 
 def test_ranks_with_other_options_fail_at_once():
     ended = jobs.run(*TINY, options=lambda rank: ["--compress", f"pp={['none', 'rot4'][rank]}"], fails=True)
     assert any("all ranks need the same options" in text and "pp=rot4" in text for text in ended.outputs)
-
-
-def test_a_rank_without_mxcomm_is_an_error_and_no_hang(tmp_path):
-    impatient = (
-        "import sys\nif store := sys.modules.get('mxcomm._job.store'):\n    store._TIME_TO_START = 0.5\n"
-    )
-    (script := tmp_path / "train.py").write_text(impatient + PARALLEL.read_text())
-    ended = jobs.run(script, *TINY[1:], options=lambda rank: None if rank else [], fails=True)
-    assert "runs in only 1 of the job's 2 ranks" in ended.outputs[0]
 
 
 class Page(html.parser.HTMLParser):
@@ -189,5 +205,5 @@ def test_the_page_stands_alone_and_keeps_names_as_text(tmp_path):
     assert {"svg", "rect", "table"} <= page.tags
     assert "script" not in page.tags and not {"src", "href"} & page.attributes
     assert f"--compress '{name}=int8:128'" in page.text
-    assert f"matched no traffic: gradients, embeddings, {name.replace('=', '')}." in page.text
+    assert f"matched no traffic: gradients, weights, embeddings, {name.replace('=', '')}." in page.text
     assert sorted(path.name for path in tmp_path.iterdir()) == ["r.html", "train.py"]

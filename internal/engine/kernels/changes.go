@@ -2,6 +2,7 @@ package kernels
 
 import (
 	"github.com/mxcomm/mxcomm/internal/codec/delta"
+	"github.com/mxcomm/mxcomm/internal/codec/kernel"
 	"github.com/mxcomm/mxcomm/internal/engine/bases"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/internal/raw"
@@ -9,6 +10,9 @@ import (
 
 // changesOnHost carries out an op of the codec delta.
 func (m *Memory) changesOnHost(work *plan.Changes, workspace []byte) error {
+	if _, err := kernel.Name(); err != nil { // A kernel that was asked for and cannot run is never replaced.
+		return err
+	}
 	dtype := m.Dst.DType
 	at := func(p plan.Place, bytes int) []byte {
 		return [...][]byte{plan.InWorkspace: workspace, plan.InSource: m.Src.host, plan.InDestination: m.Dst.host}[p.Area][p.At:][:bytes]

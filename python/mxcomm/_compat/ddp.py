@@ -48,28 +48,22 @@ class _Slot:
 _slots: weakref.WeakKeyDictionary[dist.Reducer, _Slot] = weakref.WeakKeyDictionary()
 
 
-def watch_groups(used: Callable[[dist.ProcessGroup], None], named: Named) -> None:
-    """Gives `used` the group of each model, which is left as it is, and `named` its parameters."""
-
-    def made(_: None, model: Any, *args: Any) -> None:
-        used(model.process_group)
-        named(model.module.named_parameters(remove_duplicate=False))
-
-    patch.after(DistributedDataParallel, "_ddp_init_helper", made)
-
-
 def hook_all(
-    hook_for: Callable[[dist.ProcessGroup], Hook],
+    hook_for: Callable[[dist.ProcessGroup], Hook | None],
     named: Named,
     note: Callable[[str], None],
 ) -> None:
-    """`named` learns the parameters of each model. The hooks leave no trace in a pickle."""
+    """`named` learns the parameters of each model. One for which there is no hook is left as it is.
+
+    The hooks leave no trace in a pickle.
+    """
     register = patch.need(dist, "_register_comm_hook")
 
     def made(_: None, model: Any, *args: Any) -> None:
         named(model.module.named_parameters(remove_duplicate=False))
-        _slots[model.reducer] = slot = _Slot(hook_for(model.process_group), model.process_group)
-        register(model.reducer, slot, _Slot.reduce)
+        if (hook := hook_for(model.process_group)) is not None:
+            _slots[model.reducer] = slot = _Slot(hook, model.process_group)
+            register(model.reducer, slot, _Slot.reduce)
 
     def own_hook(stock: Callable[..., None], reducer: dist.Reducer, *args: Any) -> None:
         if (slot := _slots.get(reducer)) is None or slot.given:
@@ -80,8 +74,8 @@ def hook_all(
         return note(f"the script has its own DDP hook, {hook.__qualname__}, which is used in place of ours")
 
     def regrouped(_: None, model: Any, *args: Any) -> None:
-        if slot := _slots.get(model.reducer):
-            slot.hook, slot.group = hook_for(model.process_group), weakref.ref(model.process_group)
+        if (hook := hook_for(model.process_group)) and (slot := _slots.get(model.reducer)):
+            slot.hook, slot.group = hook, weakref.ref(model.process_group)
 
     def joins(_: None, join: Any, *args: Any) -> None:
         for model in join._joinables:

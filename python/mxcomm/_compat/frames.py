@@ -1,4 +1,4 @@
-"""Which part of PyTorch is running, by its own frames on the stack. A script's names count for nothing."""
+"""What is running, by the frames on the stack. A script's names count only where the user has given them."""
 
 import enum
 import sys
@@ -54,6 +54,14 @@ _PLUMBING = frozenset(
         "_py_warnings",
     ]
 )
+_WRAPPERS = (
+    "torch.",
+    "contextlib.",
+    "deepspeed.comm.",
+    "deepspeed.utils.nvtx.",
+    "accelerate.utils.operations.",
+)
+_NAMELESS = "<lambda>", "<listcomp>", "<genexpr>", "<dictcomp>"
 _MOST_KNOWN = 1 << 14
 _known: dict[CodeType, Origin | None] = {}
 
@@ -99,6 +107,34 @@ def is_under(functions: Container[tuple[str, str]]) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def innermost_of(functions: Container[str]) -> str:
+    """Returns the name of the innermost running function that is among these, or "". A method has two."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        for name in getattr(code, "co_qualname", ""), code.co_name:  # Python 3.10 lacks the first.
+            if name in functions and not _is_ours(frame):
+                return name
+        frame = frame.f_back
+    return ""
+
+
+def scripts_function() -> str:
+    """Names the innermost running function that is not PyTorch's, and no mere wrapper of its calls."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module, name = f"{frame.f_globals.get('__name__')}.", frame.f_code.co_name
+        if not (_is_ours(frame) or module.startswith(_WRAPPERS) or name in _NAMELESS):
+            return name
+        frame = frame.f_back
+    return ""
+
+
+def _is_ours(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__", "")
+    return module in _PLUMBING or f"{module}.".startswith("mxcomm.")
 
 
 def running_model() -> nn.Module | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -144,6 +145,14 @@ def store(group: Any) -> dist.Store | None:
     return None
 
 
+def is_of_this_job(group: dist.ProcessGroup) -> bool:
+    """Is false for a group that met through a store of its own, whatever ranks PyTorch lists for it."""
+    if (own := store(group)) is None or world.default_pg is None:
+        return True
+    inner = (getattr(each, "_underlying_non_prefix_store", each) for each in (own, store(world.default_pg)))
+    return operator.is_(*inner)
+
+
 def global_ranks(group: dist.ProcessGroup) -> list[int] | None:
     """Is None for a group that was made without the default one."""
     ranks = c10d._world.pg_group_ranks.get(group)
@@ -162,18 +171,21 @@ class World(NamedTuple):
     store: dist.Store
     rank: int
     size: int
+    has_met: bool = False
+    """All ranks have just waited for each other, as gloo's do when they connect."""
 
 
 def watch_default(changed: Callable[[World | None], None]) -> None:
     """Tells `changed` of each new default group, and gives it None when that goes."""
 
-    def tell(*_: object) -> None:
+    def tell(*just_made: object) -> None:
         if (group := c10d._world.default_pg) is None:
             changed(None)
         elif dist.get_backend() == "fake":  # In a dry run this process is all there is.
             changed(World(dist.HashStore(), 0, 1))
         else:
-            changed(World(c10d._get_default_store(), group.rank(), group.size()))
+            has_met = bool(just_made) and "gloo" in dist.get_backend_config()
+            changed(World(c10d._get_default_store(), group.rank(), group.size(), has_met))
 
     patch.after(c10d, "_update_default_pg", tell)
     tell()

@@ -17,7 +17,9 @@ class Request:
     op: dist.ReduceOp | None = None
     """The reduction as PyTorch's functions take it, where an adapter knows that."""
     several = False
-    """It is many calls in one."""
+    """It is many sends, receives or broadcasts in one."""
+    coalesced = False
+    """It is one of several collectives in one call. Those that are left to PyTorch start later, as one."""
     caller = ""
     """The module that called torch.distributed, where the tap took the call. It is "" for C++."""
     peer = -1  # or the root

@@ -22,24 +22,25 @@ class _Op(NamedTuple):
     dst: int | None  # the arguments' positions
     src: int | None
     pairs: bool = False  # Its lists are several calls in one, and not a tensor for each rank.
+    coalesced: bool = False  # Each of those is a collective, with one tensor on each side.
 
 
 _OPS = {
     "allreduce_": _Op("all_reduce", 0, 0, pairs=True),
-    "allreduce_coalesced_": _Op("all_reduce", 0, 0, pairs=True),
+    "allreduce_coalesced_": _Op("all_reduce", 0, 0, coalesced=True),
     "_allgather_base_": _Op("all_gather", 0, 1),
     "allgather_": _Op("all_gather", 0, 1),
     "allgather_coalesced_": _Op("all_gather", 0, 1, pairs=True),
-    "allgather_into_tensor_coalesced_": _Op("all_gather", 0, 1, pairs=True),
+    "allgather_into_tensor_coalesced_": _Op("all_gather", 0, 1, coalesced=True),
     "_reduce_scatter_base_": _Op("reduce_scatter", 0, 1),
     "reduce_scatter_": _Op("reduce_scatter", 0, 1),
-    "reduce_scatter_tensor_coalesced_": _Op("reduce_scatter", 0, 1, pairs=True),
+    "reduce_scatter_tensor_coalesced_": _Op("reduce_scatter", 0, 1, coalesced=True),
     "alltoall_base_": _Op("all_to_all", 0, 1),
     "alltoall_": _Op("all_to_all", 0, 1),
     "send": _Op("send", None, 0, pairs=True),
     "recv_": _Op("recv", 0, None, pairs=True),
     "recv_any_source_": _Op("recv", 0, None, pairs=True),
-    "broadcast_": _Op("broadcast", 0, 0),
+    "broadcast_": _Op("broadcast", 0, 0, pairs=True),
     "reduce_": _Op("reduce", 0, 0),
     "gather_": _Op("gather", 0, 1),
     "gather_into_tensor_": _Op("gather", 0, 1),
@@ -59,6 +60,7 @@ class _Thread(threading.local):
     taker: Taker | None = None
     batch: list[tuple[Tensor | None, Callable[[], None]]] | None = None
     """What is to follow the calls of the batch that is being collected, and the tensors that it fills."""
+    batch_of: tuple[dist.ProcessGroup, torch.device] | None = None
 
 
 _thread = _Thread()
@@ -113,6 +115,44 @@ def _tensors(argument: Any) -> list[Tensor]:
     return [argument] if isinstance(argument, Tensor) else [t for part in argument for t in _tensors(part)]
 
 
+def _take_each(taker: Taker, whole: Request, sides: tuple[str, str]) -> dist.Work | None:
+    """Offers a coalesced call's collectives one by one. `sides` name the arguments that hold its tensors."""
+    if len(whole.dst) == 1:
+        return taker(whole)
+    left: list[int] = []
+    started: list[dist.Work | None] = []
+    for index, (dst, src) in enumerate(zip(whole.dst, whole.src, strict=True)):
+        part = Request(
+            whole.name, whole.group, [dst], [src], whole.async_op, functools.partial(left.append, index)
+        )
+        part.caller, part.factor, part.coalesced = whole.caller, whole.factor, True
+        started.append(taker(part))
+    if len(left) == len(started):
+        return whole.stock()
+    if left:
+        rest = ([tensors[index] for index in left] for tensors in (whole.dst, whole.src))
+        started.append(whole.stock(**dict(zip(sides, rest, strict=True))))
+    return works.Joined([work for work in started if work is not None], whole.dst)
+
+
+def _outside_batch(group: dist.ProcessGroup, start: Callable[[], dist.Work | None]) -> dist.Work | None:
+    """NCCL holds a batch's calls back until its end, and our rounds must wait for each other."""
+    if _thread.batch is None or _thread.batch_of is None or _thread.batch_of[0] is not group:
+        return start()
+    device = _thread.batch_of[1]
+    earlier = group._end_coalescing(device)
+    try:
+        work = start()
+    finally:
+        group._start_coalescing(device)
+    _thread.batch += [(None, functools.partial(_wait, each)) for each in (earlier, work) if each is not None]
+    return work
+
+
+def _wait(work: dist.Work) -> None:
+    work.wait()
+
+
 def _kernel(op: Any, shape: _Op) -> Callable[..., Any]:
     names = [argument.name for argument in op._schema.arguments]
     peer_name = next((name for name in ("dst", "src", "root_rank") if name in names), None)
@@ -147,7 +187,12 @@ def _kernel(op: Any, shape: _Op) -> Callable[..., Any]:
         if "reduce_op" in given and (reduction := given["reduce_op"].op()) != _SUM:
             request.factor = 1 / group.size() if reduction == _AVG else None
 
-        if (work := taker(request)) is made[1]:
+        if shape.coalesced and len(dst) == len(src):
+            sides = names[shape.dst or 0], names[shape.src or 0]
+            work = _outside_batch(group, lambda: _take_each(taker, request, sides))
+        else:
+            work = taker(request)
+        if work is made[1] and made[0] is not None:
             return made[0]
         boxed = works.box(work, from_python)
         return (args[0], boxed) if returns_tensors else boxed
@@ -161,13 +206,14 @@ def _kernel(op: Any, shape: _Op) -> Callable[..., Any]:
     return kernel
 
 
-def _start_batch(*_: object) -> None:
-    _thread.batch = []
+def _start_batch(_: None, group: dist.ProcessGroup, device: torch.device | None = None) -> None:
+    _thread.batch, _thread.batch_of = [], None if device is None else (group, device)
 
 
 def _end_batch(stock: Callable[..., dist.Work], *args: object) -> dist.Work:
-    batch, _thread.batch = _thread.batch, None
-    return works.Followed(stock(*args), [then for _, then in batch]) if batch else stock(*args)
+    batch, _thread.batch, _thread.batch_of = _thread.batch, None, None
+    work = stock(*args)  # NCCL gives None for a batch with no call.
+    return works.Followed(work or works.DONE, [then for _, then in batch]) if batch else work
 
 
 @pytorch.not_compiled

@@ -82,6 +82,45 @@ class Followed(dist.Work):
         return self._work._get_op_type()
 
 
+class Joined(dist.Work):
+    """Stands for several Works, which fill these tensors."""
+
+    def __init__(self, works: list[dist.Work], results: list[Tensor]) -> None:
+        super().__init__()
+        self._works, self._results = works, results
+
+    def wait(self, timeout: datetime.timedelta = datetime.timedelta()) -> bool:
+        return all([work.wait(timeout) for work in self._works])
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        for work in self._works:
+            work.block_current_stream()
+
+    def is_completed(self) -> bool:
+        return all([work.is_completed() for work in self._works])
+
+    def result(self) -> list[Tensor]:
+        return self._results
+
+    def get_future(self) -> Any:
+        futures, first = [work.get_future() for work in self._works], self._results[0]
+        joined: Any = torch.futures.Future(devices=[first.device] if first.is_cuda else None)
+
+        def settle(_: object) -> None:
+            try:
+                torch.futures.wait_all(futures)  # On a GPU, that orders the current stream behind theirs.
+            except Exception as error:
+                joined.set_exception(error)
+            else:
+                joined.set_result(self._results)
+
+        torch.futures.collect_all(futures).add_done_callback(settle)
+        return joined
+
+
 class _Done(dist.Work):
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         return True

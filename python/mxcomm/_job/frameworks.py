@@ -14,42 +14,53 @@ from .._native import memory
 from .._ops import buckets
 from .._ops.buckets import Buckets, Future
 from .._policy.targets import EMBEDDINGS, GRADIENTS, WEIGHTS
+from . import deepspeed, megatron
 from .meter import Line
 from .router import Router
 from .undeclared import Undeclared
 
+_FSDP = {"FSDP1": fsdp1, "FSDP2": fsdp2}
+
 
 def watch_all(router: Router, undeclared: Undeclared) -> None:
-    def adapt(package: str, traffic: str, watch: Callable[[], object]) -> None:
-        patch.on_import(package, functools.partial(attempt, router, traffic, watch))
-
-    names = WeakIdKeyDictionary()
+    """The adapters read the options only when they act, since a script may yet give its own."""
+    adapt, names = functools.partial(_adapt, router), WeakIdKeyDictionary()
     named = functools.partial(_learn_names, router, names)
+
+    def hook_for(group: dist.ProcessGroup) -> ddp.Hook | None:
+        if router.switched_off(GRADIENTS):  # Even a hook that rounds nothing may change DDP's bits.
+            undeclared.replicated.add(group)
+            return None
+        return _DdpHook(router, names, group)
+
     attempt(router, "the traffic of mesh dimensions", meshes.watch)
-    if router.switched_off(GRADIENTS):  # Even a hook that rounds nothing may change DDP's bits.
-        attempt(router, "DDP's traffic", lambda: ddp.watch_groups(undeclared.replicated.add, named))
-    else:
-        hook_for = functools.partial(_DdpHook, router, names)
-        attempt(router, "DDP's traffic", lambda: ddp.hook_all(hook_for, named, router.note))
-    if router.options.exact:
-        adapt(
-            "torch.distributed._composable.replicate",
-            "replicate's traffic",
-            lambda: ddp.watch_replicate(named),
+    attempt(router, "DDP's traffic", lambda: ddp.hook_all(hook_for, named, router.note))
+    adapt(
+        "torch.distributed._composable.replicate", "replicate's traffic", lambda: ddp.watch_replicate(named)
+    )
+    for name, adapter in _FSDP.items():
+        serve = functools.partial(
+            adapter.serve_all, functools.partial(router.serve, "FSDP"), router.see_names
         )
-    if not router.options.observe:
-        fsdp2.allocate = memory.empty
-    for name, adapter in ("FSDP1", fsdp1), ("FSDP2", fsdp2):
-        serve = functools.partial(adapter.serve_all, router.serve_fsdp, router.patterns.match_any)
         adapt("torch.distributed.fsdp", f"{name}'s traffic", serve)
-        if router.options.rounds_weights():
-            adapt("torch.distributed.fsdp", f"{name}'s gather", adapter.allow_rounded_weights)
     weights = functools.partial(router.serve_broadcast, WEIGHTS)
     adapt("torch.distributed.optim", "ZeroRedundancyOptimizer's traffic", lambda: zero.serve_all(weights))
     adapt("torch.distributed.pipelining", "a pipeline's traffic", meshes.watch_pipelines)
     patch.on_import("torch.distributed.tensor.parallel", functools.partial(_watch_layers, router, undeclared))
-    if not router.switched_off(EMBEDDINGS):
-        adapt("torchrec", "TorchRec's traffic", functools.partial(_watch_torchrec, router))
+    adapt("torchrec", "TorchRec's traffic", functools.partial(_watch_torchrec, router))
+    adapt("deepspeed", "DeepSpeed's traffic", functools.partial(deepspeed.watch, router))
+    adapt("megatron.core", "Megatron's traffic", functools.partial(megatron.watch, router))
+
+
+def follow_options(router: Router) -> None:
+    """Makes the changes to FSDP that only some options need."""
+    fsdp2.allocate = None if router.options.observe else memory.empty
+    for name, adapter in _FSDP.items() if router.options.rounds_weights() else ():
+        _adapt(router, "torch.distributed.fsdp", f"{name}'s gather", adapter.allow_rounded_weights)
+
+
+def _adapt(router: Router, package: str, traffic: str, watch: Callable[[], object]) -> None:
+    patch.on_import(package, functools.partial(attempt, router, traffic, watch))
 
 
 def attempt(router: Router, traffic: str, watch: Callable[[], object]) -> bool:
@@ -117,9 +128,10 @@ def _compress(router: Router, model: nn.Module) -> None:
     from .. import torchrec
     from .._compat import torchrec as inside
 
-    for module in inside.sharded_modules(model):
+    for module in () if router.switched_off(EMBEDDINGS) else inside.sharded_modules(model):
         if inside.has_own_codecs(module):
             router.note("the script gives TorchRec its own codecs, which are used in place of ours")
+        elif (world := dist.group.WORLD) is not None and not router.attendance.is_complete_now(world):
+            router.note(f"TorchRec's traffic stays exact, because {reasons.ABSENT}", on_any_rank=True)
         else:
-            router.check_ranks()
             torchrec.compress(module, router.options.codec(EMBEDDINGS))

@@ -34,29 +34,33 @@ class Meter:
         )
         self._running, self._idle = 0, threading.Condition()
 
-    def _row(self, request: Request, target: str, codec: str, reason: str) -> Row:
+    def _row(self, request: Request, target: str, codec: str, reason: str, function: str = "") -> Row:
         """A receive is on the row of its send, which it times."""
         rows = self._rows.get(group := request.group) or self._rows.setdefault(group, {})
-        if (row := rows.get(key := (request.name, target, reason, request.first.device))) is None:
+        if (
+            row := rows.get(key := (request.name, target, codec, reason, function, request.first.device))
+        ) is None:
             call = "send" if request.name == "recv" else request.name
             name = "" if reason else f"{target}.{call}"
-            row = rows[key] = ledger.row(group, request.first.device, target, call, codec, reason, name)
+            row = rows[key] = ledger.row(
+                group, request.first.device, target, call, codec, reason, name, function
+            )
         return row
 
-    def line(self, request: Request, target: str, reason: str) -> Line:
-        row = self._row(request, target, "none", reason)
+    def line(self, request: Request, target: str, reason: str, function: str = "") -> Line:
+        row = self._row(request, target, "none", reason, function)
         return Line(row, *_sent_to_one(request, row))
 
-    def stock(self, request: Request, target: str, reason: str) -> dist.Work | None:
-        return self.stock_on(self.line(request, target, reason), request)
+    def stock(self, request: Request, target: str, reason: str, function: str = "") -> dist.Work | None:
+        return self.stock_on(self.line(request, target, reason, function), request)
 
     def stock_on(self, line: Line, request: Request) -> dist.Work | None:
         """Leaves a call to PyTorch, which is also the judge of its arguments."""
         (row, peer, size), name = line, request.name
         if name != "recv":
             row.count_stock(peer, size, request.first)
-        # The receiver sees the time of a send, and a batch has no time for each part.
-        stop = None if name == "send" or tap.in_batch() else row.clock.start()
+        # The receiver sees the time of a send, and calls that start as one have no time for each.
+        stop = None if name == "send" or request.coalesced or tap.in_batch() else row.clock.start()
         work = request.stock()
         if name == "all_to_all" or name == "scatter":
             row.add_by_peer(_sent_to_each(request))

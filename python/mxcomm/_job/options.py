@@ -35,6 +35,29 @@ class Options:
     def rounds_weights(self) -> bool:
         return not self.observe and self.codec(targets.WEIGHTS) not in ("none", names.DELTA)
 
+    def functions(self) -> set[str]:
+        """Returns the names that follow an "@"."""
+        return {target[1:] for target in self.compress if target.startswith("@")}
+
+    def codecs_of_sends(self) -> list[str]:
+        """Returns the codecs of the targets that can be a pipeline's."""
+        named = (c for t, c in self.compress.items() if t not in targets.DEFAULTS and not t.startswith("@"))
+        return [codec for codec in named if codec != "none" and not names.is_auto(codec) and not self.observe]
+
+    def words(self) -> str:
+        """Returns the options as $MXCOMM_OPTIONS takes them."""
+        words = [f"--compress={target}={codec}" for target, codec in self.compress.items()]
+        words += [*(f"--exact={pattern}" for pattern in self.exact), *["--observe"] * self.observe]
+        rest = {
+            "min-bytes": self.min_bytes,
+            "report": self.report,
+            "cache": self.cache,
+            "cache-device": self.cache_device,
+        }
+        return shlex.join(
+            [*words, *(f"--{name}={value}" for name, value in rest.items() if value is not None)]
+        )
+
     def shared(self) -> str:
         """Returns what decides the traffic, on which all ranks must agree."""
         words = [f"--compress {target}={codec}" for target, codec in sorted(self.compress.items())]
@@ -51,7 +74,7 @@ class Parser(argparse.ArgumentParser):
             action="append",
             default=[],
             metavar="TARGET=CODEC",
-            help=f"a target is a mesh dimension's name, or one of these: {defaults}",
+            help=f"a target is a mesh dimension's name, @FUNCTION, or one of these: {defaults}",
         )
         self.add_argument(
             "--exact",
@@ -129,13 +152,15 @@ def resolve(
 
 def _codecs(compress: Mapping[str, str]) -> dict[str, str]:
     given = dict(zip(map(_target, compress), compress.values(), strict=True))
-    exact = targets.WEIGHTS, targets.BROADCASTS
-    codecs = {target: names.DELTA for target in exact if names.is_delta(given.get(target))}
+    gathers = [
+        target for target in given if target in (targets.WEIGHTS, targets.BROADCASTS) or target[0] == "@"
+    ]
+    codecs = {target: names.DELTA for target in gathers if names.is_delta(given[target])}
     others = {target: codec for target, codec in given.items() if target not in codecs}
     codecs |= zip(others, names.spellings(list(others.values())), strict=True)
     if (codec := codecs.get(targets.BROADCASTS, "none")) not in ("none", names.DELTA):
         raise ValueError(f"mxcomm: broadcasts are exact, and take the codec delta or none, not {codec}")
-    for target in codecs.keys() - targets.DEFAULTS.keys():
+    for target in (name for name in codecs if name not in targets.DEFAULTS and name[0] != "@"):
         for close in difflib.get_close_matches(target, targets.DEFAULTS, 1, 0.6):
             warnings.warn(
                 f"mxcomm takes {target!r} for a mesh dimension. Did you mean {close}?", stacklevel=2
@@ -147,6 +172,11 @@ def _target(name: str) -> str:
     if not isinstance(name, str) or not name.strip():
         valid = ", ".join(targets.DEFAULTS)
         raise ValueError(f"mxcomm: a target is {valid} or a mesh dimension's name, not {name!r}")
+    if name.strip().startswith("@"):
+        function = name.strip()[1:].strip().removesuffix("()")
+        if not all(part.strip("<>").isidentifier() for part in function.split(".")):
+            raise ValueError(f"mxcomm: @ takes a function's name, as in @outer_step, not {name!r}")
+        return f"@{function}"
     fixed = name.strip().lower().replace("-", "_")
     return fixed if fixed in targets.DEFAULTS else name.strip()
 

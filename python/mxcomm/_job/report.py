@@ -46,9 +46,7 @@ def build(
     ]
     matched = {pattern for account in accounts for pattern in account["matched"]}
     notes = list(dict.fromkeys(note for account in accounts for note in account["notes"]))
-    if not ranks:
-        notes.append("this process made no process group. If the script starts its own ranks, use torchrun")
-    elif len(accounts) < ranks:
+    if len(accounts) < ranks:
         notes.append(f"only {len(accounts)} of {ranks} ranks had ended; the others count as other hosts")
     return {
         "version": 1,
@@ -87,6 +85,7 @@ def _merged(item: tuple[Key, list[dict[str, Any]]]) -> dict[str, Any]:
     for kind in "stock", "sent":
         whole, between = (sum(row[field] for row in rows) for field in (kind, f"{kind}_between"))
         merged |= {f"{kind}_inside": max(0, whole - between), f"{kind}_between": between}
+    merged["option"] = _option(key)
     merged["uncached"] = sum(row["uncached"] for row in rows)
     errors = collections.defaultdict(list)
     for row in rows:
@@ -96,6 +95,12 @@ def _merged(item: tuple[Key, list[dict[str, Any]]]) -> dict[str, Any]:
     means = {codec: statistics.fmean(errors[codec]) for codec in order if codec in errors}
     finite = {codec: error for codec, error in means.items() if math.isfinite(error)}
     return merged | {"seconds": statistics.fmean(times.values()) if times else None, "errors": finite}
+
+
+def _option(key: Key) -> str:
+    """Returns an option for a function's traffic. Nothing is known of that, so its codec is a fine one."""
+    codec = "delta" if key.call == "all_gather" else "int8:128"
+    return f"--compress {shlex.quote(f'@{key.function}={codec}')}" if key.function else ""
 
 
 def _bytes(row: dict[str, Any], kind: str) -> int:

@@ -6,7 +6,7 @@ sizes that all ranks know, and on roles that a framework gives alike on all of t
 
 import logging
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import torch.distributed as dist
 from torch import Tensor
@@ -23,6 +23,7 @@ from .._policy.exact import Patterns
 from .._policy.targets import BROADCASTS, GRADIENTS, WEIGHTS
 from .meter import Line, Meter
 from .options import Options
+from .roll import Attendance
 from .store import JobStore
 
 Route = Collective | Line
@@ -36,6 +37,7 @@ class Router:
     def __init__(self, options: Options) -> None:
         self.options, self.patterns, self.meter = options, Patterns(options.exact), Meter()
         self.store: JobStore | None = None
+        self.attendance = Attendance(None, 0)
         self.notes: list[str] = []
         self.spared: set[str] = set()
         """The mesh dimensions whose gradients or weights were exact because `none` is their codec."""
@@ -43,18 +45,32 @@ class Router:
         self._routes = weakref.WeakKeyDictionary()
         self._running_sums: weakref.WeakKeyDictionary[Contents, RunningSum] = weakref.WeakKeyDictionary()
 
-    def note(self, text: str) -> None:
+    def adopt(self, options: Options) -> None:
+        """Takes the script's own options in place of those that the process has inherited."""
+        self.options, self.patterns = options, Patterns(options.exact)
+        self._routes.clear()
+
+    def see_names(self, names: Iterable[str]) -> None:
+        """Takes parameters' names, so that the report knows which patterns have matched."""
+        self.patterns.match_any(names)
+
+    def note(self, text: str, on_any_rank: bool = False) -> None:
         if text not in self.notes:
             self.notes.append(text)
-            if self.store is None or self.store.rank == 0:
+            if on_any_rank or self.store is None or self.store.rank == 0:
                 _log.warning("mxcomm: %s", text)
 
     def note_unknown(self, what: str, error: Exception) -> None:
         self.note(f"{what} stays exact, because {error}")
 
-    def check_ranks(self) -> None:
-        if self.store is not None:
-            self.store.check()
+    def is_complete(self, group: dist.ProcessGroup) -> bool:
+        """Says whether all of a group's ranks run under mxcomm. Those that do ask together."""
+        complete = self.attendance.is_complete(group)
+        if not complete and self.attendance.is_settled(group):
+            self.note(
+                f"the group {meshes.describe(group)} is left to PyTorch: {reasons.ABSENT}", on_any_rank=True
+            )
+        return complete
 
     def switched_off(self, target: str) -> str:
         """Returns the reason why all of a target's traffic is exact, if there is one."""
@@ -74,7 +90,7 @@ class Router:
             return reasons.TYPE
         if request.factor is None:
             return reasons.OPERATION
-        if request.several or (tap.in_batch() and request.name in tapped.PATTERNS):
+        if request.several or (tap.in_batch() and request.name in (*tapped.PATTERNS, "broadcast")):
             return reasons.SEVERAL
         if request.name != "all_to_all" and self.is_small(request):
             return reasons.SMALL
@@ -83,7 +99,7 @@ class Router:
     def route(self, request: Request, target: str, overlaps: bool = False) -> Route:
         """Decides on a framework's call. That is done once, by all ranks together, for each size and type."""
         first = request.first
-        if first.is_sparse:  # Its size does not follow from its shape.
+        if first.is_sparse or request.several or tap.in_batch():  # Its size does not say what it is.
             return self._decide(request, target, overlaps)
         routes = self._routes.get(request.group) or self._routes.setdefault(request.group, {})
         form = first.numel(), first.dtype, first.device
@@ -91,7 +107,10 @@ class Router:
         if (route := routes.get(signature)) is None:
             if len(routes) >= _MOST_ROUTES:
                 routes.clear()
-            route = routes[signature] = self._decide(request, target, overlaps)
+            route = self._decide(request, target, overlaps)
+            is_absent = isinstance(route, Line) and route.row.key.reason == reasons.ABSENT
+            if not is_absent or self.attendance.is_settled(request.group):
+                routes[signature] = route
         return route
 
     def _decide(self, request: Request, target: str, overlaps: bool) -> Route:
@@ -110,7 +129,8 @@ class Router:
             if self.options.compress.get(name) == "none":
                 self.spared.add(name)
                 return reasons.NOT_CHOSEN
-        self.check_ranks()
+        if not self.is_complete(request.group):
+            return reasons.ABSENT
         by_default, device = target not in self.options.compress, request.first.device
         if by_default and request.first.is_cuda and control.is_one_domain(member(request.group), device):
             return reasons.ONE_DOMAIN
@@ -118,8 +138,6 @@ class Router:
 
     def serve_broadcast(self, target: str, request: Request) -> dist.Work | None:
         """Delta keeps every bit, so it needs no vote and no knowledge of what the tensor is."""
-        if request.several:  # It looks like a broadcast of its first tensor, and must not share its route.
-            return self.meter.stock(request, target, reasons.SEVERAL)
         if isinstance(what := self.route(request, target), Line):
             return self.meter.stock(request, target, what.row.key.reason)  # A line holds for one root.
         if (
@@ -135,13 +153,13 @@ class Router:
         call = changes.call_for(member(request.group), what, dst, src, request.peer)
         return call(dst, src, request.async_op, None, False, None, request.key)
 
-    def serve_fsdp(self, request: Request, describe: Describe | None) -> dist.Work | None:
+    def serve(self, framework: str, request: Request, describe: Describe | None) -> dist.Work | None:
+        """Makes a call that a framework's adapter has declared to hold gradients or weights."""
         target = WEIGHTS if request.name == "all_gather" else GRADIENTS
         if describe is None:
             if not self.options.observe and not self.is_small(request):
-                self.note(
-                    f"FSDP's {request.name} is made by {request.caller}, which is used in place of ours"
-                )
+                made = f"{framework}'s {request.name} is made by {request.caller}"
+                self.note(f"{made}, which is used in place of ours")
             return self.meter.stock(request, "", reasons.HOOK)
         lossless = self.options.codec(target) == names.DELTA
         if lossless and not self.options.observe:
@@ -161,7 +179,7 @@ class Router:
             group = member(request.group)
             call = buffers.call_for(group, what, contents, self.patterns, dst, src)
         except patch.MissingError as error:
-            self.note_unknown("FSDP's traffic", error)
+            self.note_unknown(f"{framework}'s traffic", error)
             return self.meter.stock(request, target, reasons.UNKNOWN)
         if call is None:
             return self.meter.stock(request, target, reasons.EXACT)

@@ -22,7 +22,6 @@ from .._compat.groups import World
 from .._native import choices
 from .._policy import auto, hardware, settings
 
-_TIME_TO_START = 120.0
 # Rank 0 waits briefly for another rank to reach its end, since that one may be waiting for rank 0 in a
 # collective. It waits longer for the accounts of those that have.
 _TIME_TO_END, _TIME_TO_ACCOUNT = 3.0, 20.0
@@ -33,32 +32,20 @@ Account = dict[str, Any]
 class JobStore:
     """Lasts as long as one default group."""
 
-    def __init__(self, world: World, options: str) -> None:
-        """Raises if another rank has other options, since its calls would not match ours."""
+    def __init__(self, world: World) -> None:
         self._store = dist.PrefixStore(f"mxcomm/job of {world.size}", world.store)
         self.rank, self.size = world.rank, world.size
-        self._complete = False
-        first = self._store.compare_set("options", "", json.dumps([self.rank, options]))
+        if self.rank == 0:
+            self._store.set("attempt", secrets.token_hex(8))
+
+    def compare(self, occasion: str, options: str) -> None:
+        """Raises if another rank has other options, since its calls would not match ours."""
+        first = self._store.compare_set(f"options {occasion}", "", json.dumps([self.rank, options]))
         if (other := json.loads(first))[1] != options:
             raise RuntimeError(
                 f"mxcomm: all ranks need the same options, but rank {other[0]} has `{other[1]}` "
                 f"and rank {self.rank} has `{options}`"
             )
-        if self.rank == 0:
-            self._store.set("attempt", secrets.token_hex(8))
-        if self._store.add(f"starts of {self.rank}", 1) == 1:
-            self._store.add("started", 1)
-
-    def check(self) -> None:
-        """Raises unless every rank runs under mxcomm."""
-        if not self._complete:
-            if (started := _count(self._store, "started", self.size, _TIME_TO_START)) < self.size:
-                raise RuntimeError(
-                    f"mxcomm runs in only {started} of the job's {self.size} ranks. Start all of them with "
-                    "it, as `torchrun -m mxcomm` does, and not from the script; or call mxcomm.install() in "
-                    "each"
-                )
-            self._complete = True
 
     def collect(self, own: Callable[[], Account], patient: bool) -> list[Account]:
         """Gives rank 0 the accounts of the ranks that have ended, and the others nothing."""

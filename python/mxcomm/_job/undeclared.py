@@ -5,17 +5,23 @@ import weakref
 import torch
 import torch.distributed as dist
 
-from .._compat import frames, meshes, pytorch, reasons, tensor_parallel
+from .._compat import frames, meshes, named, pytorch, reasons, tensor_parallel
 from .._compat.frames import Origin
 from .._compat.request import Request
+from .._core import control
 from .._core.control import Vote
+from .._core.group import member
 from .._ops import messages, tapped
-from .._policy import names
-from .._policy.targets import ALL_TO_ALL, BROADCASTS, DEFAULTS, EMBEDDINGS, GRADIENTS
+from .._policy import names, settings
+from .._policy.targets import ALL_TO_ALL, BROADCASTS, EMBEDDINGS, GRADIENTS, WEIGHTS
+from .options import Options
 from .router import Router
 
 # Activations have a hidden dimension. Losses, counts, and statistics for each token or channel have none.
 _NARROWEST = 16
+# With these, naming the function that has made a call would give it a codec.
+_UNCOVERED = reasons.UNNAMED, reasons.OUTSIDE, reasons.NARROW
+_UNCHOSEN = "", reasons.NOT_CHOSEN, reasons.OBSERVED
 _ALWAYS_EXACT = {
     Origin.CHECKPOINT: reasons.CHECKPOINT,
     Origin.NORM: reasons.NORM,
@@ -25,24 +31,26 @@ _ALWAYS_EXACT = {
 
 class Undeclared:
     def __init__(self, router: Router) -> None:
-        self._router, self._options, self._meter = router, router.options, router.meter
+        self._router, self._meter = router, router.meter
         self.replicated: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
         """The groups of DDP models that have no hook of ours."""
         self.knows_layers = True
         self._models_seen: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
         self._loaded: set[torch.device] = set()
-        dimensions = [target for target in self._options.compress if target not in DEFAULTS]
-        codecs = [self._options.codec(target) for target in dimensions if not router.switched_off(target)]
-        self._codecs_of_sends = [codec for codec in codecs if not names.is_auto(codec)]
+
+    @property
+    def _options(self) -> Options:
+        return self._router.options
 
     def __call__(self, request: Request) -> dist.Work | None:
         name, first, router = request.name, request.first, self._router
         is_message = name == "send" or name == "recv"
-        if is_message and first.is_cuda and self._codecs_of_sends and first.device not in self._loaded:
+        if is_message and first.is_cuda and first.device not in self._loaded:
             self._loaded.add(first.device)
-            messages.load_kernels(self._codecs_of_sends, first.device)
+            if codecs := self._options.codecs_of_sends():
+                messages.load_kernels(codecs, first.device)
         if name == "broadcast" and first.is_floating_point() and not router.is_small(request):
-            return router.serve_broadcast(BROADCASTS, request)
+            return router.serve_broadcast(WEIGHTS if named.current() == WEIGHTS else BROADCASTS, request)
         if not is_message and name not in tapped.PATTERNS and name != "broadcast":
             return self._meter.stock(request, "", reasons.CALL)
         if not first.is_floating_point():
@@ -60,45 +68,71 @@ class Undeclared:
 
     def _message(self, request: Request) -> dist.Work | None:
         """The two ends run different code and cannot vote, so little but the group and the size can count."""
-        if request.caller.startswith("torch.distributed.pipelining."):
+        if target := named.current():
+            pass
+        elif request.caller.startswith("torch.distributed.pipelining."):
             target = self._dimension(meshes.pipeline_of(request.group), "pp")
         elif request.group in meshes.pipelines:
             return self._meter.stock(request, "", reasons.OUTSIDE)
         elif not (target := self._dimension(request.group)):
             return self._meter.stock(request, "", reasons.UNNAMED)
         codec = self._options.codec(target)
-        if reason := self._router.obstacle(request, target) or (reasons.AUTO if names.is_auto(codec) else ""):
+        if reason := self._router.obstacle(request, target) or _cannot_serve(codec, request):
             return self._meter.stock(request, target, reason)
+        if not self._router.attendance.is_known_complete(request.group):
+            return self._meter.stock(request, target, reasons.ABSENT)
         if pytorch.is_parameter(request.first):
             raise RuntimeError(
                 f"mxcomm would round a parameter for good, since all sends on {target} take {codec}, and the "
                 f"other end cannot know better. Move weights on another group, or drop --compress {target}"
             )
-        self._router.check_ranks()
         return self._meter.message(request, target, codec)
 
     def _collective(self, request: Request) -> dist.Work | None:
-        target = self._dimension(request.group, meshes.implied.get(request.group, ""))
-        if request.name == "all_to_all" and target not in self._options.compress:
-            target = ALL_TO_ALL
-        shown, reason = self._objection(request, target)
-        if obstacle := self._router.obstacle(request, target) if target else reasons.UNNAMED:
-            return self._meter.stock(request, shown, reason or obstacle)
-        if not self.knows_layers:
-            return self._meter.stock(request, shown, reason or reasons.UNKNOWN)
+        router, functions = self._router, self._options.functions()
+        function = frames.innermost_of(functions) if functions else ""
+        if target := named.current() or (function and f"@{function}"):
+            shown, reason = target, self._objection_to_named(request)
+        else:
+            target = self._dimension(request.group, meshes.implied.get(request.group, ""))
+            if request.name == "all_to_all" and target not in self._options.compress:
+                target = ALL_TO_ALL
+            shown, reason = self._objection(request, target)
+            reason = reason or ("" if self.knows_layers else reasons.UNKNOWN)
+        obstacle, codec = router.obstacle(request, target), self._options.codec(target)
+        reason = reason or obstacle or _cannot_serve(codec, request)
+
+        def stock(why: str = reason) -> dist.Work | None:
+            could_be_named = not shown and why in _UNCOVERED and obstacle in _UNCHOSEN
+            return self._meter.stock(request, shown, why, frames.scripts_function() if could_be_named else "")
+
+        # Another rank may be inside a function that the user has named, and needs this one's vote.
+        may_differ = functions and obstacle == reasons.NOT_CHOSEN and settings.current().enabled
+        if obstacle and not may_differ:
+            return stock()
         if (shapes := tapped.layouts(request)) is None:
             return request.stock()
+        if not router.is_complete(request.group):
+            return stock(reasons.ABSENT)
 
         # From here on all ranks vote. Only an all-to-all can be small on some and not on others.
         sizes = (sum(tensor.nbytes for tensor in side) for side in (request.src, request.dst))
         is_small = max(sizes) < max(1, self._options.min_bytes)
         vote = Vote.AGAINST if reason else Vote.NEITHER if is_small else Vote.FOR
-        exact_as = shown, reason or (reasons.SMALL if is_small else reasons.OUTVOTED)
-        self._router.check_ranks()
-        codec = self._options.codec(target)
-        return tapped.collective(
-            request, shapes, target, codec, vote, exact_as, lambda: self._meter.stock(request, *exact_as)
-        )
+        why = reason or (reasons.SMALL if is_small else reasons.OUTVOTED)
+        for each in sorted(
+            functions
+        ):  # Resolving auto or fp8 takes all ranks, also those outside the function.
+            if names.by_job(own := self._options.codec(f"@{each}")):
+                control.policy(member(request.group), own, request.first.device)
+        codec = "none" if obstacle or _cannot_serve(codec, request) else codec
+        return tapped.collective(request, shapes, target, codec, vote, (shown, why), lambda: stock(why))
+
+    def _objection_to_named(self, request: Request) -> str:
+        """The user has vouched for these calls, but a name can cover more than was meant."""
+        if (origin := frames.origin()) is Origin.CHECKPOINT:
+            return _ALWAYS_EXACT[origin]
+        return reasons.PARAMETER if pytorch.is_parameter(request.first) else ""
 
     def _objection(self, request: Request, target: str) -> tuple[str, str]:
         """Returns the call's target in the report, and this rank's reason to keep it exact, if any."""
@@ -123,3 +157,12 @@ class Undeclared:
             return "", reasons.NARROW
         reason = tensor_parallel.objection(request)
         return "" if reason else target, reason
+
+
+def _cannot_serve(codec: str, request: Request) -> str:
+    """Returns the reason why a codec has no meaning for a call, if there is one."""
+    if codec != names.DELTA:
+        return reasons.AUTO if names.is_auto(codec) and request.name in ("send", "recv") else ""
+    if request.name != "all_gather" or len({part.numel() for part in request.dst}) > 1:
+        return reasons.NO_DELTA
+    return reasons.CAPTURE if pytorch.is_capturing(request.first) else ""

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from .._compat import groups, meshes
 from .._native.tensors import Piece
-from .._policy import names
 from . import samples, traffic
 from .clock import Clock
 
@@ -31,6 +30,7 @@ class Key(NamedTuple):
     call: str
     codec: str
     reason: str  # why it is exact, if it is
+    function: str = ""  # that made it, if naming that would give it a codec
 
 
 class Sent(Protocol):
@@ -143,7 +143,7 @@ class Row:
                 self.calls_to_sample = min(self.calls_to_sample, sample_every) - 1
                 if self.calls_to_sample <= 0 and self.errors.measure(src, *sent.traffic):
                     self.calls_to_sample = sample_every
-            if detailed and self.calls >= self.values.due and self.key.codec != names.DELTA:
+            if detailed and self.calls >= self.values.due and self.key.codec != "delta":
                 self.values.keep(src, self.calls)
 
     def add_changes(self, sent: int, between: int, uncached: int) -> None:
@@ -188,10 +188,14 @@ def row(
     codec: str,
     reason: str = "",
     name: str = "",
+    function: str = "",
 ) -> Row:
     """Returns the row for some calls. Those of no group appear only in the statistics."""
-    ranks = () if group is None else tuple(groups.global_ranks(group) or [-1] * group.size())
-    key = Key(target, "" if group is None else meshes.describe(group), call, codec, reason)
+    ranks: tuple[int, ...] = ()
+    if group is not None:
+        known = groups.global_ranks(group) if groups.is_of_this_job(group) else None
+        ranks = tuple(known or [-1] * group.size())
+    key = Key(target, "" if group is None else meshes.describe(group), call, codec, reason, function)
     if (found := rows.get((key, name, ranks, device))) is None:
         gloo = group is not None and groups.abilities(group, device).tagged
         found = rows.setdefault((key, name, ranks, device), Row(key, name, ranks, device, gloo))

@@ -65,8 +65,12 @@ def tables(report: dict[str, Any]) -> dict[str, Table]:
             for row in rows
             if row["target"]
         ],
-        "Traffic that no target covers": [[*head, "why"]]
-        + [[*amounts(row), row["reason"]] for row in rows if not row["target"]],
+        "Traffic that no target covers": [[*head, "why", "made by", "to cover it"]]
+        + [
+            [*amounts(row), row["reason"], row["function"], row["option"]]
+            for row in rows
+            if not row["target"]
+        ],
         "Relative error of one rounding, on sampled values": [["traffic", *codecs]]
         + [
             [label(row), *(f"{row['errors'][c]:.4f}" if c in row["errors"] else "-" for c in codecs)]

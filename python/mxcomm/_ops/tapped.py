@@ -90,7 +90,9 @@ def collective(
     call = prepare.prepare(group, what, *shapes, dst, src)
     rounded = exact = call.job(dst, src)
     if threaded:  # An asynchronous call must not wait, so its vote and either outcome are on our thread.
-        what = what._replace(name=f"{name}.exact", codec="none", target=exact_as[0], reason=exact_as[1])
+        what = what._replace(
+            name=f"{request.name}.exact", codec="none", target=exact_as[0], reason=exact_as[1]
+        )
         exact = _exact_job(group, what, shapes, dst, src)
 
     def job(_: object) -> None:
