@@ -13,6 +13,8 @@ names: weakref.WeakKeyDictionary[dist.ProcessGroup, list[str]] = weakref.WeakKey
 implied: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()
 """What a dimension with no name is used for."""
 pipelines: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+claimed: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+"""The groups on which an adapter names all the activations, so that any other call is exact."""
 
 
 def describe(group: dist.ProcessGroup) -> str:

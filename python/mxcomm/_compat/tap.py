@@ -87,6 +87,11 @@ class declared:
         _thread.taker = self._outer
 
 
+def pass_on(request: Request) -> dist.Work | None:
+    """Makes a call that an adapter was given as if no adapter had declared it."""
+    return _others(request)
+
+
 def unseen(function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     """Calls a function whose collectives the tap is to leave to PyTorch, because they are counted already."""
     outer, _thread.taker = _thread.taker, _leave

@@ -70,6 +70,8 @@ class Undeclared:
         """The two ends run different code and cannot vote, so little but the group and the size can count."""
         if target := named.current():
             pass
+        elif request.group in meshes.claimed:
+            return self._meter.stock(request, "", reasons.UNCLAIMED)
         elif request.caller.startswith("torch.distributed.pipelining."):
             target = self._dimension(meshes.pipeline_of(request.group), "pp")
         elif request.group in meshes.pipelines:
@@ -93,6 +95,8 @@ class Undeclared:
         function = frames.innermost_of(functions) if functions else ""
         if target := named.current() or (function and f"@{function}"):
             shown, reason = target, self._objection_to_named(request)
+        elif request.group in meshes.claimed:
+            shown, reason = "", reasons.UNCLAIMED
         else:
             target = self._dimension(request.group, meshes.implied.get(request.group, ""))
             if request.name == "all_to_all" and target not in self._options.compress:
