@@ -113,7 +113,17 @@ def report_rates(values: int = 1 << 29, ranks: int = 16) -> None:
     pinned, gathered = torch.empty(values, dtype=torch.bfloat16, pin_memory=True), torch.empty_like(steps[0])
     size, shards = gathered.nbytes / 1e9, [step[: values // ranks] for step in steps]
     copy = size / seconds_of(lambda _: gathered.copy_(pinned, non_blocking=True))
-    print(f"a pinned copy to the GPU: {copy:.1f} GB/s\nbases  weights    encode GB/s (of a copy)  decode")
+    back, side = torch.empty_like(pinned, pin_memory=True), torch.cuda.Stream()
+
+    def both_ways(_: int) -> None:
+        gathered.copy_(pinned, non_blocking=True)
+        with torch.cuda.stream(side):
+            back.copy_(steps[0], non_blocking=True)
+
+    print(
+        f"a pinned copy: {copy:.1f} GB/s to the GPU, and {size / seconds_of(both_ways):.1f} each way at once"
+    )
+    print("bases  weights    encode GB/s (of a copy)  decode")
     for place in "cpu", "cuda":
         mxcomm.configure(cache_device=place)
         with fake_group(ranks):

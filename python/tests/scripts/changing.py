@@ -62,7 +62,9 @@ def local(tensor):
 
 def note(*tensors):
     for tensor in tensors:
-        digest.update(local(tensor.detach()).cpu().contiguous().view(-1).view(torch.uint8).clone().numpy().tobytes())
+        digest.update(
+            local(tensor.detach()).cpu().contiguous().view(-1).view(torch.uint8).clone().numpy().tobytes()
+        )
 
 
 def run(kind):

@@ -18,7 +18,7 @@ rows = [
 rate = 0.1 / model.config.n_embd
 
 
-def with_trainer():
+def with_trainer(**more):
     settings = {"max_steps": steps, "per_device_train_batch_size": 2, "learning_rate": rate, "use_cpu": True}
     settings |= {
         "save_steps": steps,
@@ -27,8 +27,17 @@ def with_trainer():
         "lr_scheduler_type": "constant",
     }
     transformers.Trainer(
-        model, transformers.TrainingArguments(folder, **settings), train_dataset=rows
+        model, transformers.TrainingArguments(folder, **(settings | more)), train_dataset=rows
     ).train()
+
+
+def with_deepspeed():
+    import deepspeed
+
+    # This all-reduce through shared memory serves only inference, and would be compiled at the start.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+    with_trainer(deepspeed={"train_batch_size": "auto", "zero_optimization": zero}, use_cpu=False)
 
 
 def with_accelerate():
