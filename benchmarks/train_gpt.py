@@ -25,18 +25,34 @@ from torch import Tensor
 import mxcomm
 
 HOSTS, BATCH, CONTEXT = 4, 8, 256  # BATCH is each host's
-LAYERS, WIDTH, HEADS, VOCABULARY = 6, 384, 6, 256
-PEAK_RATE, WARMUP_STEPS = 1e-3, 100
+VOCABULARY, HEAD_WIDTH, WARMUP_STEPS = 256, 64, 100
 HELD_OUT = 4096  # windows of CONTEXT bytes
-VALIDATE_EVERY = 100
 CODECS, FEEDBACK = ["mx4:16", "rot4", "rot3", "rot2"], "+feedback"
 
 # All parameters lie in one vector. Each is whole groups long, so each starts a new group, as in the hook.
 GROUP = 128
-BLOCK = [(1, WIDTH), (WIDTH, 3 * WIDTH), (WIDTH, WIDTH), (1, WIDTH), (WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH)]
-SHAPES = [(VOCABULARY, WIDTH), (CONTEXT, WIDTH), *BLOCK * LAYERS, (1, WIDTH), (WIDTH, VOCABULARY)]
-SIZES = [rows * cols for rows, cols in SHAPES]
-assert all(size % GROUP == 0 for size in SIZES)
+
+
+class Gpt(NamedTuple):
+    layers: int
+    width: int  # a multiple of GROUP
+    peak_rate: float
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        w = self.width
+        block = [(1, w), (w, 3 * w), (w, w), (1, w), (w, 4 * w), (4 * w, w)]
+        return [(VOCABULARY, w), (CONTEXT, w), *block * self.layers, (1, w), (w, VOCABULARY)]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [rows * cols for rows, cols in self.shapes]
+
+    def initial(self) -> Tensor:
+        return torch.cat([torch.randn(rows * cols) * (0.02 if rows > 1 else 0) for rows, cols in self.shapes])
+
+
+GPTS = {"11M": Gpt(6, 384, 1e-3), "101M": Gpt(8, 1024, 4e-4)}
 
 
 class Scheme(NamedTuple):
@@ -52,20 +68,22 @@ class Scheme(NamedTuple):
         return Scheme(gradients.removesuffix(FEEDBACK), gradients.endswith(FEEDBACK), weights or "none")
 
 
-def host_losses(weights: Tensor, windows: Tensor) -> Tensor:
+def host_losses(gpt: Gpt, weights: Tensor, windows: Tensor) -> Tensor:
     """Returns each host's mean loss, from its row of the weights and its BATCH windows."""
-    parts = (part.view(HOSTS, *shape) for part, shape in zip(weights.split(SIZES, 1), SHAPES, strict=True))
+    parts = (
+        part.view(HOSTS, *shape) for part, shape in zip(weights.split(gpt.sizes, 1), gpt.shapes, strict=True)
+    )
 
     def norm(x: Tensor) -> Tensor:
         gain: Tensor = 1 + next(parts)
-        return F.layer_norm(x, (WIDTH,)) * gain
+        return F.layer_norm(x, (gpt.width,)) * gain
 
     windows = windows.view(HOSTS, BATCH, CONTEXT + 1).long()
     inputs, targets = windows[..., :-1].flatten(1), windows[..., 1:].flatten()
     with torch.autocast(weights.device.type, torch.bfloat16, cache_enabled=False):
         x = F.one_hot(inputs, VOCABULARY).bfloat16() @ next(parts) + next(parts).repeat(1, BATCH, 1)
-        for _ in range(LAYERS):
-            heads = (norm(x) @ next(parts)).view(HOSTS * BATCH, CONTEXT, 3 * HEADS, -1)
+        for _ in range(gpt.layers):
+            heads = (norm(x) @ next(parts)).view(HOSTS * BATCH, CONTEXT, -1, HEAD_WIDTH)
             query, key, value = (part.transpose(1, 2) for part in heads.chunk(3, 2))
             attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
             x = x + attended.transpose(1, 2).reshape(x.shape) @ next(parts)
@@ -78,9 +96,9 @@ def rounded(values: Tensor, codec: str) -> Tensor:
     return mxcomm.decode(mxcomm.encode(values, codec), codec, values.shape)
 
 
-def gathered(weights: Tensor, codec: str) -> Tensor:
+def gathered(gpt: Gpt, weights: Tensor, codec: str) -> Tensor:
     """Rounds each host's shard of each matrix as one row. A norm's gains stay exact."""
-    parts = zip(weights.split(SIZES), SHAPES, strict=True)
+    parts = zip(weights.split(gpt.sizes), gpt.shapes, strict=True)
     return torch.cat(
         [rounded(part.view(HOSTS, -1), codec).view(-1) if rows > 1 else part for part, (rows, _) in parts]
     )
@@ -108,9 +126,11 @@ def average_with_feedback(gradients: Tensor, codec: str, residuals: Tensor) -> T
     return result / HOSTS
 
 
-def learning_rate(step: int, steps: int) -> float:
+def learning_rate(gpt: Gpt, step: int, steps: int) -> float:
     """Warms up, and falls along a cosine to a tenth of the peak."""
-    return PEAK_RATE * min(1, (step + 1) / WARMUP_STEPS) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
+    return (
+        gpt.peak_rate * min(1, (step + 1) / WARMUP_STEPS) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
+    )
 
 
 def graphed(step: Callable[[], None]) -> Callable[[], None]:
@@ -124,20 +144,21 @@ def graphed(step: Callable[[], None]) -> Callable[[], None]:
     return graph.replay
 
 
-def train(windows: Tensor, held_out: Tensor, scheme: Scheme, seed: int, steps: int) -> dict[int, float]:
+def train(
+    gpt: Gpt, windows: Tensor, held_out: Tensor, scheme: Scheme, seed: int, steps: int, every: int
+) -> dict[int, float]:
     """Takes so many steps of AdamW, and returns the validation loss by step. No window is seen twice."""
     torch.manual_seed(seed)
-    initial = [torch.randn(rows * cols) * (0.02 if rows > 1 else 0) for rows, cols in SHAPES]
-    weights = torch.cat(initial).cuda()
+    weights = gpt.initial().cuda()
     batches = windows[torch.randperm(len(windows))[: steps * HOSTS * BATCH]].split(HOSTS * BATCH)
-    batch, rate = batches[0].clone(), torch.tensor(learning_rate(0, steps), device="cuda")
+    batch, rate = batches[0].clone(), torch.tensor(learning_rate(gpt, 0, steps), device="cuda")
     optimizer = torch.optim.AdamW([weights], rate, (0.9, 0.95), weight_decay=0.1, fused=True, capturable=True)
     residuals = weights.new_zeros(HOSTS, len(weights)) if scheme.feedback else None
 
     def step() -> None:
-        seen = weights if scheme.weights == "none" else gathered(weights, scheme.weights)
+        seen = weights if scheme.weights == "none" else gathered(gpt, weights, scheme.weights)
         replicas = seen.expand(HOSTS, -1).requires_grad_()
-        (gradients,) = torch.autograd.grad(host_losses(replicas, batch).sum(), replicas)
+        (gradients,) = torch.autograd.grad(host_losses(gpt, replicas, batch).sum(), replicas)
         if residuals is None:
             weights.grad = average(gradients, scheme.gradients)
         else:
@@ -147,16 +168,16 @@ def train(windows: Tensor, held_out: Tensor, scheme: Scheme, seed: int, steps: i
 
     replay, curve = graphed(step), {}
     for index in range(1, steps):
-        if index % VALIDATE_EVERY == 0:
-            curve[index] = validation_loss(weights, held_out)
+        if index % every == 0:
+            curve[index] = validation_loss(gpt, weights, held_out)
         batch.copy_(batches[index])
-        rate.fill_(learning_rate(index, steps))
+        rate.fill_(learning_rate(gpt, index, steps))
         replay()
-    return curve | {steps: validation_loss(weights, held_out)}
+    return curve | {steps: validation_loss(gpt, weights, held_out)}
 
 
-def validation_loss(weights: Tensor, windows: Tensor) -> float:
-    losses = [host_losses(weights.expand(HOSTS, -1), batch) for batch in windows.split(HOSTS * BATCH)]
+def validation_loss(gpt: Gpt, weights: Tensor, windows: Tensor) -> float:
+    losses = [host_losses(gpt, weights.expand(HOSTS, -1), batch) for batch in windows.split(HOSTS * BATCH)]
     return torch.cat(losses).mean().item()
 
 
@@ -170,6 +191,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", type=Path)
     parser.add_argument("results", type=Path, help="gets a line of JSON as each run ends")
+    parser.add_argument("--size", choices=GPTS, default="11M")
+    parser.add_argument("--validate-every", type=int, default=100, metavar="STEPS")
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument(
@@ -179,15 +202,16 @@ def main() -> None:
         help=f"groups of up to {GROUP} values; {FEEDBACK} adds error feedback, and /CODEC rounds weights",
     )
     args = parser.parse_args()
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
+    if min(args.steps, args.validate_every) < 1:
+        parser.error("--steps and --validate-every must be at least 1")
+    gpt = GPTS[args.size]
     schemes = {name: Scheme.parse(name) for name in args.codecs}
     try:
         text = args.text.read_bytes()
-        gradient = torch.zeros(sum(SIZES))
+        gradient = torch.zeros(sum(gpt.sizes))
         encoded = {name: len(mxcomm.encode(gradient, scheme.gradients)) for name, scheme in schemes.items()}
         for scheme in schemes.values():
-            gathered(gradient, scheme.weights)
+            gathered(gpt, gradient, scheme.weights)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if len(text) < (needed := (HELD_OUT + args.steps * HOSTS * BATCH) * (CONTEXT + 1)):
@@ -196,17 +220,19 @@ def main() -> None:
         parser.error("this needs a GPU")
 
     windows = shuffled_windows(text).cuda()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {sum(SIZES):,} parameters")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {sum(gpt.sizes):,} parameters")
     with args.results.open("w") as results:
         for seed in args.seeds:
             for name, scheme in schemes.items():
                 start = time.perf_counter()
-                curve = train(windows[HELD_OUT:], windows[:HELD_OUT], scheme, seed, args.steps)
+                curve = train(
+                    gpt, windows[HELD_OUT:], windows[:HELD_OUT], scheme, seed, args.steps, args.validate_every
+                )
                 run = {
                     "codec": name,
                     "seed": seed,
                     "steps": args.steps,
-                    "bits": 8 * encoded[name] / sum(SIZES),
+                    "bits": 8 * encoded[name] / sum(gpt.sizes),
                     "bytes_a_host": args.steps * encoded[name] * 2 * (HOSTS - 1) // HOSTS,
                     "loss": curve[args.steps],
                     "curve": list(curve.items()),

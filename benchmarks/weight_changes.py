@@ -66,19 +66,19 @@ def report_bits() -> None:
     windows = train_gpt.shuffled_windows(b"".join(path.read_bytes() for path in paths)).cuda()
     batches = iter(windows.split(train_gpt.HOSTS * train_gpt.BATCH))
     torch.manual_seed(0)
-    initial = [torch.randn(rows * cols) * (0.02 if rows > 1 else 0) for rows, cols in train_gpt.SHAPES]
-    weights = torch.cat(initial).cuda().requires_grad_()
+    gpt = train_gpt.GPTS["11M"]
+    weights = gpt.initial().cuda().requires_grad_()
     optimizer = torch.optim.AdamW([weights], betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 
     def step(rate: float) -> float:
         optimizer.param_groups[0]["lr"] = rate
-        loss = train_gpt.host_losses(weights.expand(train_gpt.HOSTS, -1), next(batches)).mean()
+        loss = train_gpt.host_losses(gpt, weights.expand(train_gpt.HOSTS, -1), next(batches)).mean()
         (weights.grad,) = torch.autograd.grad(loss, weights)
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         return loss.item()
 
-    losses = [step(train_gpt.learning_rate(index, 1500)) for index in range(1200)]
+    losses = [step(train_gpt.learning_rate(gpt, index, 1500)) for index in range(1200)]
     print(f"loss {losses[0]:.2f} to {losses[-1]:.2f}; root mean square {weights.square().mean().sqrt():.3f}")
     print("rate      changed  bits a weight: bfloat16  float16  float32")
     with fake_group(2):
@@ -120,9 +120,8 @@ def report_rates(values: int = 1 << 29, ranks: int = 16) -> None:
         with torch.cuda.stream(side):
             back.copy_(steps[0], non_blocking=True)
 
-    print(
-        f"a pinned copy: {copy:.1f} GB/s to the GPU, and {size / seconds_of(both_ways):.1f} each way at once"
-    )
+    duplex = size / seconds_of(both_ways)
+    print(f"a pinned copy: {copy:.1f} GB/s to the GPU, and {duplex:.1f} each way at once")
     print("bases  weights    encode GB/s (of a copy)  decode")
     for place in "cpu", "cuda":
         mxcomm.configure(cache_device=place)

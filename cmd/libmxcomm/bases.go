@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"unsafe"
 
+	"github.com/mxcomm/mxcomm/internal/codec/delta"
+	"github.com/mxcomm/mxcomm/internal/codec/format"
 	"github.com/mxcomm/mxcomm/internal/codec/gpucodec"
 	"github.com/mxcomm/mxcomm/internal/engine/bases"
 	"github.com/mxcomm/mxcomm/internal/engine/bases/gpubases"
@@ -113,4 +115,14 @@ func (b *groupBases) close() {
 	if b.cache.Close(); b.gpu != nil {
 		_ = b.gpu.Close() // Python has nobody to tell.
 	}
+}
+
+//export mxcomm_delta_length
+func mxcomm_delta_length(values *C.const_values, base unsafe.Pointer, count C.int64_t, dtype C.int32_t, length *C.int64_t) *C.char {
+	return guard(func() error {
+		t := format.DType(dtype)
+		at := func(p unsafe.Pointer) []byte { return unsafe.Slice((*byte)(p), int(count)*t.Size()) }
+		*length = C.int64_t(delta.Encode(make([]byte, delta.Bound(int(count), t)), at(unsafe.Pointer(values)), at(base), t))
+		return nil
+	})
 }

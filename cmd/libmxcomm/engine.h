@@ -147,6 +147,9 @@ char *mxcomm_bases_lend(uint64_t bases, uint64_t plan, uint64_t key, const void 
 /* Gives the Bytes, Between and Uncached of the latest call's bases.Lease. */
 void mxcomm_bases_sent(uint64_t bases, int64_t *counts);
 
+/* Gives the length of delta's message for so many values in host memory. The base then holds the values. */
+char *mxcomm_delta_length(const void *values, void *base, int64_t count, int32_t dtype, int64_t *length);
+
 void mxcomm_release(const int64_t *handles, int64_t count);
 
 /* Limits the threads of each call on the CPU. */

@@ -4,7 +4,7 @@ from . import _released, ddp, fsdp, functional  # noqa: F401
 from ._compat.named import traffic
 from ._core.feedback import ErrorFeedback
 from ._job.install import inherit as _inherit
-from ._job.install import install
+from ._job.install import install, report
 from ._links.agreement import MismatchError
 from ._native.codec import kernel
 from ._observe.stats import CollectiveStats, Stats, stats
@@ -38,6 +38,7 @@ __all__ = [
     "kernel",
     "pooled_all_to_all",
     "reduce_scatter_tensor",
+    "report",
     "save_traffic",
     "stats",
     "traffic",

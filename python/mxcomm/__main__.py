@@ -15,8 +15,9 @@ from typing import Any
 
 from ._job import install, options
 
-_USAGE = """%(prog)s [--compress TARGET=CODEC] [--exact PATTERN] [--min-bytes SIZE] [--observe]
-                        [--cache SIZE] [--cache-device DEVICE] [--report FILE]
+_USAGE = """%(prog)s [--trial] [--trial-steps N] [--observe]
+                        [--compress TARGET=CODEC] [--exact PATTERN] [--min-bytes SIZE]
+                        [--cache SIZE] [--cache-device DEVICE] [--report FILE] [--report-every SECONDS]
                         (script | -m module) [argument ...]"""
 
 

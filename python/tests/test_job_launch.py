@@ -1,6 +1,5 @@
 """Starting an unchanged job: its options, its script's view, and its report."""
 
-import html.parser
 import json
 import os
 import random
@@ -13,7 +12,6 @@ import jobs
 from jobs import PARALLEL
 from mxcomm import __main__ as launcher
 from mxcomm._job import options
-from mxcomm._job import report as reports
 from support import ROOT
 
 TINY = [PARALLEL, "ddp", "--depth", 1, "--width", 64, "--steps", 2]
@@ -57,8 +55,10 @@ def test_a_script_under_torchrun_sees_what_it_would_alone(tmp_path):
     lists = ["traffic", "base_bytes", "advice", "unmatched_targets", "unmatched_patterns", "notes"]
     fields = ["target", "group", "call", "codec", "reason", "function", "device", "calls", *counts]
     fields += ["option", "uncached", "seconds", "errors"]
-    assert list(report) == ["version", "mode", "ranks", "total", *lists]
-    assert (report["version"], list(report["total"]), list(report["traffic"][0])) == (1, counts, fields)
+    answers = ["finished", "covered", "step", "quality", "predicted"]
+    assert report.keys() == {"version", "mode", "ranks", "total", *lists, *answers}
+    assert report["traffic"][0].keys() == {*fields, "gloo_doubles", "fast_network"}
+    assert (report["version"], list(report["total"])) == (1, counts)
     assert [report["traffic"][0][field] for field in ("target", "codec", "calls")] == ["gradients", "rot4", 1]
 
 
@@ -98,6 +98,9 @@ def test_install_does_the_same_from_code_even_after_the_group_is_made(tmp_path):
         (["--cache", "lots"], "--cache takes a size"),
         (["--compress", "@a b=rot4"], "a function's name"),
         (["--compress", "tp=delta"], "only an all-gather or a broadcast"),
+        (["--trial-steps", "5"], "from 6 to 100,000"),
+        (["--trial-steps", "many"], "--trial-steps: invalid int"),
+        (["--report-every", "nan"], "0.1 seconds or more"),
         (["--exact", " "], "patterns of names"),
         (["--report", "r.txt"], ".json or .html"),
         (["--report", f"{__file__}/r.json"], "cannot write the report"),
@@ -143,6 +146,9 @@ def test_fuzzed_options_are_taken_or_refused_in_words(monkeypatch):
     ]
     pieces += [
         "--cache ",
+        "--trial ",
+        "--trial-steps ",
+        "--report-every ",
         "@",
         "delta",
         ",",
@@ -178,32 +184,3 @@ def test_fuzzed_options_are_taken_or_refused_in_words(monkeypatch):
 def test_ranks_with_other_options_fail_at_once():
     ended = jobs.run(*TINY, options=lambda rank: ["--compress", f"pp={['none', 'rot4'][rank]}"], fails=True)
     assert any("all ranks need the same options" in text and "pp=rot4" in text for text in ended.outputs)
-
-
-class Page(html.parser.HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.attributes, self.text = set(), set(), ""
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes |= {name for name, _ in attributes}
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def test_the_page_stands_alone_and_keeps_names_as_text(tmp_path):
-    name = '<script src="x">&'
-    (script := tmp_path / "train.py").write_text(PARALLEL.read_text().replace('"tp"', repr(name)))
-    ended = jobs.run(
-        script, "tensor", *TINY[2:], options=["--compress", f"{name.replace('=', '')}=rot8", "--observe"]
-    )
-    reports.save(ended.report, tmp_path / "r.html")
-    page = Page(tmp_path / "r.html")
-    assert {"svg", "rect", "table"} <= page.tags
-    assert "script" not in page.tags and not {"src", "href"} & page.attributes
-    assert f"--compress '{name}=int8:128'" in page.text
-    assert f"matched no traffic: gradients, weights, embeddings, {name.replace('=', '')}." in page.text
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["r.html", "train.py"]

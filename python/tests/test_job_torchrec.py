@@ -30,7 +30,7 @@ def test_dlrm_is_observed_unchanged_and_learns_when_compressed():
 def test_the_scripts_own_codecs_win():
     ended = jobs.run(CLICKS, "own_codecs", "cpu")
     assert ended.compressed() == {GRADIENTS}
-    assert ended.report["unmatched_targets"] == ["embeddings"]
+    assert ended.report["unmatched_targets"] == ["weights", "embeddings"]
     assert "its own codecs" in ended.report["notes"][0]
 
 

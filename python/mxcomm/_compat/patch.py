@@ -56,15 +56,20 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 @contextlib.contextmanager
-def all_or_none() -> Iterator[None]:
-    """Takes back the wrappers that were put in place meanwhile, if an error ends the block."""
+def all_or_none() -> Iterator[Callable[[], None]]:
+    """Takes back the block's wrappers if an error ends it. It yields a function that does so later."""
     global _undo
-    outer, _undo = _undo, []
+    own: list[Callable[[], None]] = []
+    outer, _undo = _undo, own
+
+    def take_back() -> None:
+        while own:
+            own.pop()()
+
     try:
-        yield
+        yield take_back
     except BaseException:
-        for undo in reversed(_undo):
-            undo()
+        take_back()
         raise
     finally:
         _undo = outer

@@ -20,12 +20,10 @@ from .._native import choices
 from .._native.choices import Choice, Domains
 from .._native.layout import RUNS, Layout
 from .._native.plan import EXCHANGE
-from .._policy import auto, hardware, names, settings
+from .._policy import auto, hardware, names, network, settings
 from .call import PreparedCall
 from .group import Group
 from .kind import Collective, Kind
-
-_describe_once = functools.cache(hardware.describe)
 
 
 @dataclasses.dataclass
@@ -153,7 +151,7 @@ def policy(group: Group, codec: str, device: torch.device) -> Choice:
 
 
 def _answers(messenger: Messenger) -> choices.Answer:
-    return messenger.answers()._replace(describe=_describe_once, level=logging.WARNING).give
+    return messenger.answers()._replace(describe=hardware.describe_once, level=logging.WARNING).give
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -178,6 +176,17 @@ def is_one_domain(group: Group, device: torch.device) -> bool:
     if (key := (device, statement)) not in group.domains and not group.link(device).alone:
         _in_turn(group, device, lambda messenger: _domains(messenger, options, statement))
     return key in group.domains and len(group.domains[key].members) == 1
+
+
+def has_fast_network(group: Group, device: torch.device) -> bool:
+    """Says whether all of a group's GPUs are known to have one. The first time, it is collective."""
+
+    def ask(messenger: Messenger) -> None:
+        group.fast_networks[device] = set(messenger.share(bytes([network.is_fast(device)]))) == {b"\1"}
+
+    if device not in group.fast_networks and not group.link(device).alone and not _is_capturing(device):
+        _in_turn(group, device, ask)
+    return group.fast_networks.get(device, False)
 
 
 def find_domains(kind: Kind, statement: int) -> None:

@@ -38,6 +38,7 @@ class Group:
         self.calls: dict[Hashable, Any] = {}
         """Prepared calls by their signatures, which hold the version of the settings."""
         self.kinds: dict[Hashable, Any] = {}
+        self.fast_networks: dict[torch.device, bool] = {}
         self.agreed: set[Hashable] = set()
         self.policies: dict[tuple[str, str], Choice] = {}
         self.domains: dict[tuple[torch.device, int], Domains] = {}

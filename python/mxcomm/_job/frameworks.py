@@ -82,9 +82,9 @@ def _watch_layers(router: Router, undeclared: Undeclared) -> None:
 def _learn_names(
     router: Router, names: WeakIdKeyDictionary, parameters: Iterable[tuple[str, Tensor]]
 ) -> None:
-    for name, parameter in parameters if router.options.exact else ():
-        if router.patterns.match(name):
-            names[parameter] = (name,)
+    for name, parameter in parameters:
+        router.see_names([name])
+        names[parameter] = (*names.get(parameter, ()), name)
 
 
 class _DdpHook:
@@ -106,16 +106,27 @@ class _DdpHook:
             return buckets.future_of(stock(), gradients)
         request = Request("all_reduce", group, [gradients], [gradients], True, stock)
         request.factor = factor
-        if isinstance(route := router.route(request, GRADIENTS, overlaps=True), Line):
-            work = router.meter.stock_on(route, request)
+        route = router.route(request, GRADIENTS, overlaps=True)
+        if isinstance(route, Line) and route.row.key.reason != reasons.SMALL:
+            return buckets.future_of(router.meter.stock_on(route, request), gradients)  # type: ignore[arg-type]
+        parameters, call = bucket.parameters(), None
+        contents = self._buckets.contents(parameters, lambda parameter: self._names.get(parameter, ("",)))
+        if not isinstance(route, Line):
+            call = self._buckets.call_for(member(group), route, contents, router.patterns, gradients)
+        measure = None
+        if not gradients.is_sparse:
+            measure = router.gradient_errors.watch(request, contents, gradients, call is not None, True)
+        if call is not None:
+            future = self._buckets.reduce(call, gradients, parameters, self._steps)
         else:
-            parameters = bucket.parameters()
-            contents = self._buckets.contents(parameters, lambda parameter: self._names.get(parameter, ("",)))
-            if call := self._buckets.call_for(member(group), route, contents, router.patterns, gradients):
-                return self._buckets.reduce(call, gradients, parameters, self._steps)
-            work = router.meter.stock(request, GRADIENTS, reasons.EXACT)
-        assert work is not None
-        return buckets.future_of(work, gradients)
+            line = route if isinstance(route, Line) else router.meter.line(request, GRADIENTS, reasons.EXACT)
+            future = buckets.future_of(router.meter.stock_on(line, request), gradients)  # type: ignore[arg-type]
+        return future if measure is None else future.then(functools.partial(_measured, measure))
+
+
+def _measured(measure: Callable[[Tensor], None], done: Future) -> Tensor:
+    measure(result := done.value())
+    return result
 
 
 def _watch_torchrec(router: Router) -> None:
@@ -127,6 +138,7 @@ def _watch_torchrec(router: Router) -> None:
 def _compress(router: Router, model: nn.Module) -> None:
     from .. import torchrec
     from .._compat import torchrec as inside
+    from ..torchrec import _fused
 
     for module in () if router.switched_off(EMBEDDINGS) else inside.sharded_modules(model):
         if inside.has_own_codecs(module):
@@ -134,4 +146,5 @@ def _compress(router: Router, model: nn.Module) -> None:
         elif (world := dist.group.WORLD) is not None and not router.attendance.is_complete_now(world):
             router.note(f"TorchRec's traffic stays exact, because {reasons.ABSENT}", on_any_rank=True)
         else:
+            _fused.is_left_out = lambda group: router.waits_its_turn(group, EMBEDDINGS, EMBEDDINGS)
             torchrec.compress(module, router.options.codec(EMBEDDINGS))

@@ -2,6 +2,9 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch.distributed as dist
 
 from .._compat import groups, tap
 from .._policy import settings
@@ -25,6 +28,9 @@ def install(
     min_bytes: int | None = None,
     cache: int | str | None = None,
     cache_device: str | None = None,
+    trial: bool = False,
+    trial_steps: int | None = None,
+    report_every: float | None = None,
 ) -> None:
     """Compresses a job's traffic, as `python -m mxcomm` does. Call it on every rank, before making the model.
 
@@ -36,16 +42,31 @@ def install(
             "broadcasts", a mesh dimension's name, a name given to `traffic`, or "@" and a function's name.
             By default gradients and embeddings are rounded,
             and weights take the lossless "delta"; "none" leaves a target to PyTorch.
-        observe: change nothing, and report what would pay.
+        observe: change nothing, and predict the gain.
         report: a .json or .html file for the report.
         exact: patterns of the names of parameters that pass through no codec.
         min_bytes: a smaller reduction, gather or send is exact. The default is 64 KiB.
         cache: with `cache_device`, the memory for the bases of delta, as in `configure`.
+        trial: take turns between stock and compressed steps, and go on with the targets that paid.
+        trial_steps: asks for a trial of so many steps. The default is 48.
+        report_every: the seconds after which the report's file is rewritten. The default is 120.
     """
-    chosen = options.resolve(compress, observe, report, exact, min_bytes, cache, cache_device)
+    more = cache, cache_device, trial, trial_steps, report_every
+    chosen = options.resolve(compress, observe, report, exact, min_bytes, *more)
     if _job is not None and not _job.inherited and chosen != _job.router.options:
         raise RuntimeError(f"mxcomm is already installed, with other options: {_job.router.options.shared()}")
     _start(chosen, inherited=False)
+
+
+def report() -> dict[str, Any]:
+    """Returns an unchanged job's report so far, as its JSON file would hold it. docs/verdict.md has the keys.
+
+    One rank can call it alone, and then waits about a tenth of a second for the others' figures. Once the
+    default group has been destroyed, rank 0 gets the last report, and other ranks their own part of it.
+    """
+    if _job is None:
+        raise RuntimeError("mxcomm: there is a report only under `-m mxcomm`, MXCOMM_ENABLE=1 or `install`")
+    return _job.report()
 
 
 def inherit() -> None:
@@ -65,6 +86,8 @@ def _start(chosen: Options, inherited: bool) -> None:
         basics = lambda: groups.watch_default(_job.changed), lambda: tap.take_all(undeclared)
         if all(frameworks.attempt(router, "all traffic", watch) for watch in basics):
             frameworks.watch_all(router, undeclared)
+        elif router.store is None and os.environ.get("RANK", "0") == "0":  # Its report is to say why.
+            _job.changed(groups.World(dist.HashStore(), 0, 1))
     elif is_new:
         _job.adopt(chosen)
     _job.inherited = inherited

@@ -10,12 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._compat import groups, tap
+from .._compat import groups, reasons, tap
 from .._compat.request import Request
 from .._observe import ledger
 from .._observe.ledger import Row
 from .._ops import messages, tapped
 from .._policy import settings
+from .observer import Observer
+
+Stop = Callable[[], None]
 
 
 class Line(NamedTuple):
@@ -29,6 +32,7 @@ class Line(NamedTuple):
 class Meter:
     def __init__(self) -> None:
         ledger.detailed = True
+        self.observer: Observer | None = None
         self._rows: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Hashable, Row]] = (
             weakref.WeakKeyDictionary()
         )
@@ -61,6 +65,8 @@ class Meter:
             row.count_stock(peer, size, request.first)
         # The receiver sees the time of a send, and calls that start as one have no time for each.
         stop = None if name == "send" or request.coalesced or tap.in_batch() else row.clock.start()
+        if self.observer is not None and row.key.reason == reasons.OBSERVED and name != "recv":
+            stop = _both(stop, self.observer.start(row, request), request)
         work = request.stock()
         if name == "all_to_all" or name == "scatter":
             row.add_by_peer(_sent_to_each(request))
@@ -75,7 +81,7 @@ class Meter:
                 self._when_done(work.get_future(), stop)
         return work
 
-    def _when_done(self, future: torch.futures.Future[Any], stop: Callable[[], None]) -> None:
+    def _when_done(self, future: torch.futures.Future[Any], stop: Stop) -> None:
         def done(_: object) -> None:
             stop()
             with self._idle:
@@ -104,6 +110,18 @@ class Meter:
         sample_every = settings.current().sample_every if tensor.is_cpu and tensor.is_contiguous() else 0
         row.count_send(sent, tensor, sample_every, request.peer)
         return work
+
+
+def _both(clock: Stop | None, observer: Stop | None, request: Request) -> Stop | None:
+    if observer is None or request.name == "send" or request.coalesced or tap.in_batch():
+        return clock
+
+    def stop() -> None:
+        observer()
+        if clock is not None:
+            clock()
+
+    return stop
 
 
 def _bytes(side: list[Tensor]) -> int:

@@ -1,12 +1,10 @@
-"""A job's report, from its ranks' accounts. docs/jobs.md describes the fields."""
+"""A job's report, from its ranks' accounts. docs/verdict.md describes the fields."""
 
 import collections
 import json
 import math
-import os
 import shlex
 import statistics
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,8 @@ from .._compat import reasons
 from .._observe import page
 from .._observe.ledger import Key
 from .._policy import targets
+from . import destination, summary
+from .options import Options
 
 _BYTES = "stock_inside", "stock_between", "sent_inside", "sent_between"
 _WORTHWHILE = 0.01  # the least share of a job's bytes
@@ -22,42 +22,50 @@ _REPEATED = 1000  # broadcasts. Fewer may be just those with which a model start
 
 # With these, a choice of codec would apply.
 _OPEN = ("", reasons.OBSERVED, reasons.NOT_CHOSEN, reasons.ONE_DOMAIN, reasons.AUTO)
+# With these, a target has matched traffic too, but no codec is to be advised.
+_SETTLED = reasons.FAST_NETWORK, reasons.TURN, reasons.UNPAID
 
 
-def build(
-    accounts: Sequence[dict[str, Any]],
-    ranks: int,
-    observed: bool,
-    named: Mapping[str, str],
-    exact: Sequence[str],
-) -> dict[str, Any]:
+def build(accounts: Sequence[dict[str, Any]], ranks: int, options: Options, finished: bool) -> dict[str, Any]:
+    named = options.compress
     domains = {account["rank"]: account["domains"] for account in accounts}
     parts = collections.defaultdict(list)
     for account in accounts:
         for row in account["rows"]:
             parts[Key(*map(row.get, Key._fields))].append(_placed(row, account["rank"], domains))
-    rows = sorted(map(_merged, parts.items()), key=lambda row: (not row["target"], -_bytes(row, "stock")))
-    open_targets = {row["target"] for row in rows if row["reason"] in _OPEN}
+    merged = [(_merged(key, own), own) for key, own in parts.items()]
+    rows = sorted((row for row, _ in merged), key=lambda row: (not row["target"], -_bytes(row, "stock")))
+    open_targets = {row["target"] for row in rows if row["reason"] in (*_OPEN, *_SETTLED)}
     open_targets |= {name for account in accounts for name in account["spared"]}
     wanted = [
-        target
-        for target, codec in (targets.DEFAULTS | dict(named)).items()
-        if codec != "none" or target in named
+        target for target, codec in (targets.DEFAULTS | named).items() if codec != "none" or target in named
     ]
     matched = {pattern for account in accounts for pattern in account["matched"]}
     notes = list(dict.fromkeys(note for account in accounts for note in account["notes"]))
-    if len(accounts) < ranks:
-        notes.append(f"only {len(accounts)} of {ranks} ranks had ended; the others count as other hosts")
+    if (present := sum(account["ended"] or not finished for account in accounts)) < ranks:
+        missing = "count as other hosts" if len(accounts) < ranks else "count with earlier figures"
+        notes.append(
+            f"only {present} of {ranks} ranks had {'ended' if finished else 'answered'}; the others {missing}"
+        )
+    step, predicted = summary.step(accounts[0], rows, options), None
+    if options.observe:
+        predicted, ratio = summary.predict(accounts, merged, options)
+        step["compressed_seconds"] = ratio and step["stock_seconds"] and ratio * step["stock_seconds"]
     return {
         "version": 1,
-        "mode": "observe" if observed else "compress",
+        "mode": "observe" if options.observe else "trial" if options.trial_steps else "compress",
+        "finished": finished,
         "ranks": ranks,
+        "covered": summary.covered(rows, options),
+        "step": step,
+        "quality": summary.quality(accounts, rows, options),
+        "predicted": predicted,
         "total": {field: sum(row[field] for row in rows) for field in _BYTES},
         "traffic": rows,
         "base_bytes": max((account["bases"] for account in accounts), default=0),
-        "advice": _advice(rows),
+        "advice": [step["options"]] if step.get("options") else [] if options.trial_steps else _advice(rows),
         "unmatched_targets": [target for target in wanted if target not in open_targets],
-        "unmatched_patterns": [pattern for pattern in exact if pattern not in matched],
+        "unmatched_patterns": [pattern for pattern in options.exact if pattern not in matched],
         "notes": notes,
     }
 
@@ -73,8 +81,7 @@ def _placed(row: dict[str, Any], rank: int, domains: Mapping[int, Mapping[str, s
     return row
 
 
-def _merged(item: tuple[Key, list[dict[str, Any]]]) -> dict[str, Any]:
-    key, rows = item
+def _merged(key: Key, rows: list[dict[str, Any]]) -> dict[str, Any]:
     calls: collections.Counter[int] = collections.Counter()
     times: dict[int, float] = collections.defaultdict(float)
     for row in rows:  # A rank has several if it is in several groups of one name and size.
@@ -87,11 +94,13 @@ def _merged(item: tuple[Key, list[dict[str, Any]]]) -> dict[str, Any]:
         merged |= {f"{kind}_inside": max(0, whole - between), f"{kind}_between": between}
     merged["option"] = _option(key)
     merged["uncached"] = sum(row["uncached"] for row in rows)
+    merged["gloo_doubles"] = rows[0]["passes"] > 1
+    merged["fast_network"] = key.reason == reasons.FAST_NETWORK or all(row["fast_network"] for row in rows)
     errors = collections.defaultdict(list)
     for row in rows:
         for codec, error in row["errors"].items():
             errors[codec].append(error)
-    order = [*targets.CANDIDATES, key.codec]
+    order = [*targets.CANDIDATES, key.codec, rows[0]["would_take"]]
     means = {codec: statistics.fmean(errors[codec]) for codec in order if codec in errors}
     finite = {codec: error for codec, error in means.items() if math.isfinite(error)}
     return merged | {"seconds": statistics.fmean(times.values()) if times else None, "errors": finite}
@@ -116,7 +125,12 @@ def _advice(rows: list[dict[str, Any]]) -> list[str]:
 
     by_target = collections.defaultdict(list)
     for row in rows:
-        if row["target"] and row["target"] != targets.SCRIPT and row["reason"] in _OPEN:
+        if (
+            row["target"]
+            and row["target"] != targets.SCRIPT
+            and row["reason"] in _OPEN
+            and not row["fast_network"]
+        ):
             by_target[row["target"]].append(row)
     advice = []
     for target, own in by_target.items():
@@ -135,26 +149,6 @@ def _advice(rows: list[dict[str, Any]]) -> list[str]:
     return advice
 
 
-def destination(file: str | os.PathLike[str]) -> Path:
-    """Checks now what would otherwise fail after the whole job. Only rank 0's host needs the folder."""
-    path = Path(file).expanduser().absolute()
-    if path.suffix.lower() not in (".json", ".html", ".htm"):
-        raise ValueError(f"mxcomm: the report's name must end in .json or .html, and {str(file)!r} does not")
-    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
-        try:
-            if path.is_dir():
-                raise IsADirectoryError(0, "it is a folder")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.parent).close()
-        except OSError as error:
-            raise ValueError(f"mxcomm: cannot write the report {path}: {error.strerror}") from None
-    return path
-
-
 def save(report: dict[str, Any], path: Path) -> None:
-    """The file appears whole or not at all."""
-    content = json.dumps(report, indent=2) + "\n" if path.suffix.lower() == ".json" else page.render(report)
-    path.parent.mkdir(parents=True, exist_ok=True)  # The script may have cleared its output folder.
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        (draft := Path(folder, path.name)).write_text(content, encoding="utf-8", errors="replace")
-        draft.replace(path)
+    is_json = path.suffix.lower() == ".json"
+    destination.write(path, json.dumps(report, indent=2) + "\n" if is_json else page.render(report))

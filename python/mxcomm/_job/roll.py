@@ -46,7 +46,7 @@ class Attendance:
 
     def __init__(self, world: groups.World | None, patience: float) -> None:
         """Calls the roll of the default group, which spares its subgroups theirs."""
-        self._whole_job = world is not None and call_roll(
+        self.whole_job = world is not None and call_roll(
             dist.PrefixStore(f"mxcomm/roll of {world.size}", world.store), world.rank, world.size, patience
         )
         self._calls: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
@@ -54,7 +54,7 @@ class Attendance:
 
     def is_known_complete(self, group: dist.ProcessGroup) -> bool:
         """Needs no other rank, so it serves sends too. A trainer's group with a server is of another job."""
-        return self._whole_job and groups.is_of_this_job(group)
+        return self.whole_job and groups.is_of_this_job(group)
 
     def is_complete(self, group: dist.ProcessGroup) -> bool:
         """The ranks that run under mxcomm ask before the same calls, and get the same answer."""

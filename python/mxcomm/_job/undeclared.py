@@ -88,6 +88,8 @@ class Undeclared:
                 f"mxcomm would round a parameter for good, since all sends on {target} take {codec}, and the "
                 f"other end cannot know better. Move weights on another group, or drop --compress {target}"
             )
+        if self._options.trial_steps and self._router.waits_its_turn(request.group, _pair(request), target):
+            return self._meter.stock(request, target, self._router.why_left_out())
         return self._meter.message(request, target, codec)
 
     def _collective(self, request: Request) -> dist.Work | None:
@@ -118,6 +120,11 @@ class Undeclared:
             return request.stock()
         if not router.is_complete(request.group):
             return stock(reasons.ABSENT)
+        compressed = router.turn(request.group, "voted", "" if reason else target)
+        if compressed is not None and target not in compressed:
+            reason = reason or router.why_left_out()
+            if not (functions and compressed):  # No rank can be for it.
+                return stock(reason)
 
         # From here on all ranks vote. Only an all-to-all can be small on some and not on others.
         sizes = (sum(tensor.nbytes for tensor in side) for side in (request.src, request.dst))
@@ -142,7 +149,8 @@ class Undeclared:
         """Returns the call's target in the report, and this rank's reason to keep it exact, if any."""
         origin, group = frames.origin(), request.group
         if origin is Origin.EMBEDDINGS:  # Compressed exchanges do not come here.
-            return EMBEDDINGS, self._router.switched_off(EMBEDDINGS) or reasons.HOOK
+            left_out = self._router.why_left_out() if self._options.trial_steps else reasons.HOOK
+            return EMBEDDINGS, self._router.switched_off(EMBEDDINGS) or left_out
         if origin in _ALWAYS_EXACT:
             return "", _ALWAYS_EXACT[origin]
         if not target:
@@ -161,6 +169,16 @@ class Undeclared:
             return "", reasons.NARROW
         reason = tensor_parallel.objection(request)
         return "" if reason else target, reason
+
+
+def _pair(message: Request) -> str:
+    """Names the messages that arrive in the order in which they were sent."""
+    if message.peer < 0:
+        raise RuntimeError(
+            "mxcomm: a trial cannot follow a receive from any rank. Name its source, or drop --trial"
+        )
+    ends = message.group.rank(), message.peer
+    return f"{ends if message.name == 'send' else ends[::-1]} {message.tag}"
 
 
 def _cannot_serve(codec: str, request: Request) -> str:

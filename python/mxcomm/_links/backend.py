@@ -203,8 +203,10 @@ class BackendBinding(Binding, Transfer):
         self._flying.append(self._prepare(round)())
 
     def wait(self, step: int) -> None:
-        if self._flying[0] is not None:
-            groups.wait_for(self._flying[0])
+        if isinstance(oldest := self._flying[0], list):
+            groups.wait_for(oldest)
+        elif oldest is not None:
+            oldest.wait()
         self._flying.popleft()
 
     def _backend(self, level: int) -> Any:

@@ -38,6 +38,14 @@ def length_at(address: int, room: int) -> int:
     return within(ctypes.c_uint32.from_address(address).value, room)
 
 
+def length_of_change(values: Tensor, base: Tensor) -> int:
+    """Returns the bytes that delta sends for packed values in host memory. The base then holds the values."""
+    length, pointers = ctypes.c_int64(), (values.data_ptr(), base.data_ptr())
+    dtype = tensors.dtype_code(values.dtype)
+    check(library().mxcomm_delta_length(*pointers, values.numel(), dtype, ctypes.byref(length)))
+    return length.value
+
+
 class Budget(Choice):
     """A cap on the bases of all groups that share it."""
 

@@ -77,6 +77,7 @@ def _load(path: Path) -> ctypes.CDLL:
         "mxcomm_bases": [pointer, handle, i32, i32, i32, pointer, pointer],
         "mxcomm_bases_lend": [pointer, handle, handle, handle, pointer, i64, Ask],
         "mxcomm_bases_sent": [None, handle, pointer],
+        "mxcomm_delta_length": [pointer, pointer, pointer, i64, i32, pointer],
         "mxcomm_release": [None, pointer, i64],
         "mxcomm_threads": [None, i32],
     }

@@ -34,7 +34,7 @@ class Clock:
             return None
         self._due = self._calls + (_EARLY_GAP if self._calls < _EARLY_CALLS else _LATE_GAP)
         stands_for, self._covered = self._calls - self._covered, self._calls
-        self._collect()
+        self.collect()
         return functools.partial(self._stop, self._event(), stands_for)
 
     def _stop(self, start: torch.cuda.Event, stands_for: int) -> None:
@@ -49,13 +49,11 @@ class Clock:
         self._seconds += seconds * calls
         self._timed += calls
 
-    def _collect(self) -> None:
+    def collect(self) -> None:
         while self._spans and self._spans[0][1].query():
             start, end, calls = self._spans.popleft()
             self._add(start.elapsed_time(end) / 1e3, calls)
 
-    def seconds(self, asks_gpu: bool) -> float | None:
-        """Returns the time of all calls, scaled up from those that were timed."""
-        if asks_gpu:
-            self._collect()
+    def seconds(self) -> float | None:
+        """Returns the time of all calls, scaled up from those that were timed and collected."""
         return self._seconds * self._calls / self._timed if self._timed else None

@@ -11,6 +11,7 @@ from .._compat import pytorch
 from .._native import codec as codecs
 from .._native import tensors
 from .._native.tensors import Piece
+from . import arrivals
 
 _MEASURED_VALUES = 1 << 16
 _EXACT = {torch.float32: "none", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -68,30 +69,46 @@ class Errors:
                 self.count += 1
 
 
+def spread(tensor: Tensor, run: int, runs: int) -> Tensor | None:
+    """Copies up to so many runs of values from all over a tensor, if the kernels can read it."""
+    if tensor.layout is not torch.strided or not (is_readable(tensor) and tensors.is_packed(tensor)):
+        return None
+    if not len(values := tensor.detach().view(-1)):
+        return None
+    runs = max(1, min(runs, len(values) // run))
+    taken = values.as_strided((runs, min(run, len(values))), (len(values) // (runs * run) * run, 1))
+    return taken.clone(memory_format=torch.contiguous_format)
+
+
 class Values:
-    """Values of ever fewer calls, on which a job's report tries every codec at the end."""
+    """Values of ever fewer calls, on which a job's report tries every codec."""
 
     def __init__(self) -> None:
         self.due = 0
         """The number of the next call to sample."""
-        self._kept: collections.deque[Tensor] = collections.deque(maxlen=_KEPT)
+        self._new: collections.deque[Tensor] = collections.deque(maxlen=_KEPT)
+        self._kept: collections.deque[tuple[Tensor, dict[str, Tensor]]] = collections.deque(maxlen=_KEPT)
 
     def keep(self, tensor: Tensor, call: int) -> None:
         self.due = call + call // 4 + 1
-        if tensor.layout is not torch.strided or not (is_readable(tensor) and tensors.is_packed(tensor)):
-            return
-        if len(values := tensor.detach().view(-1)):
-            runs = max(1, min(_RUNS, len(values) // _RUN))
-            spread = values.as_strided(
-                (runs, min(_RUN, len(values))), (len(values) // (runs * _RUN) * _RUN, 1)
-            )
-            self._kept.append(spread.clone(memory_format=torch.contiguous_format))
+        if (sample := spread(tensor, _RUN, _RUNS)) is not None:
+            if sample.is_cuda:
+                self._new.append(sample)
+            else:
+                self._kept.append((sample, {}))
+
+    def fetch(self) -> None:
+        """Starts to bring the samples from a GPU. `keep` does not, since it can run behind a receive."""
+        while self._new:
+            arrivals.on_host(self._new.popleft(), lambda sample: self._kept.append((sample, {})))
 
     def errors(self, names: Iterable[str]) -> dict[str, float]:
-        kept = [sample.cpu() for sample in self._kept]
-        found: dict[str, float] = {}
+        kept, found = list(self._kept), dict[str, float]()
         for codec in names if kept else ():
-            # Each run counts alike, or a norm's ones would hide the error of small weights.
-            mean = float(torch.cat([error(codec, sample, 1) for sample in kept]).nanmean())
+            for sample, known in kept:
+                if codec not in known:
+                    # Each run counts alike, or a norm's ones would hide the error of small weights.
+                    known[codec] = error(codec, sample, 1)
+            mean = float(torch.cat([known[codec] for _, known in kept]).nanmean())
             found |= {} if math.isnan(mean) else {codec: mean}
         return found

@@ -1,6 +1,7 @@
 """Asks the mxcomm command about this rank's hardware, since the library cannot hold the vendors' probes."""
 
 import contextlib
+import functools
 import importlib.metadata
 import os
 import shutil
@@ -26,6 +27,9 @@ def describe(device: torch.device) -> str:
             done.stderr.strip().removeprefix("mxcomm: ") or f"{command} ended with {done.returncode}"
         )
     return done.stdout
+
+
+describe_once = functools.cache(describe)
 
 
 def _command() -> str:
