@@ -23,7 +23,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 # The width, the inner width, the layers and the vocabulary.
-SIZES = {"4M": (256, 688, 4, 2048), "0.5B": (1280, 3456, 22, 32000)}
+SIZES = {"4M": (256, 688, 4, 2048), "0.5B": (1280, 3456, 22, 32000), "2.7B": (4096, 11008, 12, 32000)}
 
 
 class Adapted(nn.Module):
@@ -104,6 +104,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--size", choices=SIZES, default="4M")
     parser.add_argument("--backend", choices=["gloo", "nccl", "fake"], default="gloo")
+    parser.add_argument(
+        "--host-size", type=int, default=1, help="the ranks of each of 8 fake hosts, under mxcomm"
+    )
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--tokens", type=int, default=64, help="of each rank's step")
     parser.add_argument("--steps", type=int, nargs=2, default=[20, 30], help="between which it measures")
@@ -113,7 +116,11 @@ def main() -> None:
     if args.backend == "fake":
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
-        dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+        dist.init_process_group("fake", rank=0, world_size=8 * args.host_size, store=FakeStore())
+        if args.host_size > 1:
+            from whole_call import divide
+
+            divide(dist.get_world_size(), args.host_size, device)
     else:
         dist.init_process_group(args.backend)
     with device:

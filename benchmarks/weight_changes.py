@@ -1,11 +1,12 @@
 """Measures the codec delta on a GPU: its bits, its rates, and a Llama's FSDP2 step.
 
-    python benchmarks/weight_changes.py [bits] [rates] [nccl] [compute]
+    python benchmarks/weight_changes.py [bits] [rates] [nccl] [levels] [compute]
 
 bits      what one AdamW step of train_gpt.py's model costs, after 1,200 steps on the source of PyTorch
 rates     whole calls on the fake group, beside a pinned copy
 nccl      llama_job.py on ranks that share the GPU, and send their bytes over loopback
-compute   llama_job.py on the fake group, where the GPU's own work bounds the step
+levels    the same on two hosts of two ranks
+compute   llama_job.py on the fake group, with layers so wide that the GPU's own work bounds the step
 
 The exit status is 1 if a result is wrong.
 """
@@ -188,16 +189,21 @@ def report_nccl(traces: Path) -> None:
     show("weights=int8:128", run_job(["--compress", "weights=int8:128"], [*job, *short], "ab"), stock)
     show("default", run_job([], [*job, "--profile", str(traces / "nccl.json.gz")], "ab"), stock)
     show("default, LoRA", run_job([], [*job, "--lora"], "ab"), stock)
-    show("default, 2 ranks a host", run_job([], job, "aabb"), stock)
+
+
+def report_levels() -> None:
+    found = run_job([], ["--size", "0.5B", "--backend", "nccl", "--tokens", "1024"], "aabb")
+    print(f"2 ranks a host: {found['reported_bits']:.2f} bits between the hosts, by the report", flush=True)
 
 
 def report_compute(traces: Path) -> None:
-    job = ["--size", "0.5B", "--backend", "fake", "--tokens", "8192", "--steps", "8", "20"]
+    job = ["--size", "2.7B", "--backend", "fake", "--tokens", "8192", "--steps", "10", "16"]
     print(HEAD)
     show("stock", stock := run_job(None, job), stock)
-    show("default", run_job([], [*job, "--profile", str(traces / "compute.json.gz")]), stock)
-    show("weights=none", run_job(["--compress", "weights=none"], job), stock)
-    show("--cache-device cuda", run_job(["--cache-device", "cuda"], job), stock)
+    profile = ["--profile", str(traces / "compute.json.gz")]
+    show("default, 8 ranks a host", run_job([], [*job, "--host-size", "8", *profile]), stock)
+    show("default, 1 rank a host", run_job([], job), stock)
+    show("that, --cache-device cuda", run_job(["--cache-device", "cuda"], job), stock)
 
 
 def main() -> None:
@@ -207,7 +213,7 @@ def main() -> None:
         "--traces", type=Path, default=Path(tempfile.gettempdir()), help="a folder for profiles"
     )
     args = parser.parse_args()
-    parts = {"bits": report_bits, "rates": report_rates}
+    parts = {"bits": report_bits, "rates": report_rates, "levels": report_levels}
     parts |= {"nccl": lambda: report_nccl(args.traces), "compute": lambda: report_compute(args.traces)}
     if unknown := set(args.parts) - parts.keys():
         parser.error(f"there is no part {unknown.pop()!r}")

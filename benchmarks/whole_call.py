@@ -114,12 +114,13 @@ def use(make: Callable[[Any], Any]) -> None:
     group.member(None).calls.clear()
 
 
-def divide(ranks: int, host_size: int) -> None:
+def divide(ranks: int, host_size: int, device: torch.device) -> None:
     """Has the fake ranks say that they are on hosts of this size, and gives them fake inner groups."""
     labels = [base64.b64encode(b"stated %d" % (rank // host_size)).decode() for rank in range(ranks)]
     answers = [json.dumps({"Data": label}).encode() for label in labels]
-    link = group.member(None).link((probe := gaussian(1024)).device)
+    link = group.member(None).link((probe := torch.zeros(1024, device=device)).device)
     link.alone = False
+    nccl.is_nccl = lambda *_: True  # Only NCCL gets inner groups.
 
     def connect(parent: Any, device: Any, store: Any, members: list[int], name: str) -> Any:
         return torch._C._distributed_c10d.FakeProcessGroup._create_internal(0, len(members))
@@ -196,7 +197,7 @@ def main() -> None:
     for ranks in args.ranks:
         dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
         mxcomm.configure(sample_every=100, check="first")
-        divide(ranks, args.host_size)
+        divide(ranks, args.host_size, torch.device("cuda"))
         right = all(is_right(ranks, args.host_size, mebibytes << 19) for mebibytes in (25, 512))
         all_right &= right
         print(f"{ranks} ranks: results {'right' if right else 'WRONG'}")

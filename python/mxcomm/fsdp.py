@@ -125,5 +125,4 @@ def _gather_changes(request: Request) -> dist.Work | None:
     if not changes.suits(src := request.first):
         return request.stock()
     what = buffers.declared("fsdp.all_gather", buffers.PATTERNS[request.name], names.DELTA, 1.0)
-    call = changes.call_for(member(request.group), what, dst := request.dst[0], src)
-    return call(dst, src, request.async_op, None, False, None, request.key)
+    return changes.make(request, what, request.dst[0], src)

@@ -305,7 +305,7 @@ def test_a_damaged_length_is_an_error_that_names_the_rank(ranks, way, length):
     ranks(2).run(on_a_new_group, with_a_damaged_length, way, length)
 
 
-def count_calls():
+def count_calls(again):
     from mxcomm._compat import groups, nccl
     from mxcomm._ops import buffers
 
@@ -317,7 +317,7 @@ def count_calls():
         with mock.patch.object(
             nccl, "connect", lambda *args: Spy(connect(*args), args[-1].split()[1], calls)
         ):
-            for step in range(3):
+            for step in *range(3), *[2] * again:
                 calls.clear()
                 whole = weights(16 * TILE, step)
                 result, shard = torch.empty_like(whole), whole.chunk(4)[dist.get_rank()]
@@ -327,7 +327,8 @@ def count_calls():
 
 
 def test_a_frameworks_gather_makes_three_calls_and_a_domain_holds_the_model_once(ranks):
-    assert ranks(4).run(count_calls) == [["rail allgather", "rail allgather", "domain allgather"]] * 4
+    assert ranks(4).run(count_calls, False) == [["rail allgather", "rail allgather", "domain allgather"]] * 4
+    assert ranks(4).run(count_calls, True) == [["rail allgather", "domain allgather"]] * 4
     ranks(4).run(check_memory_in_two_levels)
 
 

@@ -17,7 +17,7 @@ pytestmark = [needs_gpu, needs_megatron]
 
 DATA = ["ddp", "ddp-overlap", "sharded", "sharded-overlap", "coalesced", "float32-sum", "experts", "float16"]
 MODEL = ["tp", "sp", "expert-tp", "pp", "interleaved", "ep", "ep-gathered"]
-FOUR = ["replicas", "instances", "all"]
+FOUR = ["replicas", "instances", "ep", "all"]
 FINE, SMALL = "int8:128", ["--min-bytes", 256]
 DIMENSIONS = ["--compress", f"tp={FINE},pp={FINE},ep={FINE}"]
 EXCHANGES, NO_GRADIENTS = ["--compress", f"all_to_all={FINE}"], ["--compress", "gradients=none"]
@@ -75,8 +75,9 @@ def pairs(finished, name, case):
 
 
 def differing(ours, stock):
+    """Megatron pads its checkpoints with unwritten memory, which here is NaN."""
     assert ours.keys() == stock.keys()
-    return {name for name in stock if not torch.equal(ours[name], stock[name])}
+    return {name for name in stock if not torch.allclose(ours[name], stock[name], 0, 0, equal_nan=True)}
 
 
 def error(ours, stock):
@@ -121,7 +122,7 @@ def test_the_report_names_the_groups_and_the_patterns(two):
     ended = two("defaults").ended
     reductions = {("gradients", call, "mx4:16") for call in ("all_reduce", "reduce_scatter")}
     assert ended.compressed() == {*reductions, ("weights", "all_gather", "delta")}
-    assert {row["group"] for row in ended.rows(reason="")} == {"dp (2)", "expert_dp (2)"}
+    assert {row["group"] for row in ended.rows(reason="")} == {"dp (2)"}
     assert ended.report["unmatched_patterns"] == ["lm_head"] and not ended.report["notes"]
 
 
@@ -171,6 +172,7 @@ def test_the_target_all_to_all_takes_tokens_and_no_probabilities_or_gradients(tw
 def test_a_gpt_learns_with_all_its_dimensions_compressed(four):
     targets = {target for target, _, _ in four("compressed").ended.compressed()}
     assert targets == {"gradients", "weights", "tp", "pp", "ep"}
+    assert four("compressed").ended.rows(target="gradients", group="expert_dp (2)", reason="")
     ours, stock = (torch.tensor(four(name).seen("all")[-1]["losses"]) for name in ("compressed", "stock"))
     before, after = stock[:2].mean(), stock[-2:].mean()
     print(f"loss {before:.4f} to {after:.4f}, and compressed to {ours[-2:].mean():.4f}")

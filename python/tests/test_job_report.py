@@ -53,11 +53,11 @@ def test_observing_predicts_what_compressing_then_reports(kind):
 
 
 def test_a_prediction_shortens_only_the_waits_and_adds_the_codecs_work():
-    seen = {"busy": 0.5, "pass_seconds": 0.05, "calls": 0}
-    row = {"seen": seen, "size": 2, "call": "reduce_scatter", "device": "cpu"}
-    ratios = [
-        prediction.step_ratio({"seconds": 1, "waited": waited}, [(row, 0.2)]) for waited in (0, 0.25, 0.9)
-    ]
+    seen = {"busy": 0.5, "bytes": 100, "pass_seconds": 0.05, "calls": 0}
+    row = {"seen": seen, "size": 2, "passes": 1, "group": "dp", "call": "reduce_scatter", "device": "cpu"}
+    rates = prediction.link_rates([row, row | {"seen": seen | {"busy": 0.9}}])
+    steps = [{"seconds": 1, "waited": waited} for waited in (0, 0.25, 0.9)]
+    ratios = [prediction.step_ratio(step, [(row, 0.2)], rates) for step in steps]
     assert ratios == pytest.approx([1.1, 0.9, 0.7])
     assert observer._own_times([(2, 5), (0, 3), (1, 2), (7, 8)]) == [2, 3, 0, 1]
 

@@ -186,7 +186,8 @@ func (x *changes) cut() {
 	link := x.Link
 	if !x.Domains.Nested() && link.Collectives {
 		// A GPU has room for a round's bases too, and in one level those are as large as the round.
-		link.RoundBytes = link.RoundBytes / 3 * 2
+		// Two ranks then take six and a half rounds of memory, which this keeps under 256 MiB.
+		link.RoundBytes = link.RoundBytes / 16 * 13
 	}
 	tiles := ceilDiv(x.Values, delta.TileValues)
 	most := max(1, link.chunk(x.Senders)/delta.Bound(delta.TileValues, x.Source))

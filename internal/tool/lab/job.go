@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"runtime"
 	"syscall"
 	"time"
 )
@@ -42,7 +43,9 @@ func (l *Lab) Run(ctx context.Context, job Job) error {
 	for rank := range world {
 		host := rank / job.RanksPerHost
 		cmd := l.Command(ranks, host, job.Command[0], job.Command[1:]...)
-		cmd.Env = append(os.Environ(),
+		// The ranks share this machine's cores. The user's own value comes later, and wins.
+		threads := fmt.Sprint("OMP_NUM_THREADS=", max(1, runtime.GOMAXPROCS(0)/world))
+		cmd.Env = append(append([]string{threads}, os.Environ()...),
 			fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", world), fmt.Sprint("GROUP_RANK=", host),
 			fmt.Sprint("LOCAL_RANK=", rank%job.RanksPerHost), fmt.Sprint("LOCAL_WORLD_SIZE=", job.RanksPerHost),
 			"MASTER_ADDR="+l.Addr(0), "MASTER_PORT=29500", "MXCOMM_SECRET="+secret,

@@ -15,7 +15,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import frames, groups, patch, pytorch, reasons, tap
+from . import frames, groups, patch, prefetch, pytorch, reasons, tap
 from .frames import Origin
 from .request import Contents, Handler, Part, Request, key_of
 
@@ -165,6 +165,8 @@ class _Comm:
         else:
             request.op, request.factor = call["op"], groups.factor(call["op"], group.size())
         work = self._handler(request, functools.partial(_weights if gathers else _gradients, self._records))
+        if gathers:
+            self._records[0]._mxcomm_holds_host = request.holds_host
         if gathers and request.encoded:
             _rounded.add(_gathering.for_pass)
         return work
@@ -267,5 +269,6 @@ def _watch() -> None:
     gathers = functools.partial(_with_comm, "all_gather", _position(gather, "all_gather_comm"))
     places = _position(reduce, "reduce_scatter_comm"), _position(reduce, "gradient_divide_factor")
     patch.before(module.FSDPParamGroup, "finalize_backward", _wait_for_unused_gather)
+    prefetch.watch()
     patch.wrap(module, "foreach_all_gather", gathers)
     patch.wrap(module, "foreach_reduce", functools.partial(_reduce, *places))

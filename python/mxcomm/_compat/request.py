@@ -27,6 +27,8 @@ class Request:
     splits: tuple[Sequence[int], Sequence[int]] = (), ()  # of dst and src
     key = 0
     """Names the weights in a gather or broadcast that will come again, as `key_of` does."""
+    holds_host = False
+    """Is set by whoever makes the call such that the host waits for the peers."""
     encoded = False
     """Is set by whoever makes the call with a codec that rounds."""
 

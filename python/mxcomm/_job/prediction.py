@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -58,19 +58,34 @@ def shares(row: Mapping[str, Any], parts: Sequence[Mapping[str, Any]]) -> tuple[
     return inside * (ranks - hosts) / ring, ratio * (hosts - 1) / ring
 
 
-def step_ratio(step: Mapping[str, float], rows: Sequence[tuple[Mapping[str, Any], float]]) -> float:
+def _on_link(part: Mapping[str, Any]) -> float:
+    """Returns what is in proportion to the bytes that a step's stock calls of one row put on a link."""
+    return float(part["seen"]["bytes"] * part["passes"] * (2 if part["call"] == "all_reduce" else 1))
+
+
+def link_rates(parts: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+    """Returns the best rate on each group's link. Other calls have waited for a peer, or used it badly."""
+    rates: dict[str, float] = {}
+    for part in parts:
+        rates[part["group"]] = max(
+            rates.get(part["group"], 0.0), _on_link(part) / (part["seen"]["busy"] or math.inf)
+        )
+    return rates
+
+
+def step_ratio(
+    step: Mapping[str, float], parts: Sequence[tuple[Mapping[str, Any], float]], rates: Mapping[str, float]
+) -> float:
     """Returns one rank's compressed step over its stock step.
 
     Args:
-        rows: its rows that a codec would serve, each with the share of its time on the link that remains.
+        parts: its rows that a codec would serve, each with the share of its bytes that would remain.
     """
-    busy = sum(row["seen"]["busy"] for row, _ in rows)
-    waited = min(step["waited"], busy)
-    # What overlaps with compute now is taken to go on doing so in proportion, which promises the least.
-    remaining = waited * sum(row["seen"]["busy"] * share for row, share in rows) / (busy or 1)
-    return float(
-        (step["seconds"] - waited + remaining + sum(_work(row) for row, _ in rows)) / step["seconds"]
-    )
+    busy = sum(part["seen"]["busy"] for part, _ in parts)
+    still_busy = sum(share * _on_link(part) / (rates[part["group"]] or math.inf) for part, share in parts)
+    # What overlaps with compute now is taken to go on doing so only in proportion, which promises the least.
+    saved = min(step["waited"], busy) * (1 - still_busy / (busy or 1))
+    return float(1 + (sum(_work(part) for part, _ in parts) - saved) / step["seconds"])
 
 
 def _work(row: Mapping[str, Any]) -> float:

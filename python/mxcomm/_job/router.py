@@ -203,8 +203,7 @@ class Router:
     def _send_changes(self, request: Request, what: Collective, dst: Tensor, src: Tensor) -> dist.Work | None:
         if pytorch.is_capturing(src):
             return self.meter.stock(request, what.target, reasons.CAPTURE)
-        call = changes.call_for(member(request.group), what, dst, src, request.peer)
-        return call(dst, src, request.async_op, None, False, None, request.key)
+        return changes.make(request, what, dst, src)
 
     def serve(self, framework: str, request: Request, describe: Describe | None) -> dist.Work | None:
         """Makes a call that a framework's adapter has declared to hold gradients or weights."""

@@ -71,9 +71,12 @@ def predict(
             remains = shares[1] * stock / row["stock_between"] if row["stock_between"] else shares[0]
             for part in (part for part in parts if part["seen"]):
                 by_rank[part["rank"]].append((part, remains))
+    rates = prediction.link_rates(part for parts in by_rank.values() for part, _ in parts)
     # The slowest rank waits least, and its waits are the ones that a codec can shorten.
     ratios = [
-        prediction.step_ratio(a["observed"], by_rank[a["rank"]]) for a in accounts if a["rank"] in by_rank
+        prediction.step_ratio(a["observed"], by_rank[a["rank"]], rates)
+        for a in accounts
+        if a["rank"] in by_rank
     ]
     return sent, max(ratios, default=None)
 

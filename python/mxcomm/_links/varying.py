@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._compat import groups
-from .._native.bases import LENGTH_BYTES, Lengths, within
+from .._native.bases import LENGTH_BYTES, Lengths, unchanged_length, within
 from .._native.plan import FROM_ROOT, GATHER, Round, messages
 
 # An all-gather pads every message to the longest. It may add an eighth and a little, since it is much
@@ -56,14 +56,23 @@ def _gather(
         options = groups.ALL_GATHER_OPTIONS[async_op]
         return groups.all_gather_of(backend)(incoming[: ranks * count], outgoing[:count], options)
 
-    groups.wait_for(gather(LENGTH_BYTES, False))
-    lengths = _read(incoming[: ranks * LENGTH_BYTES], room)
-    stride, total = -(-max(lengths) // _ALIGN) * _ALIGN, sum(lengths)
+    # Where nothing has changed, as in backward or in frozen layers, the first call carries the whole message.
+    head = min(room, _aligned(unchanged_length(room)))
+    groups.wait_for(gather(head, False))
+    lengths = _read(incoming[: ranks * head].view(ranks, head)[:, :LENGTH_BYTES], room)
+    stride, total = _aligned(max(lengths)), sum(lengths)
     own = lengths.pop(rank)
+    if stride <= head:
+        return None, Lengths(own, lengths, head)
     if ranks * stride - total <= _PADDING_SHARE * total + ranks * _PADDING_BYTES:
-        return gather(stride, overlaps), Lengths(own, lengths, stride)
+        return gather(stride, overlaps), Lengths(own, lengths, stride, head)
     rooms = [(peer, slot) for peer, slot in enumerate(incoming.split(room)) if peer != rank]
-    return _in_pairs(backend, abilities, [peer for peer, _ in rooms], outgoing, rooms, Lengths(own, lengths))
+    peers = [peer for peer, _ in rooms]
+    return _in_pairs(backend, abilities, peers, outgoing, rooms, Lengths(own, lengths, 0, head))
+
+
+def _aligned(length: int) -> int:
+    return -(-length // _ALIGN) * _ALIGN
 
 
 def _in_pairs(
@@ -80,4 +89,4 @@ def _in_pairs(
 
 
 def _read(heads: Tensor, room: int) -> list[int]:
-    return [within(length, room) for length in heads.view(torch.int32).tolist()]
+    return [within(length, room) for length in heads.view(torch.int32).flatten().tolist()]

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._compat import pytorch, tap
+from .._compat import groups, pytorch, tap
 from .._compat.request import Contents, Part, Request
 from . import arrivals
 from .gradient_sample import Runs
@@ -128,6 +128,8 @@ class GradientErrors:
             buffer.step, buffer.calls_in_step = self._step, 0
         buffer.calls, buffer.calls_in_step = buffer.calls + 1, buffer.calls_in_step + 1
         if (window := window_of(buffer.calls - 1)) is None:
+            return None
+        if groups.abilities(request.group, src.device).fake:  # In a dry run no sum is real.
             return None
         if window != buffer.window:
             buffer.window, buffer.samples = window, []

@@ -84,8 +84,7 @@ def _quality(report: Report) -> str:
         )
     for target, once in quality["rounded"].items():
         if not is_decided or target in step["kept"]:
-            size = "an error that was not measured" if once is None else f"an error of {once:.3f} each time"
-            sentences.append(
-                f"The traffic of {target} {'would be' if report['predicted'] else 'is'} rounded, with {size}."
-            )
+            verb = "would be" if report["predicted"] else "is"
+            size = "" if once is None else f", with a relative error of {once:.3f} each time"
+            sentences.append(f'The target "{target}" {verb} rounded{size}.')
     return " ".join(sentences) or "Nothing is rounded."

@@ -9,7 +9,7 @@ from .._compat.groups import AnyGroup
 from .._compat.request import Request
 from .._core import prepare
 from .._core.call import PreparedCall
-from .._core.group import Group, find
+from .._core.group import Group, find, member
 from .._core.kind import Collective
 from .._native import tensors
 from .._native.layout import RUNS, Layout
@@ -77,6 +77,13 @@ def call_for(group: Group, what: Collective, dst: Tensor, src: Tensor, root: int
         shards = Layout((), RUNS, [src.numel() * (root in (-1, rank)) for rank in range(group.size)])
         group.remember(signature, call := prepare.prepare(group, what, shards, shards, dst, src))
     return call
+
+
+def make(request: Request, what: Collective, dst: Tensor, src: Tensor) -> dist.Work | None:
+    """Makes a framework's gather or broadcast."""
+    request.holds_host = src.is_cuda or not request.async_op
+    call = call_for(member(request.group), what, dst, src, request.peer)
+    return call(dst, src, request.async_op, None, False, None, request.key)
 
 
 def read_as_halves(gather: Request) -> None:

@@ -257,7 +257,7 @@ def run(name, case):
         for model in models:
             model.zero_grad_buffer()
         if case.dtype is torch.float16 and step == OVERFLOWING_STEP and dist.get_rank() == 1:
-            models[0].buffers[0].grad_data[100] = torch.inf  # This lies in rank 0's shard.
+            models[0].buffers[0].grad_data[10] = torch.inf  # This lies in rank 0's shard.
         for _ in range(case.passes):
             losses = get_forward_backward_func()(
                 forward_step_func=forward,
