@@ -24,13 +24,15 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--rate", type=float, default=1e-6, help="of learning")
     parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--flat", action="store_true", help="broadcast one buffer that holds all tensors")
     args = parser.parse_args()
     dist.init_process_group("gloo")
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, local_files_only=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, local_files_only=True)
     tokens = torch.tensor(tokenizer(Path(argparse.__file__).read_text()[:30000])["input_ids"])
     optimizer, trains = torch.optim.AdamW(model.parameters(), args.rate), dist.get_rank() == 0
-    weights = [parameter.detach().bfloat16() for parameter in model.parameters()]
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    weights = (flat := torch.zeros(sum(sizes), dtype=torch.bfloat16)).split(sizes)
     if trains:
         print("step   gloo: MB      ms   delta: MB      ms   fewer bytes  faster")
 
@@ -43,16 +45,14 @@ def main() -> None:
         found = []
         for package in dist, mxcomm:
             for tensor, parameter in zip(weights, model.parameters(), strict=True):
-                tensor.copy_(parameter.detach()) if trains else tensor.zero_()
+                tensor.copy_(parameter.detach().flatten()) if trains else tensor.zero_()
             dist.barrier()
             began, before = time.perf_counter(), sent_bytes()
-            for tensor in weights:
+            for tensor in [flat] if args.flat else weights:
                 package.broadcast(tensor, 0)
             dist.barrier()
             seconds, sent = time.perf_counter() - began, sent_bytes() - before
-            digest = hashlib.sha256(
-                b"".join(tensor.view(torch.int16).numpy().tobytes() for tensor in weights)
-            )
+            digest = hashlib.sha256(flat.view(torch.int16).numpy())
             dist.all_gather_object(ranks := [None] * dist.get_world_size(), (digest.digest(), sent))
             assert len({digest for digest, _ in ranks}) == 1
             found += sum(sent for _, sent in ranks) / 1e6, 1e3 * seconds

@@ -2,12 +2,13 @@
 
     python benchmarks/verdict.py [--rates 100mbit 1gbit unshaped] KIND... [-- ARGUMENTS OF THE SCRIPT]
 
-Each run is on two lab hosts, and needs the mxcomm command on PATH. A separate run's step is the median over
---runs runs, which take turns. Each figure's ratio to its separate run is in brackets. "After" is the median
-step once the trial has ended, over that of a separate run with the options that the trial has printed.
+Each run is on two lab hosts, and needs the mxcomm command on PATH. The first two figures are of the separate
+runs, and the others are ratios to those, each the median over --runs. "After" is the step once the trial has
+ended, over that of a separate run with the options that the trial has printed.
 """
 
 import argparse
+import itertools
 import json
 import re
 import shlex
@@ -37,33 +38,27 @@ def run(rate: str, options: list[str] | None, program: list[str], steps: int) ->
     return float(re.findall(r"(\S+) ms a step", done.stdout)[0]) / 1e3, found
 
 
-def compare(rate: str, program: list[str], args: argparse.Namespace) -> list[str]:
-    def separate(*ways: list[str] | None) -> list[tuple[float, Any]]:
-        turns = [[run(rate, way, program, args.steps) for way in ways] for _ in range(args.runs)]
-        return [
-            sorted(runs, key=lambda each: each[0])[(args.runs - 1) // 2] for runs in zip(*turns, strict=True)
-        ]
-
-    def beside(figure: float, baseline: float) -> str:
-        return f"{1e3 * figure:.0f} ({figure / baseline:.2f})"
-
+def measure(rate: str, program: list[str], args: argparse.Namespace) -> tuple[dict[str, float], str]:
+    """Runs the job once in each way, and returns the figures and the trial's outcome."""
     length = WARM_UP + args.trial_steps
+    stock, _ = run(rate, None, program, args.steps)
     trial = run(rate, ["--trial-steps", str(args.trial_steps)], program, length + AFTER)[1]["step"]
-    (stock, _), (compressed, sent), (_, observed) = separate(None, [], ["--observe"])
+    compressed, sent = run(rate, [], program, args.steps)
+    _, observed = run(rate, ["--observe"], program, args.steps)
     whole = max(trial["tried"], key=lambda each: len(each["targets"]))
     chosen = compressed if trial["kept"] == whole["targets"] else stock
     if trial["kept"] not in ([], whole["targets"]):
-        ((chosen, _),) = separate(shlex.split(trial["options"]))
-    after = statistics.median(seconds for step, seconds, _ in trial["history"] if step > length)
-    return [
-        *(f"{1e3 * each:.0f}" for each in (stock, compressed)),
-        beside(trial["stock_seconds"], stock),
-        beside(whole["seconds"], compressed),
-        beside(after, chosen),
-        beside(observed["step"]["compressed_seconds"], compressed),
-        f"{observed['predicted']['sent_between'] / sent['total']['sent_between']:.2f}",
-        "+".join(trial["kept"]) or trial["outcome"],
-    ]
+        chosen, _ = run(rate, shlex.split(trial["options"]), program, args.steps)
+    return {
+        "stock ms": 1e3 * stock,
+        "compressed": 1e3 * compressed,
+        "trial: stock": trial["stock_seconds"] / stock,
+        "trial: ours": whole["seconds"] / compressed,
+        "after": statistics.median(seconds for step, seconds, _ in trial["history"] if step > length)
+        / chosen,
+        "predicted": observed["step"]["compressed_seconds"] / compressed,
+        "its bytes": observed["predicted"]["sent_between"] / sent["total"]["sent_between"],
+    }, "+".join(trial["kept"]) or trial["outcome"]
 
 
 def main() -> None:
@@ -76,15 +71,12 @@ def main() -> None:
     parser.add_argument("--trial-steps", type=int, default=48)
     parser.add_argument("--runs", type=int, default=1)
     args = parser.parse_args(own)
-    head = "kind, rate, stock ms, compressed, trial: stock, compressed, after, predicted, its bytes, kept"
-    print(*(f"{cell:14}" for cell in head.split(", ")), sep="")
-    for kind in args.kinds:
-        for rate in args.rates:
-            print(
-                *(f"{cell:14}" for cell in (kind, rate, *compare(rate, [kind, *script], args))),
-                sep="",
-                flush=True,
-            )
+    for index, (kind, rate) in enumerate(itertools.product(args.kinds, args.rates)):
+        runs, outcomes = zip(*(measure(rate, [kind, *script], args) for _ in range(args.runs)), strict=True)
+        if index == 0:
+            print(*(f"{cell:14}" for cell in ("kind", "rate", *runs[0], "kept")), sep="")
+        medians = (f"{statistics.median(each[name] for each in runs):.2f}" for name in runs[0])
+        print(*(f"{cell:14}" for cell in (kind, rate, *medians, ", ".join(outcomes))), sep="", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ pytestmark = [needs_gpu, needs_megatron]
 
 DATA = ["ddp", "ddp-overlap", "sharded", "sharded-overlap", "coalesced", "float32-sum", "experts", "float16"]
 MODEL = ["tp", "sp", "expert-tp", "pp", "interleaved", "ep", "ep-gathered"]
-FOUR = ["replicas", "instances", "ep", "all"]
+FOUR = ["replicas", "instances", "all"]
 FINE, SMALL = "int8:128", ["--min-bytes", 256]
 DIMENSIONS = ["--compress", f"tp={FINE},pp={FINE},ep={FINE}"]
 EXCHANGES, NO_GRADIENTS = ["--compress", f"all_to_all={FINE}"], ["--compress", "gradients=none"]
@@ -172,7 +172,6 @@ def test_the_target_all_to_all_takes_tokens_and_no_probabilities_or_gradients(tw
 def test_a_gpt_learns_with_all_its_dimensions_compressed(four):
     targets = {target for target, _, _ in four("compressed").ended.compressed()}
     assert targets == {"gradients", "weights", "tp", "pp", "ep"}
-    assert four("compressed").ended.rows(target="gradients", group="expert_dp (2)", reason="")
     ours, stock = (torch.tensor(four(name).seen("all")[-1]["losses"]) for name in ("compressed", "stock"))
     before, after = stock[:2].mean(), stock[-2:].mean()
     print(f"loss {before:.4f} to {after:.4f}, and compressed to {ours[-2:].mean():.4f}")

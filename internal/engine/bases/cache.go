@@ -122,10 +122,8 @@ func (c *Cache) find(call Call) (e *entry, err error) {
 }
 
 // elect returns the entry that most senders find nearest to their values, or nil if more find none near.
+// It polls even if there is no candidate, since that poll may be how the ranks agree on the call.
 func (c *Cache) elect(candidates []*entry, own *sample, call Call) (*entry, error) {
-	if len(candidates) == 0 {
-		return nil, nil
-	}
 	const abstains, noneIsNear = -1, 0
 	vote := abstains
 	if call.Plan.Changes.Sends {

@@ -68,7 +68,8 @@ def lender(kind: Kind, sizes: list[int]) -> Lend:
     # The host waits for the lengths anyway, so it may as well learn the outcome of the check.
     check, messenger = Check.ONCE if kind.check is Check.ONCE else Check.ON_HOST, Messenger(group, device)
     agreement = functools.partial(messenger.agreement, names.DELTA, kind.what.name, check, **facts)
-    return _Lender(kept, messenger, agreement, declared=check is Check.ONCE)
+    poll = functools.partial(messenger.poll, names.DELTA, kind.what.name, **facts)
+    return _Lender(kept, messenger, agreement, poll, declared=check is Check.ONCE)
 
 
 class _Lender:
@@ -77,19 +78,23 @@ class _Lender:
         kept: GroupBases,
         messenger: Messenger,
         agreement: Callable[[], Callable[[], None]],
+        poll: Callable[[], Callable[[int], list[int]]],
         declared: bool,
     ) -> None:
         self._kept, self._messenger, self._declared = kept, messenger, declared
-        self._agreement = functools.cache(agreement)  # It is made once the group has its last link.
+        # These are made once the group has its last link.
+        self._agreement, self._ask = functools.cache(agreement), functools.cache(poll)
 
     def __call__(self, plan: Plan, src: Tensor, key: int) -> Bases:
-        self._agreement()()  # A refused call must leave the bases as they were.
         group, values = self._messenger.group, None
+        link = group.link(src.device)
+        # A refused call must leave the bases as they were. With no key, a poll comes before any change.
+        if key or not link.threaded:
+            self._agreement()()
         if not key:
             values = src.detach().view(-1)
             values = values[:: len(values) // _SAMPLES | 1].cpu().contiguous() if src.is_cuda else values
         # A framework's gathers run beside its kernels, so the host must not wait for their decodes.
-        link = group.link(src.device)
         asserts = self._declared and isinstance(link, BackendLink) and link.asserts
         bases = self._kept.open(group, src.device)
         bases.lend(plan, key, values, asserts, self._poll)
@@ -99,4 +104,4 @@ class _Lender:
         messenger = self._messenger
         if messenger.group.link(messenger.device).alone:
             return f"[{own}]"
-        return json.dumps(messenger.gather(torch.tensor([int(own)], device="cpu")).flatten().tolist())
+        return json.dumps(self._ask()(int(own)))

@@ -61,6 +61,20 @@ class Messenger:
         nothing, zeros = torch.empty(0, dtype=torch.uint8, device=self.device), [0] * self.group.size
         return functools.partial(self._call(name, codec, zeros, zeros, check, **facts).run, nothing, nothing)
 
+    def poll(self, codec: str, name: str, /, **facts: Any) -> Callable[[int], list[int]]:
+        """Returns a function that gives every rank's number. On a link with threads it does `agree` too."""
+        if not self.group.link(self.device).threaded:
+            return lambda own: self.gather(torch.tensor([own], device="cpu")).flatten().tolist()
+        sizes = [8] * self.group.size
+        call = self._call(name, codec, sizes, sizes, Check.ON_HOST, **facts)
+
+        def ask(own: int) -> list[int]:
+            src = torch.full([len(sizes)], own, dtype=torch.int64, device=self.device)
+            call.run((dst := torch.empty_like(src)).view(torch.uint8), src.view(torch.uint8), plain=True)
+            return dst.tolist()
+
+        return ask
+
     def gather(self, own: Tensor) -> Tensor:
         """Returns a row for each rank's flat tensor, in host memory. They must be equally long."""
         ranks, link, data = self.group.size, self.group.link(self.device), own.view(torch.uint8)

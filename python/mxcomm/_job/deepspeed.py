@@ -7,6 +7,7 @@ import torch.distributed as dist
 from .._compat import deepspeed, reasons
 from .._compat.request import Describe, Request
 from .._policy.targets import GRADIENTS, WEIGHTS
+from . import declared
 from .router import Router
 
 
@@ -22,7 +23,7 @@ def watch(router: Router) -> None:
 
 def _serve(router: Router, request: Request, describe: Describe | None) -> dist.Work | None:
     if request.name != "reduce":
-        return router.serve("DeepSpeed", request, describe)
+        return declared.serve(router, "DeepSpeed", request, describe)
     # As a reduce-scatter with one shard, every rank's term would cross the root's link.
     if not (reason := router.obstacle(request, GRADIENTS)):
         router.note(

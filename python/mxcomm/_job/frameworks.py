@@ -14,7 +14,7 @@ from .._native import memory
 from .._ops import buckets
 from .._ops.buckets import Buckets, Future
 from .._policy.targets import EMBEDDINGS, GRADIENTS, WEIGHTS
-from . import deepspeed, megatron
+from . import declared, deepspeed, megatron
 from .meter import Line
 from .router import Router
 from .undeclared import Undeclared
@@ -40,10 +40,10 @@ def watch_all(router: Router, undeclared: Undeclared) -> None:
     )
     for name, adapter in _FSDP.items():
         serve = functools.partial(
-            adapter.serve_all, functools.partial(router.serve, "FSDP"), router.see_names
+            adapter.serve_all, functools.partial(declared.serve, router, "FSDP"), router.see_names
         )
         adapt("torch.distributed.fsdp", f"{name}'s traffic", serve)
-    weights = functools.partial(router.serve_broadcast, WEIGHTS)
+    weights = functools.partial(declared.serve_broadcast, router, WEIGHTS)
     adapt("torch.distributed.optim", "ZeroRedundancyOptimizer's traffic", lambda: zero.serve_all(weights))
     adapt("torch.distributed.pipelining", "a pipeline's traffic", meshes.watch_pipelines)
     patch.on_import("torch.distributed.tensor.parallel", functools.partial(_watch_layers, router, undeclared))

@@ -5,12 +5,13 @@ import functools
 from .._compat import megatron, megatron_layers
 from .._compat.request import Request
 from .._policy.targets import ALL_TO_ALL, WEIGHTS
+from . import declared
 from .router import Router
 
 
 def watch(router: Router) -> None:
     megatron.serve_all(
-        functools.partial(router.serve, "Megatron"),
+        functools.partial(declared.serve, router, "Megatron"),
         router.see_names,
         functools.partial(_refuse_rounded_weights, router),
         functools.partial(router.note_unknown, "the traffic of Megatron's gradients"),

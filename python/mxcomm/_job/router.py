@@ -1,31 +1,27 @@
-"""Decides whether a codec serves a call of a target, and makes the calls that adapters have declared.
+"""Decides whether a codec serves a call of a target.
 
 All ranks of a call must decide alike. So these decisions rest only on the options, on the tensor's type, on
 sizes that all ranks know, and on roles that a framework gives alike on all of them.
 """
 
-import contextlib
-import functools
 import logging
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
 
-from .._compat import groups, meshes, patch, pytorch, reasons, tap, works
-from .._compat.request import Contents, Describe, Request
+from .._compat import groups, meshes, reasons, tap
+from .._compat.request import Request
 from .._core import control
 from .._core.group import member
 from .._core.kind import Collective
 from .._observe import ledger
 from .._observe.gradients import GradientErrors
-from .._ops import buffers, changes, tapped
-from .._ops.running_sum import RunningSum
+from .._ops import buffers, tapped
 from .._policy import names, settings
 from .._policy.exact import Patterns
-from .._policy.targets import BROADCASTS, GRADIENTS, WEIGHTS
+from .._policy.targets import BROADCASTS
 from .meter import Line, Meter
 from .observer import Observer
 from .options import Options
@@ -55,7 +51,6 @@ class Router:
         """The mesh dimensions whose gradients or weights were exact because `none` is their codec."""
         self._routes: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Hashable, Route]]
         self._routes = weakref.WeakKeyDictionary()
-        self._running_sums: weakref.WeakKeyDictionary[Contents, RunningSum] = weakref.WeakKeyDictionary()
 
     def adopt(self, options: Options) -> None:
         """Takes the script's own options in place of those that the process has inherited."""
@@ -188,89 +183,3 @@ class Router:
         if control.is_one_domain(group := member(request.group), request.first.device):
             return reasons.ONE_DOMAIN
         return reasons.FAST_NETWORK if control.has_fast_network(group, request.first.device) else ""
-
-    def serve_broadcast(self, target: str, request: Request) -> dist.Work | None:
-        """Delta keeps every bit, so it needs no vote and no knowledge of what the tensor is."""
-        if isinstance(what := self.route(request, target), Line):
-            return self.meter.stock(request, target, what.row.key.reason)  # A line holds for one root.
-        if (
-            member(request.group).link(request.first.device).alone
-            or not 0 <= request.peer < request.group.size()
-        ):
-            return request.stock()
-        return self._send_changes(request, what, request.first, request.first)
-
-    def _send_changes(self, request: Request, what: Collective, dst: Tensor, src: Tensor) -> dist.Work | None:
-        if pytorch.is_capturing(src):
-            return self.meter.stock(request, what.target, reasons.CAPTURE)
-        return changes.make(request, what, dst, src)
-
-    def serve(self, framework: str, request: Request, describe: Describe | None) -> dist.Work | None:
-        """Makes a call that a framework's adapter has declared to hold gradients or weights."""
-        target = WEIGHTS if request.name == "all_gather" else GRADIENTS
-        if describe is None:
-            if not self.options.observe and not self.is_small(request):
-                made = f"{framework}'s {request.name} is made by {request.caller}"
-                self.note(f"{made}, which is used in place of ours")
-            return self.meter.stock(request, "", reasons.HOOK)
-        lossless = self.options.codec(target) == names.DELTA
-        if lossless:
-            changes.read_as_halves(request)
-        if isinstance(what := self.route(request, target), Line):
-            if what.row.key.reason == reasons.SMALL and self.measures(target):
-                return self._exactly(what, request, describe)
-            return self.meter.stock_on(what, request)
-        dst, src = tapped.joined(request.dst), tapped.joined(request.src)  # On CPUs, FSDP1 gives lists.
-        if dst is None or src is None:
-            return self.meter.stock(request, target, reasons.UNKNOWN)
-        if lossless and not request.key:
-            return self.meter.stock(request, "", reasons.KEPT)
-        if lossless:
-            return self._send_changes(request, what, dst, src)
-        try:
-            if isinstance(contents := describe(), str):
-                return self.meter.stock(request, "" if contents == reasons.KEPT else target, contents)
-            group = member(request.group)
-            call = buffers.call_for(group, what, contents, self.patterns, dst, src)
-        except patch.MissingError as error:
-            self.note_unknown(f"{framework}'s traffic", error)
-            return self.meter.stock(request, target, reasons.UNKNOWN)
-        if call is None:
-            return self._exactly(self.meter.line(request, target, reasons.EXACT), request, describe)
-        request.encoded = True
-        parameter, measure = contents.accumulates and contents.accumulates(), None
-        if target == GRADIENTS:
-            measure = self.gradient_errors.watch(request, contents, src, True, parameter is not None)
-        if parameter is None:
-            return _then(call(dst, src, request.async_op, None, False), measure, dst)
-        running_sum = self._running_sums.setdefault(contents, RunningSum())
-        running_sum.begin(request.group, src.device)
-        put_back = running_sum.take_out(None, src, [parameter], what.factor * group.size)
-        call(dst, src, False, None, False)
-        if put_back is not None:
-            put_back()
-        return _then(None, measure, dst)
-
-    def measures(self, target: str) -> bool:
-        """Says whether a target's exact calls count in the error of the whole gradient."""
-        return target == GRADIENTS and not self.switched_off(target)
-
-    def _exactly(self, line: Line, request: Request, describe: Describe) -> dist.Work | None:
-        dst, measure = tapped.joined(request.dst), None
-        if self.measures(line.row.key.target) and dst is not None and not request.coalesced:
-            with contextlib.suppress(patch.MissingError):
-                if isinstance(contents := describe(), Contents):
-                    measure = self.gradient_errors.watch(
-                        request, contents, dst, False, bool(contents.accumulates)
-                    )
-        work = self.meter.stock_on(line, request)
-        return work if dst is None else _then(work, measure, dst)
-
-
-def _then(work: dist.Work | None, measure: Callable[[Tensor], None] | None, dst: Tensor) -> dist.Work | None:
-    """Has a call's result measured once it is there, and before the framework can change it."""
-    if measure is None:
-        return work
-    if work is None:
-        return measure(dst)
-    return works.Followed(work, [functools.partial(measure, dst)])

@@ -14,6 +14,7 @@ from .._core.group import member
 from .._ops import messages, tapped
 from .._policy import names, settings
 from .._policy.targets import ALL_TO_ALL, BROADCASTS, EMBEDDINGS, GRADIENTS, WEIGHTS
+from . import declared
 from .options import Options
 from .router import Router
 
@@ -50,7 +51,9 @@ class Undeclared:
             if codecs := self._options.codecs_of_sends():
                 messages.load_kernels(codecs, first.device)
         if name == "broadcast" and first.is_floating_point() and not router.is_small(request):
-            return router.serve_broadcast(WEIGHTS if named.current() == WEIGHTS else BROADCASTS, request)
+            return declared.serve_broadcast(
+                router, WEIGHTS if named.current() == WEIGHTS else BROADCASTS, request
+            )
         if not is_message and name not in tapped.PATTERNS and name != "broadcast":
             return self._meter.stock(request, "", reasons.CALL)
         if not first.is_floating_point():

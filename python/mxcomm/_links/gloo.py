@@ -105,8 +105,7 @@ class GlooBinding(Binding):
 
         def inlined(first: list[Message], boxes: tuple[Tensor, ...]) -> dict[int, tuple[int, int, int]]:
             """Lists the messages that fit in a header: the address there, and their start and length."""
-            room = 0 if self.varies[0] else ROOM
-            return {p: (boxes[p].data_ptr() + _BALANCE, a, b - a) for p, a, b in first if b - a <= room}
+            return {p: (boxes[p].data_ptr() + _BALANCE, a, b - a) for p, a, b in first if b - a <= ROOM}
 
         self.inlined_sends = inlined(self.sends[0], link.outboxes)
         self.inlined_receives = inlined(self.receives[0], link.inboxes)
@@ -146,7 +145,7 @@ class _Transfer(Transfer):
         if not self._tag:
             for box, start, length in binding.inlined_sends.values():
                 ctypes.memmove(box, source + start, length)
-            self._exchange_headers(binding.headers)
+            self._exchange_headers(self._trimmed(binding.headers) if binding.varies[0] else binding.headers)
             for box, start, length in binding.inlined_receives.values():
                 ctypes.memmove(target + start, box, length)
             self._listen()
@@ -159,6 +158,12 @@ class _Transfer(Transfer):
         self._departures.append(self._post_all(backend.send, self._outgoing, sends))
         for (to, _), (start, end) in binding.copies:
             ctypes.memmove(target + to, source + start, end - start)
+
+    def _trimmed(self, headers: list[tuple[int, Tensor]]) -> list[tuple[int, Tensor]]:
+        """Cuts off the room that each header's message leaves empty."""
+        inlined = self._binding.inlined_sends
+        lengths = {peer: length_at(box, room) for peer, (box, _, room) in inlined.items()}
+        return [(peer, data[: _BALANCE + lengths.get(peer, 0)]) for peer, data in headers]
 
     def wait(self, step: int) -> None:
         for posted in self._arrivals[self._ended], self._departures[self._ended]:
