@@ -74,3 +74,23 @@ def check_the_hook():
 
 def test_the_hook_takes_delta_with_no_warning(ranks):
     ranks(2).run(check_the_hook)
+
+
+def gathers_seen_in_backward():
+    model, seen = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3))), []
+    for module in *model, model:
+        fsdp.fully_shard(module)
+    mxcomm.fsdp.register(model, weights="delta")
+
+    def watch(layer, _):  # The hook runs among the kernels of the layer's backward pass.
+        layer.weight.register_hook(lambda _: seen.append(mxcomm.stats()["fsdp.all_gather"].calls))
+
+    for layer in model:
+        layer.register_forward_pre_hook(watch)
+    model(gaussian(4, 64).requires_grad_()).sum().backward()
+    return seen, mxcomm.stats()["fsdp.all_gather"].calls
+
+
+def test_a_prefetch_that_holds_the_host_waits_for_the_units_kernels(ranks):
+    """Three gathers are forward's. FSDP's own order would give 5, 6 and 6."""
+    assert ranks(2).run(gathers_seen_in_backward) == [([4, 5, 6], 6)] * 2

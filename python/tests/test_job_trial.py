@@ -32,7 +32,7 @@ def paced(kind, costs, *features, steps=40, chosen=("--trial-steps", 24), device
 def test_a_trial_takes_turns_and_goes_on_with_what_paid():
     ended, compressed = paced("ddp", {"gradients": -0.5})
     on, off = [["gradients"]], [[]]
-    assert compressed == off * 3 + on * 6 + off * 12 + on * 6 + on * 13
+    assert compressed == off * 3 + on * 4 + off * 8 + on * 8 + off * 4 + on * 13
     step = ended.report["step"]
     assert (step["stock_seconds"], step["compressed_seconds"]) == pytest.approx((1, 0.5))
     assert (step["measured"], step["kept"], ended.report["mode"]) == (True, ["gradients"], "trial")
@@ -78,6 +78,23 @@ def test_a_job_that_ends_in_the_trial_says_so():
     assert ended.report["step"]["kept"] == [] and "The trial has not ended" in ended.outputs[0]
 
 
+def test_a_trial_waits_for_the_first_traffic_and_times_from_one_to_the_next():
+    script = """
+        dist.init_process_group("gloo")
+        optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1)
+        def outer_step():
+            dist.all_reduce(torch.randn(1 << 16))
+        for _ in range(11):
+            for _ in range(8):
+                optimizer.step()
+            outer_step()
+    """
+    ended = jobs.run_text(script, options=["--trial-steps", 6, "--compress", "@outer_step=rot4"])
+    first, second = re.findall("verdict: .*", ended.outputs[0])
+    assert "nothing to compress so far" in first and "compressed" in second
+    assert ended.row(codec="rot4")["calls"] >= 3 and ended.report["step"]["measured"]
+
+
 @pytest.mark.parametrize(("kind", "target"), [("tensor", "tp"), ("pipeline", "pp")])
 def test_activations_take_turns_too(kind, target):
     chosen = "--trial-steps", 6, "--compress", f"{target}=int8:128", "--min-bytes", 1024
@@ -104,19 +121,23 @@ def test_on_nccl_no_step_after_the_trial_waits_for_the_gpu(kind):
         assert ended.report["step"]["compressed_seconds"] > 0
 
 
-def judged(means, noise, count, seed):
+def judged(means, noise, count, seed, turns=1, drift=0.0):
+    """Each step has its noise, and each turn its drift."""
     draws = random.Random(seed)
-    times = {
-        each: [mean * draws.lognormvariate(0, noise) for _ in range(count)] for each, mean in means.items()
-    }
+
+    def turn(mean):
+        mean *= draws.lognormvariate(0, drift)
+        return [mean * draws.lognormvariate(0, noise) for _ in range(count)]
+
+    times = {each: [turn(mean) for _ in range(turns)] for each, mean in means.items()}
     return verdict.judge(times, lambda target: target == "gradients")
 
 
-@pytest.mark.parametrize("count", [2, 5, 20])
-def test_noise_is_seldom_taken_for_a_gain_and_a_clear_gain_is_found(count):
+@pytest.mark.parametrize(("count", "turns", "drift"), [(2, 1, 0), (3, 3, 0), (5, 4, 0), (5, 4, 0.15)])
+def test_noise_is_seldom_taken_for_a_gain_and_a_clear_gain_is_found(count, turns, drift):
     def share_kept(gain):
         means = {GRADIENTS: 1 / gain, verdict.STOCK: 1}
-        return sum(bool(judged(means, 0.05, count, seed)["kept"]) for seed in range(500)) / 500
+        return sum(bool(judged(means, 0.05, count, seed, turns, drift)["kept"]) for seed in range(500)) / 500
 
     assert share_kept(1) < 0.03 and share_kept(2) > 0.9
 

@@ -22,7 +22,8 @@ from .steps import Moment
 
 _PERIOD = 32  # Of so many steps it watches the first two, and at first all.
 _KEPT_STEPS = 9
-_RUN, _RUNS = 1024, 16  # delta's blocks are of this length
+_MOST_CALLS = 1 << 15  # in a step. With more, the job has left its training, and the step is dropped.
+_RUN, _RUNS = 1024, 8  # a tile of delta's blocks
 
 
 @dataclasses.dataclass
@@ -42,6 +43,7 @@ class _Step:
     waits: list[_Call | tuple[Moment, Moment]] = dataclasses.field(default_factory=list)
     """On a GPU, the times in which the script's stream stood still."""
     last_bucket: _Call | None = None
+    gathers: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     weights: list[tuple[Row, object, int, Tensor]] = dataclasses.field(default_factory=list)
 
 
@@ -62,8 +64,14 @@ class Observer:
         if first.is_cuda and torch.cuda.is_current_stream_capturing():
             return None
         values, gpu = sum(map(Tensor.numel, request.whole)), first.device if first.is_cuda else None
-        if codec == names.DELTA and (sample := samples.spread(first, _RUN, _RUNS)) is not None:
-            step.weights.append((row, request.key or first.data_ptr(), values, sample))
+        if len(step.calls) >= _MOST_CALLS:
+            self.stop()
+            return None
+        if codec == names.DELTA:
+            step.gathers[key := request.key or first.data_ptr()] += 1
+            # Later micro-batches find the weights unchanged, which costs next to nothing.
+            if step.gathers[key] <= 2 and (sample := samples.spread(first, _RUN, _RUNS)) is not None:
+                step.weights.append((row, key, values, sample))
         step.calls.append(call := _Call(row, values, first.itemsize, steps.now(gpu)))
         if gpu is not None and request.async_op and not request.caller:
             step.last_bucket = call  # DDP waits in C++, once it has started all.
@@ -73,7 +81,7 @@ class Observer:
         return lambda: setattr(call, "end", steps.now(gpu))
 
     def step_ended(self, count: int, gpu: torch.device | None) -> None:
-        step, self._step = self._step, None
+        step = self._step
         watches = count < _PERIOD or count % _PERIOD < 2
         if step is not None:
             end, worked = steps.now(gpu if self._stream else None), time.thread_time() - step.cpu_start
@@ -89,6 +97,7 @@ class Observer:
                 self._unwatch = waits.watch(self._stream, self._waiting)
 
     def stop(self) -> None:
+        self._step = None
         if self._unwatch is not None:
             self._unwatch()
 

@@ -20,8 +20,8 @@ _GPU_RATE, _GPU_DELTA_RATE = 2e12, 35e9
 def costs(codec: str, seen: Mapping[str, float], on_gpu: bool) -> dict[str, float]:
     """Adds to a step's figures of one row its encoded bytes, and the seconds of one pass over its values."""
     if codec == names.DELTA:
-        passes = seen["bytes"] / _GPU_DELTA_RATE if on_gpu else seen["pass_seconds"]
-        return dict(seen) | {"encoded": seen["encoded"], "pass_seconds": passes}
+        passes = seen["bytes"] / _GPU_DELTA_RATE if on_gpu else seen.get("pass_seconds", 0.0)
+        return dict(seen) | {"encoded": seen.get("encoded", 0.0), "pass_seconds": passes}
     codec = names.BACKWARD if names.is_auto(codec) else codec
     encoded = seen["values"] * codecs.describe(codec).size(1, _VALUES) / _VALUES
     dtype = torch.float32 if seen["bytes"] > 2 * seen["values"] else torch.bfloat16

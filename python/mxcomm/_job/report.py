@@ -97,7 +97,7 @@ def _merged(key: Key, rows: list[dict[str, Any]]) -> dict[str, Any]:
     merged["gloo_doubles"] = rows[0]["passes"] > 1
     merged["fast_network"] = key.reason == reasons.FAST_NETWORK or all(row["fast_network"] for row in rows)
     errors = collections.defaultdict(list)
-    for row in rows:
+    for row in () if key.reason in (reasons.TURN, reasons.UNPAID) else rows:  # Those would repeat a row.
         for codec, error in row["errors"].items():
             errors[codec].append(error)
     order = [*targets.CANDIDATES, key.codec, rows[0]["would_take"]]

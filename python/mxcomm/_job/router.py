@@ -131,7 +131,7 @@ class Router:
         if self.trial is None:
             return None
         if (verdict := self.trial.verdict) is None:
-            return self.trial.so_far() | {"kept": [], "outcome": "unfinished"}
+            return self.trial.so_far()
         by_topology = reasons.ONE_DOMAIN, reasons.FAST_NETWORK
         unnamed = {row.key.target for row in list(ledger.rows.values()) if row.key.reason in by_topology}
         return verdict | {"options": self.options.keeping(verdict["kept"], unnamed)}

@@ -49,6 +49,8 @@ def step(account: Account, rows: Sequence[Row], options: Options) -> dict[str, A
     times: dict[str, Any] = {"stock_seconds": None, "compressed_seconds": None, "measured": False, "kept": []}
     if account["trial"] is not None:
         times |= account["trial"]
+        if times["outcome"] == "no traffic":
+            times["stock_seconds"] = seconds
     elif options.observe or not kept:
         times["stock_seconds"] = seconds
     else:

@@ -30,13 +30,13 @@ class Trial:
         rounds: Callable[[str], bool],
         announce: Callable[[], object],
     ) -> None:
-        """The store's keys must be of this attempt alone. `announce` is called when a verdict is in."""
+        """The store's keys must be of this attempt alone. `announce` is called when there is news."""
         self._store, self._length, self._rounds = store, length, rounds
-        self._announce: Callable[[], object] | None = announce
-        self._steps, self._start = steps, steps.count + WARM_UP
+        self._announce, self._has_announced = announce, False
+        self._steps, self._start = steps, steps.count
         self._channels: dict[str, Channel] = {}
         self._seen: set[str] = set()
-        self._times: dict[Targets, list[float]] = {}
+        self._times: dict[Targets, dict[int, list[float]]] = {}  # by the turn
         self._turn = _SHORTEST_TURN
         self._used: set[Targets] = set()
         self._used_before: set[Targets] = set()
@@ -44,6 +44,8 @@ class Trial:
 
     def see(self, target: str) -> None:
         """Learns that a codec could serve a target. The stages of a pipeline may each see other ones."""
+        if not self._seen:  # A job may take many steps before its first traffic.
+            self._start = self._steps.count + WARM_UP
         if target not in self._seen:
             self._seen.add(target)
             self._store.append("targets", json.dumps(target) + "\n")  # type: ignore[attr-defined]
@@ -70,7 +72,7 @@ class Trial:
             self.verdict = json.loads(self._store.get("verdict"))
         if self.verdict is not None:
             return Span(frozenset(self.verdict["kept"]), FOR_GOOD)
-        if (step := self._steps.count - self._start) < 0:
+        if (step := self._steps.count - self._start) < 0 or not self._times:
             return Span(STOCK, channel.calls_in(1))
         # Every other round goes backwards, so that a drift in the job's speed favours nobody.
         there_and_back = [*self._times, *reversed(self._times)]
@@ -85,37 +87,45 @@ class Trial:
         used, before, self._used, self._used_before = self._used, self._used_before, set(), self._used
         if self.verdict is not None or len(used) != 1 or used != before:
             return None
-        times = self._times.get(next(iter(used)))
-        return None if times is None else times.append
+        if (turns := self._times.get(next(iter(used)))) is None:
+            return None
+        return turns.setdefault((self._steps.count - self._start) // self._turn, []).append
 
     def step_ended(self) -> None:
-        if self.verdict is None:
+        if self.verdict is None and self._seen:
             self._advance()
-        if self.verdict is not None and self._announce is not None:
-            announce, self._announce = self._announce, None
-            announce()
+        elif self.verdict is None and self._steps.count - self._start == self._length:
+            self._announce()
+        if self.verdict is not None and not self._has_announced:
+            self._has_announced = True
+            self._announce()
 
     def _advance(self) -> None:
         for channel in self._channels.values():
             channel.end_step()
         if (step := self._steps.count - self._start) == 0:
             self._plan()
-        if step >= self._length or (step == 0 and len(self._times) == 1):
+        if step >= self._length:
             arrivals.collect(block=True)
             # Pauses can spoil whole turns. The trial then goes on, to twice its length at most.
-            has_enough = min(map(len, self._times.values())) >= verdict.FEWEST_TIMES
-            if has_enough or step >= 2 * self._length or len(self._times) == 1:
-                self.verdict = json.loads(self._store.compare_set("verdict", "", json.dumps(self.so_far())))
+            fewest = min(sum(map(len, turns.values())) for turns in self._times.values())
+            if fewest >= verdict.FEWEST_TIMES or step >= 2 * self._length:
+                self.verdict = json.loads(self._store.compare_set("verdict", "", json.dumps(self._judge())))
 
     def _plan(self) -> None:
-        seen = self._store.get("targets").splitlines() if self._store.check(["targets"]) else []
-        own = json.dumps(sorted(set(map(json.loads, seen))))
+        own = json.dumps(sorted(set(map(json.loads, self._store.get("targets").splitlines()))))
         sets = verdict.candidates(json.loads(self._store.compare_set("plan", "", own)))
         if self._length < 2 * _SHORTEST_TURN * len(sets):
             sets = sets[:2]
-        self._times = {targets: [] for targets in sets}
-        self._turn = max(_SHORTEST_TURN, min(_LONGEST_TURN, self._length // (2 * len(sets))))
+        self._times = {targets: {} for targets in sets}
+        self._turn = max(_SHORTEST_TURN, min(_LONGEST_TURN, self._length // (3 * len(sets))))
 
     def so_far(self) -> dict[str, Any]:
-        """Returns the verdict that this rank's own times would give."""
-        return verdict.judge({each: list(own) for each, own in self._times.items()}, self._rounds)
+        """Returns the verdict, or until there is one this rank's own times."""
+        if self.verdict is not None:
+            return self.verdict
+        return self._judge() | {"kept": [], "outcome": "unfinished" if self._seen else "no traffic"}
+
+    def _judge(self) -> dict[str, Any]:
+        turns = {each: [list(turn) for turn in list(own.values())] for each, own in self._times.items()}
+        return verdict.judge(turns, self._rounds)

@@ -9,7 +9,7 @@ _OUTCOMES = {
     "slower": "The job goes on stock.",
     "within the noise": "That is within the noise, so the job goes on exact.",
     "too few steps": "The trial could time too few steps, so the job goes on exact.",
-    "no traffic": "The trial found nothing to compress.",
+    "no traffic": "The trial has found nothing to compress so far.",
     "unfinished": "The trial has not ended.",
 }
 

@@ -122,8 +122,8 @@ def _of_gloo(report: dict[str, Any]) -> list[str]:
     stock = total[f"stock_{place}"] - sum(row[f"stock_{place}"] for row in rows) / 2
     sent = total[f"sent_{place}"] - sum(row[f"sent_{place}"] for row in rows if row["reason"]) / 2
     return [
-        "* Half of this saving comes from gloo's reduce-scatter, which sends twice the bytes of NCCL's. "
-        f"Without that, stock / sent = {stock / sent:.2f} for the job."
+        "Half of each saving that is marked * comes from gloo's reduce-scatter, which sends twice the bytes "
+        f"of NCCL's. Without that, stock / sent = {stock / sent:.2f} for the job."
     ]
 
 
