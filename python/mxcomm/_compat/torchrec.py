@@ -21,6 +21,9 @@ _REDUCE_SCATTERS = (
     dist_data.VariableBatchPooledEmbeddingsReduceScatter,
 )
 
+is_left_out: Callable[[dist.ProcessGroup], bool] | None = None
+"""Is asked before each exchange of an unchanged job, whose trial may leave it to TorchRec."""
+
 
 def descendants(module: nn.Module) -> Iterator[nn.Module]:
     """Is `modules()`, from which sharded modules hide their parts."""

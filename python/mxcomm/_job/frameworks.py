@@ -138,7 +138,6 @@ def _watch_torchrec(router: Router) -> None:
 def _compress(router: Router, model: nn.Module) -> None:
     from .. import torchrec
     from .._compat import torchrec as inside
-    from ..torchrec import _fused
 
     for module in () if router.switched_off(EMBEDDINGS) else inside.sharded_modules(model):
         if inside.has_own_codecs(module):
@@ -146,5 +145,5 @@ def _compress(router: Router, model: nn.Module) -> None:
         elif (world := dist.group.WORLD) is not None and not router.attendance.is_complete_now(world):
             router.note(f"TorchRec's traffic stays exact, because {reasons.ABSENT}", on_any_rank=True)
         else:
-            _fused.is_left_out = lambda group: router.waits_its_turn(group, EMBEDDINGS, EMBEDDINGS)
+            inside.is_left_out = lambda group: router.waits_its_turn(group, EMBEDDINGS, EMBEDDINGS)
             torchrec.compress(module, router.options.codec(EMBEDDINGS))

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._compat import reasons
-from .._policy import names, targets
+from .._policy import exact, names, targets
 from . import prediction
 from .options import Options
 from .store import Account
@@ -86,6 +86,7 @@ def predict(
 def quality(accounts: Sequence[Account], rows: Sequence[Row], options: Options) -> dict[str, Any]:
     by_step = _added([{step: rest for step, *rest in each["gradients"]["steps"]} for each in accounts])
     by_name = _added([each["gradients"]["parameters"] for each in accounts])
+    by_name = {exact.plain(name): error for name, error in by_name.items()}
     error = statistics.fmean(by_step.values()) if by_step else None
     measured, others = error is not None, dict[str, float | None]()
     for row in rows:

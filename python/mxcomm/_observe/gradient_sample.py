@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .._compat.request import Part
-from .._policy import exact
 
 RUN = 32
 """Values are taken in runs, since a codec's error follows the largest value of a group."""
@@ -24,7 +23,7 @@ class Runs:
         pieces = [part.values for share in shares for part in share]
         named = [bool(part.names and part.values) for share in shares for part in share]
         first = sum(map(len, shares[:rank]))
-        self.names = [exact.plain(part.names[0]) if part.names else "" for part in shares[rank]]
+        self.names = [part.names[0] if part.names else "" for part in shares[rank]]
         self._offset = sum(pieces[:first])
 
         with torch.device("cpu"):

@@ -22,9 +22,6 @@ from .._ops.autograd import Pending, Route, Way
 from .._policy.targets import EMBEDDINGS
 from ._scheme import Scheme
 
-is_left_out: Callable[[dist.ProcessGroup], bool] | None = None
-"""Is asked before each exchange of an unchanged job, whose trial may leave it to TorchRec."""
-
 
 class _Bypassed(NoOpQuantizedCommCodec):  # type: ignore[misc]
     """Is reached only by an exchange that `install` has not diverted."""
@@ -181,7 +178,7 @@ def _exchange(
     ranks, scheme = member(group), codecs.scheme
     if ranks.size == 1 or not src.is_floating_point():  # Managed-collision modules send indices this way.
         return stock(src, group=group, **sizes)
-    if is_left_out is not None and is_left_out(ranks.process_group):
+    if inside.is_left_out is not None and inside.is_left_out(ranks.process_group):
         return stock(src, group=group, **sizes)
     forward, backward = scheme.forward.loss_scale, scheme.backward.loss_scale
     if scaled := not forward == backward == 1:
