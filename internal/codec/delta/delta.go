@@ -17,17 +17,17 @@ import (
 )
 
 // Name is the codec's name.
-const Name = "delta"
+const Name = format.DeltaName
 
 const (
 	// TileValues is how many values share a checksum. Messages and bases are cut only between tiles.
-	TileValues = 8 * blockValues
+	TileValues = format.DeltaTile
 	// MaxValues is the most values in one message.
 	MaxValues = 1 << 28
 	// LengthBytes is the size of the length with which a message starts.
 	LengthBytes = 4
 
-	headBytes, entryBytes = 8, 12
+	headBytes, entryBytes = format.DeltaHeadBytes, format.DeltaEntryBytes
 )
 
 // Why a message is refused.
@@ -41,13 +41,10 @@ var le = binary.LittleEndian
 func ceilDiv(a, b int) int { return (a + b - 1) / b }
 
 // Unchanged is the length of a message in which no value has changed. None is shorter.
-func Unchanged(values int) int { return headBytes + entryBytes*ceilDiv(values, TileValues) }
+func Unchanged(values int) int { return format.DeltaUnchanged(values) }
 
 // Bound is room for any message of so many values, in a multiple of 16 bytes.
-func Bound(values int, t format.DType) int {
-	words := ceilDiv(values, 2) + ceilDiv(values, blockValues)
-	return ceilDiv(Unchanged(values)+4*words*planes(t), 16) * 16
-}
+func Bound(values int, t format.DType) int { return format.DeltaBound(values, t) }
 
 // Length is the length that a message claims. It says nothing of damage.
 func Length(message []byte) int { return int(le.Uint32(message)) }

@@ -1,6 +1,10 @@
 package delta
 
-import "math/bits"
+import (
+	"math/bits"
+
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+)
 
 // A block is a header word and the words that it counts. The header's bits are
 //
@@ -20,7 +24,7 @@ import "math/bits"
 // it is listed. A step of training moves all weights about equally far, which for
 // small weights is more units. So a code's width is the scale less its base's exponent.
 const (
-	blockValues  = 1024
+	blockValues  = format.DeltaBlock
 	positionBits = 10
 	// mostListed is the number of changes beyond which a code for every value is shorter.
 	mostListed = 96

@@ -3,7 +3,7 @@ package plan
 import (
 	"slices"
 
-	"github.com/mxcomm/mxcomm/internal/codec/delta"
+	"github.com/mxcomm/mxcomm/internal/codec/format"
 )
 
 // Shards describes a call of the codec delta: equal shards, of which each has one sender.
@@ -129,7 +129,7 @@ func newChanges(c Params, values, root int) *changes {
 	}
 	x.cut()
 
-	room := delta.Bound(x.Chunk, c.Source)
+	room := format.DeltaBound(x.Chunk, c.Source)
 	if x.inbox = x.builder.inbox(x.Held*room, 1); x.Sends && x.Held > 0 {
 		x.outbox = x.builder.outbox(room)
 		if c.ChangesScratch != nil {
@@ -189,10 +189,10 @@ func (x *changes) cut() {
 		// Two ranks then take six and a half rounds of memory, which this keeps under 256 MiB.
 		link.RoundBytes = link.RoundBytes / 16 * 13
 	}
-	tiles := ceilDiv(x.Values, delta.TileValues)
-	most := max(1, link.chunk(x.Senders)/delta.Bound(delta.TileValues, x.Source))
+	tiles := ceilDiv(x.Values, format.DeltaTile)
+	most := max(1, link.chunk(x.Senders)/format.DeltaBound(format.DeltaTile, x.Source))
 	x.chunks = max(1, ceilDiv(tiles, most))
-	x.Chunk = min(x.Values, ceilDiv(tiles, x.chunks)*delta.TileValues)
+	x.Chunk = min(x.Values, ceilDiv(tiles, x.chunks)*format.DeltaTile)
 }
 
 func (x *changes) handsRound() bool { return len(x.local) > 1 }
@@ -233,7 +233,7 @@ func (x *changes) inPlain(k, place, held int) Place {
 
 // parts lists what this rank encodes and decodes of chunk k.
 func (x *changes) parts(k int) Changes {
-	work, room := Changes{Chunk: k}, delta.Bound(x.count(k), x.Source)
+	work, room := Changes{Chunk: k}, format.DeltaBound(x.count(k), x.Source)
 	if x.Held == 0 || x.count(k) == 0 {
 		return work
 	}
@@ -271,7 +271,7 @@ func (x *changes) shapeOf(level Level, hasMessages bool) (Shape, Level) {
 func (x *changes) encode(k int) ([]Op, *Round) {
 	work, round := x.parts(k), &Round{Varies: true, Root: x.root}
 	work.Begins = true
-	round.In = Span{work.Inbox, x.Held * delta.Bound(x.count(k), x.Source)}
+	round.In = Span{work.Inbox, x.Held * format.DeltaBound(x.count(k), x.Source)}
 	for _, part := range work.Arrivals {
 		round.Recv = append(round.Recv, Message{part.Rank, part.Message})
 	}

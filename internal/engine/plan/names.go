@@ -5,7 +5,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/mxcomm/mxcomm/internal/codec/delta"
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 )
 
@@ -22,7 +21,7 @@ func IsAuto(name string) bool {
 }
 
 // IsDelta reports whether a name is that of the codec delta, which has plans of its own and no policy.
-func IsDelta(name string) bool { return Normalize(name) == delta.Name }
+func IsDelta(name string) bool { return Normalize(name) == format.DeltaName }
 
 // CheckName reports a name that no job could resolve to a policy.
 func CheckName(name string) (err error) {
