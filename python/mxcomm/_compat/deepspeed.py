@@ -55,7 +55,7 @@ def serve_all(listener: Listener) -> None:
         try:
             found = _study(engine)
         except _CHANGED as error:  # Its parameters stay without names, and so exact.
-            listener.unknown(_missing(error))
+            listener.unknown(patch.missing(error))
         else:
             listener.started(found)
 
@@ -72,10 +72,6 @@ def serve_all(listener: Listener) -> None:
     patch.wrap(utils, "all_gather_into_tensor_dp_groups", gathers(_flat_key))
     patch.wrap(coordinator, f"_{coordinator.__name__}__all_gather_params_", gathers(_fetch_key))
     patch.wrap(partition_parameters.Init, "_all_gather", gathers(_persistent_key))
-
-
-def _missing(error: Exception) -> patch.MissingError:
-    return patch.MissingError(f"mxcomm does not work with this release: {error}")
 
 
 def _study(engine: Any) -> Engine:
@@ -129,7 +125,7 @@ def _reductions(
             try:
                 return describe(request, owner, *args, **kwargs)
             except _CHANGED as error:
-                raise _missing(error) from error
+                raise patch.missing(error) from error
 
         def take(request: Request) -> dist.Work | None:
             if is_own is not None and is_own(owner):
@@ -252,7 +248,7 @@ def _gathers(listener: Listener, find_key: Callable[..., int | str]) -> Callable
             try:
                 key = find_key(request, next(order), *args, **kwargs)
             except _CHANGED as error:
-                listener.unknown(_missing(error))
+                listener.unknown(patch.missing(error))
                 key = reasons.UNKNOWN
             if isinstance(key, str):
                 return listener.leave(request, key)

@@ -64,7 +64,7 @@ def serve_all(
             named(_learn(model))
             shards_weights = model.ddp_config.use_distributed_optimizer
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            unknown(patch.MissingError(f"mxcomm does not work with this release: {error}"))
+            unknown(patch.missing(error))
         else:
             if shards_weights:
                 will_gather()

@@ -22,6 +22,11 @@ class MissingError(RuntimeError):
     """The installed release of another package lacks a name that mxcomm needs."""
 
 
+def missing(cause: Exception) -> MissingError:
+    """Returns the error for what an adapter ran into as it read another package's private names."""
+    return MissingError(f"mxcomm does not work with this release: {cause}")
+
+
 def need(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
         raise MissingError(f"mxcomm does not work with this release, which lacks {owner.__name__}.{name}")
@@ -36,7 +41,7 @@ def fails_closed(function: Callable[P, R]) -> Callable[P, R]:
         try:
             return function(*args, **kwargs)
         except AttributeError as error:
-            raise MissingError(f"mxcomm does not work with this release: {error}") from error
+            raise missing(error) from error
 
     return guarded
 

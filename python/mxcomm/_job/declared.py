@@ -70,7 +70,7 @@ def serve(router: Router, framework: str, request: Request, describe: Describe |
         router.note_unknown(f"{framework}'s traffic", error)
         return router.meter.stock(request, target, reasons.UNKNOWN)
     if call is None:
-        return _exactly(router, router.meter.line(request, target, reasons.EXACT), request, describe)
+        return _exactly(router, router.meter.line(request, target, reasons.EXACT), request, lambda: contents)
     request.encoded = True
     parameter, measure = contents.accumulates and contents.accumulates(), None
     if target == GRADIENTS:

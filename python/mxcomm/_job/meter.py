@@ -64,9 +64,11 @@ class Meter:
         if name != "recv":
             row.count_stock(peer, size, request.first)
         # The receiver sees the time of a send, and calls that start as one have no time for each.
-        stop = None if name == "send" or request.coalesced or tap.in_batch() else row.clock.start()
+        is_timed = not (name == "send" or request.coalesced or tap.in_batch())
+        stop = row.clock.start() if is_timed else None
         if self.observer is not None and row.key.reason == reasons.OBSERVED and name != "recv":
-            stop = _both(stop, self.observer.start(row, request), request)
+            observed = self.observer.start(row, request)  # It counts the bytes of untimed calls too.
+            stop = _both(stop, observed) if is_timed and observed is not None else stop
         work = request.stock()
         if name == "all_to_all" or name == "scatter":
             row.add_by_peer(_sent_to_each(request))
@@ -112,10 +114,7 @@ class Meter:
         return work
 
 
-def _both(clock: Stop | None, observer: Stop | None, request: Request) -> Stop | None:
-    if observer is None or request.name == "send" or request.coalesced or tap.in_batch():
-        return clock
-
+def _both(clock: Stop | None, observer: Stop) -> Stop:
     def stop() -> None:
         observer()
         if clock is not None:

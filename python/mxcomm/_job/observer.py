@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import waits
+from .._compat import pytorch, waits
 from .._compat.request import Request
 from .._native import bases
 from .._observe import arrivals, samples
@@ -61,7 +61,7 @@ class Observer:
         step, first, codec = self._step, request.first, self._codec(row.key.target)
         if step is None or codec == "none" or first.is_cuda != (self._stream is not None):
             return None
-        if first.is_cuda and torch.cuda.is_current_stream_capturing():
+        if pytorch.is_capturing(first):
             return None
         values, gpu = sum(map(Tensor.numel, request.whole)), first.device if first.is_cuda else None
         if len(step.calls) >= _MOST_CALLS:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 
 from .._observe import arrivals, ledger
+from .._observe.clock import timed_event
 from .._observe.history import History
 
 _OVERTAKING = 4  # Another optimizer takes the lead once it has made so many steps to the lead's none.
@@ -21,11 +22,7 @@ Moment = float | torch.cuda.Event
 
 def now(gpu: torch.device | None) -> Moment:
     """Returns the time on the host, or a point in the current stream of a GPU."""
-    if gpu is None:
-        return time.perf_counter()
-    event = torch.cuda.Event(enable_timing=True)
-    event.record(torch.cuda.current_stream(gpu))
-    return event
+    return time.perf_counter() if gpu is None else timed_event(gpu)
 
 
 def between(start: Moment, end: Moment) -> float:

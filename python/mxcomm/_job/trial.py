@@ -121,9 +121,7 @@ class Trial:
         self._turn = max(_SHORTEST_TURN, min(_LONGEST_TURN, self._length // (3 * len(sets))))
 
     def so_far(self) -> dict[str, Any]:
-        """Returns the verdict, or until there is one this rank's own times."""
-        if self.verdict is not None:
-            return self.verdict
+        """Returns this rank's own times, for a report that comes before the verdict."""
         return self._judge() | {"kept": [], "outcome": "unfinished" if self._seen else "no traffic"}
 
     def _judge(self) -> dict[str, Any]:

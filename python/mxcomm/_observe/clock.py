@@ -12,6 +12,13 @@ import torch
 _EARLY_GAP, _EARLY_CALLS, _LATE_GAP = 7, 100, 61
 
 
+def timed_event(gpu: torch.device) -> torch.cuda.Event:
+    """Marks the point that a GPU's current stream has been given."""
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(gpu))
+    return event
+
+
 class Clock:
     def __init__(self, device: torch.device) -> None:
         self._device, self._on_gpu = device, device.type == "cuda"
@@ -35,15 +42,10 @@ class Clock:
         self._due = self._calls + (_EARLY_GAP if self._calls < _EARLY_CALLS else _LATE_GAP)
         stands_for, self._covered = self._calls - self._covered, self._calls
         self.collect()
-        return functools.partial(self._stop, self._event(), stands_for)
+        return functools.partial(self._stop, timed_event(self._device), stands_for)
 
     def _stop(self, start: torch.cuda.Event, stands_for: int) -> None:
-        self._spans.append((start, self._event(), stands_for))
-
-    def _event(self) -> torch.cuda.Event:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
+        self._spans.append((start, timed_event(self._device), stands_for))
 
     def _add(self, seconds: float, calls: int) -> None:
         self._seconds += seconds * calls
