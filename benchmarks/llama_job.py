@@ -104,9 +104,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--size", choices=SIZES, default="4M")
     parser.add_argument("--backend", choices=["gloo", "nccl", "fake"], default="gloo")
-    parser.add_argument(
-        "--host-size", type=int, default=1, help="the ranks of each of 8 fake hosts, under mxcomm"
-    )
+    parser.add_argument("--host-size", type=int, default=1, help="the ranks of each of 8 fake hosts")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--tokens", type=int, default=64, help="of each rank's step")
     parser.add_argument("--steps", type=int, nargs=2, default=[20, 30], help="between which it measures")
@@ -117,7 +115,7 @@ def main() -> None:
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
         dist.init_process_group("fake", rank=0, world_size=8 * args.host_size, store=FakeStore())
-        if args.host_size > 1:
+        if args.host_size > 1 and "mxcomm" in sys.modules:
             from whole_call import divide
 
             divide(dist.get_world_size(), args.host_size, device)
