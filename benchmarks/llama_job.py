@@ -131,10 +131,16 @@ def main() -> None:
     windows = text(model.config.vocab_size).unfold(0, context := min(args.tokens, 1024), context).to(device)
     order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(dist.get_rank()))
     batches, losses = order.repeat(8).to(device).split(args.tokens // context), []
+    # No gradient arrives on the fake group, so fixed ones keep the weights moving.
+    stand_ins = [torch.empty_like(parameter) for parameter in trained if args.backend == "fake"]
+    for gradient in stand_ins:
+        gradient.to_local().normal_()
 
     def step() -> float:
         began, tokens = time.perf_counter(), windows[batches[len(losses)]]
         (loss := model(tokens, labels=tokens).loss).backward()
+        for parameter, gradient in zip(trained, stand_ins, strict=False):
+            parameter.grad = gradient
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())

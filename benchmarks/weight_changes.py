@@ -197,13 +197,15 @@ def report_levels() -> None:
 
 
 def report_compute(traces: Path) -> None:
-    job = ["--size", "2.7B", "--backend", "fake", "--tokens", "8192", "--steps", "10", "16"]
     print(HEAD)
-    show("stock", stock := run_job(None, job), stock)
-    profile = ["--profile", str(traces / "compute.json.gz")]
-    show("default, 8 ranks a host", run_job([], [*job, "--host-size", "8", *profile]), stock)
-    show("default, 1 rank a host", run_job([], job), stock)
-    show("that, --cache-device cuda", run_job(["--cache-device", "cuda"], job), stock)
+    for host_size in 8, 4, 1:
+        job = ["--size", "2.7B", "--backend", "fake", "--tokens", "8192", "--steps", "5", "14"]
+        job += ["--host-size", str(host_size)]
+        show(f"stock, {host_size} a host", stock := run_job(None, job), stock)
+        profile = ["--profile", str(traces / f"compute-{host_size}.json.gz")]
+        for options in [[]] if host_size > 1 else [[], ["--cache-device", "cuda"]]:
+            show(f"  {' '.join(options) or 'default'}", found := run_job(options, [*job, *profile]), stock)
+            assert found["digest"] == stock["digest"], "the losses are not the stock run's"
 
 
 def main() -> None:

@@ -83,7 +83,7 @@ func mxcomm_bases_lend(handle, planHandle, key C.uint64_t, values *C.const_value
 			},
 		}
 		if b.gpu != nil {
-			call.Allocate = func(bytes int) (bases.Block, error) { return b.gpu.Allocate(p.Plan, p.source.Size(), bytes) }
+			call.Allocate = func(bytes int) (bases.Block, error) { return b.gpu.Allocate(p.Changes, p.source, bytes) }
 		}
 		b.lease, err = b.cache.Lend(call)
 		return err

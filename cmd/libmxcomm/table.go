@@ -16,8 +16,9 @@ import "github.com/mxcomm/mxcomm/internal/engine/plan"
 //
 // which follow: what is sent and what is received. For an AllToAll or a Spread they hold each
 // rank's bytes, for Pairs the peer, start and end of each message, for a Broadcast
-// the root, and for a Gather nothing. Ranks are those of the level's communicator.
-const tableHead, stepHead, roundHead = 9, 3, 9
+// the root, and for an InPlace nothing. For a Gather with Heads they hold their Count, and the start and
+// end of their Out or In, and for any other nothing. Ranks are those of the level's communicator.
+const tableHead, stepHead, roundHead, headsWords = 9, 3, 9, 3
 
 // inCommunicator returns a rank's index in the communicator of a level, and that communicator's size.
 func (p *planned) inCommunicator(level plan.Level, rank int) (index, size int) {
@@ -28,8 +29,11 @@ func (p *planned) inCommunicator(level plan.Level, rank int) (index, size int) {
 }
 
 func (p *planned) listWords(r *plan.Round, messages []plan.Message) int {
+	if r.Heads != nil {
+		return headsWords
+	}
 	_, ranks := p.inCommunicator(r.Level, p.rank)
-	return [...]int{plan.Pairs: 3 * len(messages), plan.AllToAll: ranks, plan.Gather: 0, plan.Spread: ranks, plan.Broadcast: 1}[r.Shape]
+	return [...]int{plan.Pairs: 3 * len(messages), plan.AllToAll: ranks, plan.Gather: 0, plan.Spread: ranks, plan.Broadcast: 1, plan.InPlace: 0}[r.Shape]
 }
 
 func (p *planned) tableWords() int {
@@ -54,6 +58,10 @@ func (p *planned) fillTable(table []int) {
 		}
 		put(int(r.Shape), int(r.Level), flag(r.FromSource), flag(r.Varies), r.Out.At, r.Out.At+r.Out.Bytes, r.In.At, r.In.At+r.In.Bytes)
 		put(p.listWords(r, r.Send), p.listWords(r, r.Recv))
+		if h := r.Heads; h != nil {
+			put(h.Count, h.Out.At, h.Out.At+h.Out.Bytes, h.Count, h.In.At, h.In.At+h.In.Bytes)
+			continue
+		}
 		for _, messages := range [][]plan.Message{r.Send, r.Recv} {
 			p.fillList(table, r, messages)
 			table = table[p.listWords(r, messages):]

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import mxcomm
 from mxcomm._core import changes
@@ -16,6 +17,7 @@ from mxcomm._core.group import member
 from mxcomm._core.kind import Collective
 from mxcomm._links import gloo, varying
 from mxcomm._native.plan import ALL_GATHER
+from mxcomm._ops import buffers
 from mxcomm._ops.changes import call_for
 from support import Ranks, assert_same, gaussian, needs_gpu, route
 from test_inner_groups import Spy, link_of
@@ -266,9 +268,9 @@ def with_a_damaged_length(way, length, device="cpu"):
         ).value = length
         start_on_gloo(transfer, step)
 
-    def on_backend(backend, abilities, workspace, round, overlaps):
+    def on_backend(backend, abilities, workspace, round, *rest):
         workspace[round.outgoing][:4].view(torch.int32).fill_(length)
-        return start_on_backend(backend, abilities, workspace, round, overlaps)
+        return start_on_backend(backend, abilities, workspace, round, *rest)
 
     def damaging(transfer, step):
         (on_gloo if transfer.steps[step][2].varies else start_on_gloo)(transfer, step)
@@ -305,13 +307,12 @@ def test_a_damaged_length_is_an_error_that_names_the_rank(ranks, way, length):
     ranks(2).run(on_a_new_group, with_a_damaged_length, way, length)
 
 
-def count_calls(again):
+def count_calls(again, hosts="aabb", chunk=1 << 20):
     from mxcomm._compat import groups, nccl
-    from mxcomm._ops import buffers
 
-    state("aabb")
+    state(hosts)
     calls, what = [], buffers.declared("gather", ALL_GATHER, "delta", 1.0)
-    with route(collectives=True, chunk=1 << 20):
+    with route(collectives=True, chunk=chunk):
         link, connect = link_of(None, "cpu"), nccl.connect
         link.backend = Spy(groups.backend_for_calls(dist.group.WORLD, link.device), "parent", calls)
         with mock.patch.object(
@@ -323,7 +324,7 @@ def count_calls(again):
                 result, shard = torch.empty_like(whole), whole.chunk(4)[dist.get_rank()]
                 call_for(member(None), what, result, shard)(result, shard, False, key=1)
                 assert_same_bits(result, whole)
-    return [call for call in calls if call != "rail rank"]
+    return [call for call in calls if not call.endswith("rank")]
 
 
 def test_a_frameworks_gather_makes_three_calls_and_a_domain_holds_the_model_once(ranks):
@@ -332,11 +333,52 @@ def test_a_frameworks_gather_makes_three_calls_and_a_domain_holds_the_model_once
     ranks(4).run(check_memory_in_two_levels)
 
 
+def test_a_long_gather_learns_its_lengths_in_batches_and_fills_each_hosts_part_in_place(ranks):
+    def calls(again, hosts):  # Each shard has four chunks.
+        return [
+            call.removesuffix(" allgather") for call in ranks(4).run(count_calls, again, hosts, 20_000)[0]
+        ]
+
+    assert calls(False, "abcd") == ["parent"] * (2 + 4)
+    assert calls(True, "abcd") == ["parent"] * 2
+    assert calls(True, "aabb") == ["rail"] * 4 + ["domain"] * 2
+    # A host's shards do not lie side by side, so each chunk is packed.
+    assert sorted(calls(True, "abab")) == ["domain"] * 4 + ["rail"] * 2
+
+
+def test_on_the_fake_group_each_peer_seems_to_send_this_ranks_shard():
+    dist.init_process_group("fake", rank=3, world_size=8, store=FakeStore())
+    try:
+        with route(collectives=True, chunk=20_000):
+            for step in 0, 1, 1:
+                shard, result = weights(9 * TILE, step), torch.zeros(8 * 9 * TILE, dtype=torch.bfloat16)
+                mxcomm.all_gather_into_tensor(result, shard, codec="delta")
+                assert_same_bits(result, shard.repeat(8))
+    finally:
+        dist.destroy_process_group()
+
+
+def check_unlike_sizes(device):
+    """The host does not wait between the calls, so their bases are on their way at the same time."""
+    ranks, sizes = dist.get_world_size(), [23 * TILE + 5, 3 * TILE, 23 * TILE + 5, 1000, 9 * TILE]
+    what = buffers.declared("gather", ALL_GATHER, "delta", 1.0)
+    calls = [(key, step) for step in (0, 1, 1, 2) for key in (0, 1, 2, 3, 4, 4)]
+    wholes = [weights(ranks * sizes[key], step * (key != 2), seed=key) for key, step in calls]
+    shards = [whole.chunk(ranks)[dist.get_rank()].to(device) for whole in wholes]
+    results = [torch.zeros_like(whole, device=device) for whole in wholes]
+    for (key, _), result, shard in zip(calls, results, shards, strict=True):
+        call_for(member(None), what, result, shard)(result, shard, False, key=1 + key)
+    for result, whole in zip(results, wholes, strict=True):
+        assert_same_bits(result, whole)
+
+
 def check_on_gpu(hosts, cache_device):
     mxcomm.configure(cache_device=cache_device)
     check_every_bit(hosts, "default", "cuda")
     if len(set(hosts)) == 2 and hosts != "abbb":
         check_bytes(hosts, "default", "cuda", count=(40 << 20) // len(hosts))  # several chunks
+    with route(collectives=False, chunk=40_000):
+        check_unlike_sizes("cuda")
 
 
 def check_capture():
@@ -366,7 +408,7 @@ def test_on_two_nccl_ranks():
 
 @needs_gpu
 @pytest.mark.parametrize("backend", ["nccl", "gloo"])
-def test_gpu_tensors_in_two_levels(backend):
+def test_gpu_tensors_on_four_ranks(backend):
     with contextlib.closing(Ranks(4, backend)) as job:
-        for hosts in "aabb", "abbb":
+        for hosts in "aabb", "abbb", *["abcd"] * (backend == "nccl"):
             job.run(check_on_gpu, hosts, "cpu")

@@ -208,7 +208,7 @@ func (c *Cache) grow(e *entry, call Call) error {
 	}
 	shards := call.Plan.Changes
 	fits := shards.Values
-	if room := c.budget.left() + e.block.bytes; room < shards.Held*stride(fits, call.DType) {
+	if room := c.budget.left() + e.block.bytes; room < shards.Held*Stride(fits, call.DType) {
 		fits = room / shards.Held / call.DType.Size() / delta.TileValues * delta.TileValues
 	}
 	offers, err := call.Poll(fits)
@@ -218,7 +218,7 @@ func (c *Cache) grow(e *entry, call Call) error {
 	c.drop(e)
 	fits = min(fits, slices.Min(offers))
 	got := fits
-	if e.block, err = c.budget.allocate(shards.Held*stride(fits, call.DType), call.Allocate); err != nil {
+	if e.block, err = c.budget.allocate(shards.Held*Stride(fits, call.DType), call.Allocate); err != nil {
 		got = 0 // The tensor travels whole, and the counts say so.
 	}
 	if offers, err = call.Poll(got); err != nil || slices.Min(offers) < fits {

@@ -11,7 +11,8 @@ import (
 type Lease struct {
 	Shards *plan.Shards
 	DType  format.DType
-	// Address is where the bases lie, one after another. Each has the first Kept values of its shard.
+	// Address is where the bases lie. Each has the first Kept values of its shard. They are
+	// laid out chunk after chunk, so that one copy can move a chunk of many shards.
 	Address uintptr
 	Kept    int
 	// Bytes counts the encoded bytes for other ranks, and Between those for other domains.
@@ -32,7 +33,7 @@ type Lengths struct {
 }
 
 // Arrival returns where the message of an op's arrival lies in the workspace. Whatever
-// the link says, that is within the round's In.
+// the link says, that is within the round's In or the message's head.
 func (l *Lease) Arrival(work *plan.Changes, i int) plan.Span {
 	part := &work.Arrivals[i]
 	span := part.Message
@@ -40,20 +41,23 @@ func (l *Lease) Arrival(work *plan.Changes, i int) plan.Span {
 		span.At = work.Inbox + part.Held*min(l.Lengths.Stride, span.Bytes)
 	}
 	if i < len(l.Lengths.Arrivals) {
+		if l.Lengths.Arrivals[i] <= part.Head.Bytes {
+			span = part.Head
+		}
 		span.Bytes = min(span.Bytes, l.Lengths.Arrivals[i])
 	}
 	return span
 }
 
-// stride is the bytes from one base to the next. GPU kernels need them aligned.
-func stride(values int, t format.DType) int { return (values*t.Size() + 255) &^ 255 }
+// Stride is the bytes from one base of so many values to the next. GPU kernels need them aligned.
+func Stride(values int, t format.DType) int { return (values*t.Size() + 255) &^ 255 }
 
 // Base returns where a part's base lies, and how many of its values have one.
 func (l *Lease) Base(part *plan.Change) (address uintptr, count int) {
 	if count = min(part.Count, l.Kept-part.Offset); count <= 0 {
 		return 0, 0
 	}
-	return l.Address + uintptr(part.Held*stride(l.Kept, l.DType)+part.Offset*l.DType.Size()), count
+	return l.Address + uintptr(l.Shards.Held*part.Offset*l.DType.Size()+part.Held*Stride(count, l.DType)), count
 }
 
 // Count takes note that this rank's part travelled in so many bytes.

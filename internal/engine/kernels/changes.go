@@ -21,9 +21,10 @@ func (m *Memory) changesOnHost(work *plan.Changes, workspace []byte) error {
 		address, count := m.Bases.Base(part)
 		return at(part.Values, part.Count*dtype.Size()), raw.At(address, count*dtype.Size()), workspace[room.At:][:room.Bytes]
 	}
-	if work.Begins && work.Own != nil {
-		values, base, message := memoryOf(work.Own, work.Own.Message)
-		m.Bases.Count(work.Own, delta.Encode(message, values, base, dtype))
+	for i := range work.Encodes {
+		part := &work.Encodes[i]
+		values, base, message := memoryOf(part, part.Message)
+		m.Bases.Count(part, delta.Encode(message, values, base, dtype))
 	}
 	for i := 0; work.Ends && i < len(work.Arrivals); i++ {
 		values, base, message := memoryOf(&work.Arrivals[i], m.Bases.Arrival(work, i))

@@ -6,68 +6,6 @@ import (
 	"github.com/mxcomm/mxcomm/internal/codec/format"
 )
 
-// Shards describes a call of the codec delta: equal shards, of which each has one sender.
-// A rank holds a base for every shard that it encodes or decodes.
-type Shards struct {
-	// Values is the length of each, and Senders their number.
-	Values, Senders int
-	// Held is how many of them this rank holds a base for. Sends is set if it sends one.
-	Held  int
-	Sends bool
-	// Chunk is the most values of a shard in one round, and Lag is the link's.
-	Chunk, Lag int
-	// Receivers counts the ranks that get this rank's encoded shard, and Remote those in other domains.
-	Receivers, Remote int
-}
-
-// Area names the memory in which some values lie.
-type Area uint8
-
-// The areas.
-const (
-	InWorkspace Area = iota
-	InSource
-	InDestination
-)
-
-// Place is a byte of an area.
-type Place struct {
-	Area Area
-	At   int
-}
-
-// Change is one chunk of one shard, which travels as its changes from a base.
-type Change struct {
-	// Rank sends the shard, and Held numbers its base among this rank's.
-	Rank, Held int
-	// Offset is where the chunk starts in the shard. Both count values.
-	Offset, Count int
-	Values        Place
-	// Message is the room for the encoded bytes, in the workspace.
-	Message Span
-}
-
-// Copy moves values with all their bits. It has nothing to do if its two places are the same memory.
-type Copy struct {
-	To, From Place
-	Bytes    int
-}
-
-// Changes is the work of an op under the codec delta. A chunk has one that Begins it and one
-// that Ends it, and each lists all of the chunk's parts, so that their bases can be moved early.
-type Changes struct {
-	Chunk        int
-	Begins, Ends bool
-	// Own, if this rank has it, is encoded at the beginning, with Scratch.
-	Own *Change
-	// Arrivals are decoded at the end. They are in the order of their round's messages.
-	Arrivals []Change
-	// Inbox is where that round's In starts.
-	Inbox int
-	// Copies come last.
-	Copies []Copy
-}
-
 // changes is the state of planning a call of the codec delta.
 //
 // In two levels a shard is encoded for one holder in each domain, as in any gather. The
@@ -84,9 +22,11 @@ type changes struct {
 	place     int // of this rank in local
 	receivers []int
 	inner     bool
+	// inPlace is set if the values are handed round in the destination.
+	inPlace bool
 
-	outbox, inbox, plain ring
-	scratch              Span
+	outbox, inbox, heads, plain ring
+	scratch                     Span
 }
 
 // GatherChanges plans to fill the destination with every rank's source, of so many values, under the codec delta.
@@ -127,21 +67,17 @@ func newChanges(c Params, values, root int) *changes {
 			x.Remote++
 		}
 	}
-	x.cut()
-
-	room := format.DeltaBound(x.Chunk, c.Source)
-	if x.inbox = x.builder.inbox(x.Held*room, 1); x.Sends && x.Held > 0 {
-		x.outbox = x.builder.outbox(room)
-		if c.ChangesScratch != nil {
-			slot := x.ring(c.ChangesScratch(x.Chunk, c.Source), 1)
-			x.scratch = Span{slot.start, slot.size}
-		}
+	if x.cut(); x.suitsInPlace(x.chunks) {
+		x.inPlace = true
+		x.cut()
 	}
-	if x.handsRound() {
-		x.plain = x.builder.inbox(x.Senders*x.Chunk*c.Source.Size(), 1)
+	if x.Batch = 1; x.hasHeads() { // The rank's messages of one batch take up to half a round.
+		x.Batch = min(x.chunks, x.sharesRound()/2)
 	}
+	x.reserve()
 
-	digest := mix(mix(mix(uint64(values))+uint64(root)) + uint64(c.Source))
+	// The chunk's size is part of it, since the bases are laid out by chunks.
+	digest := mix(mix(mix(mix(uint64(values))+uint64(root))+uint64(c.Source)) + uint64(x.Chunk))
 	if c.Domains.Nested() {
 		digest += c.Domains.digest
 	}
@@ -181,21 +117,67 @@ func (x *changes) assign() {
 	}
 }
 
+// sharesRound is the number of shards whose chunks make up the largest round.
+func (x *changes) sharesRound() int {
+	if x.inPlace {
+		return x.Held
+	}
+	return x.Senders
+}
+
 // cut chooses chunks of whole tiles, and of about one size, whose messages suit the link at their longest.
 func (x *changes) cut() {
 	link := x.Link
-	if !x.Domains.Nested() && link.Collectives {
-		// A GPU has room for a round's bases too, and in one level those are as large as the round.
-		// Two ranks then take six and a half rounds of memory, which this keeps under 256 MiB.
+	if link.Collectives {
+		// A GPU has room for the rounds' bases too. A call then takes up to six
+		// and a half rounds of memory, which this keeps under 256 MiB.
 		link.RoundBytes = link.RoundBytes / 16 * 13
 	}
 	tiles := ceilDiv(x.Values, format.DeltaTile)
-	most := max(1, link.chunk(x.Senders)/format.DeltaBound(format.DeltaTile, x.Source))
+	most := max(1, link.chunk(x.sharesRound())/format.DeltaBound(format.DeltaTile, x.Source))
 	x.chunks = max(1, ceilDiv(tiles, most))
 	x.Chunk = min(x.Values, ceilDiv(tiles, x.chunks)*format.DeltaTile)
 }
 
-func (x *changes) handsRound() bool { return len(x.local) > 1 }
+// reserve lays out the workspace.
+func (x *changes) reserve() {
+	room := format.DeltaBound(x.Chunk, x.Source)
+	if x.Arrivals() > 0 {
+		x.inbox = x.builder.inbox(x.Held*room, 1)
+	}
+	if x.Sends && x.Held > 0 {
+		x.outbox = x.ring(room, x.Batch+x.Lag)
+		if x.ChangesScratch != nil {
+			slot := x.ring(x.ChangesScratch(x.Chunk, x.Source), 1)
+			x.scratch = Span{slot.start, slot.size}
+		}
+	}
+	if x.hasHeads() {
+		x.heads = x.ring(x.Held*x.Batch*x.headBytes(0), x.Lag+1)
+	}
+	if x.packs() {
+		x.plain = x.builder.inbox(x.Senders*x.Chunk*x.Source.Size(), 1)
+	}
+}
+
+// hasHeads reports whether the messages travel in Gathers, whose lengths the ranks must know first.
+func (x *changes) hasHeads() bool {
+	shape, _ := x.shapeOf(Rail, x.Held > 1 && x.Values > 0)
+	return shape == Gather
+}
+
+// batch is the number of chunks in the batch that starts with chunk k.
+func (x *changes) batch(k int) int { return min(x.Batch, x.chunks-k) }
+
+// headBytes is the size of each head in the batch that starts with chunk k.
+func (x *changes) headBytes(k int) int { return roundUp(format.DeltaUnchanged(x.count(k)), 16) }
+
+// head is where the head of a shard's chunk k lies, once its batch's have been gathered.
+func (x *changes) head(k, held int) Span {
+	first := k - k%x.Batch
+	bytes := x.headBytes(first)
+	return Span{x.heads.at(k/x.Batch) + (held*x.batch(first)+k-first)*bytes, bytes}
+}
 
 // count is the number of each shard's values in chunk k.
 func (x *changes) count(k int) int { return min(x.Chunk, x.Values-k*x.Chunk) }
@@ -203,10 +185,13 @@ func (x *changes) count(k int) int { return min(x.Chunk, x.Values-k*x.Chunk) }
 func (x *changes) schedule() *Plan {
 	stages := []stage{x.encode, x.decode}
 	// Ranks that share memory must take the same steps, even if some have nobody to hand values to.
-	if x.Domains.Nested() {
+	if x.Domains.Nested() && !x.inPlace {
 		stages = append(stages, x.unpack)
 	}
-	return x.builder.schedule(stages...)
+	if x.builder.schedule(stages...); x.inPlace {
+		x.gatherInPlace()
+	}
+	return x.plan
 }
 
 // op wraps some work, whose places in the workspace count from its start.
@@ -223,34 +208,40 @@ func (x *changes) inDestination(k, sender int) Place {
 	return Place{InDestination, (sender*x.Values + k*x.Chunk) * x.Source.Size()}
 }
 
-// inPlain is where the values of a local rank's shards lie while they are handed round.
-func (x *changes) inPlain(k, place, held int) Place {
-	for _, earlier := range x.held[:place] {
-		held += len(earlier)
-	}
-	return Place{InWorkspace, x.plain.at(k) + held*x.count(k)*x.Source.Size()}
-}
-
 // parts lists what this rank encodes and decodes of chunk k.
 func (x *changes) parts(k int) Changes {
-	work, room := Changes{Chunk: k}, format.DeltaBound(x.count(k), x.Source)
+	work := Changes{Chunk: k}
 	if x.Held == 0 || x.count(k) == 0 {
 		return work
 	}
-	work.Inbox = x.inbox.at(k)
-	for i, sender := range x.held[x.place] {
-		part := Change{sender, i, k * x.Chunk, x.count(k), x.inDestination(k, sender), Span{work.Inbox + i*room, room}}
-		if sender == x.Rank {
-			part.Values, part.Message.At = x.inSource(k), x.outbox.at(k)
+	if x.Arrivals() > 0 {
+		work.Inbox = x.inbox.at(k)
+	}
+	for held, sender := range x.held[x.place] {
+		if part := x.part(k, held); sender == x.Rank {
 			work.Own = &part
-			continue
+		} else {
+			work.Arrivals = append(work.Arrivals, part)
 		}
-		if x.handsRound() {
-			part.Values = x.inPlain(k, x.place, i)
-		}
-		work.Arrivals = append(work.Arrivals, part)
 	}
 	return work
+}
+
+// part is chunk k of one of the shards that this rank holds.
+func (x *changes) part(k, held int) Change {
+	sender, room := x.held[x.place][held], format.DeltaBound(x.count(k), x.Source)
+	part := Change{Rank: sender, Held: held, Offset: k * x.Chunk, Count: x.count(k)}
+	if x.hasHeads() {
+		part.Head = x.head(k, held)
+	}
+	if sender == x.Rank {
+		part.Values, part.Message = x.inSource(k), Span{x.outbox.at(k), room}
+		return part
+	}
+	if part.Values, part.Message = x.inDestination(k, sender), (Span{x.inbox.at(k) + held*room, room}); x.packs() {
+		part.Values = x.inPlain(k, x.place, held)
+	}
+	return part
 }
 
 // shapeOf returns the shape and level of a round among the ranks of a level, or of the whole group in one level.
@@ -271,7 +262,9 @@ func (x *changes) shapeOf(level Level, hasMessages bool) (Shape, Level) {
 func (x *changes) encode(k int) ([]Op, *Round) {
 	work, round := x.parts(k), &Round{Varies: true, Root: x.root}
 	work.Begins = true
-	round.In = Span{work.Inbox, x.Held * format.DeltaBound(x.count(k), x.Source)}
+	if len(work.Arrivals) > 0 {
+		round.In = Span{work.Inbox, x.Held * format.DeltaBound(x.count(k), x.Source)}
+	}
 	for _, part := range work.Arrivals {
 		round.Recv = append(round.Recv, Message{part.Rank, part.Message})
 	}
@@ -280,55 +273,45 @@ func (x *changes) encode(k int) ([]Op, *Round) {
 		for _, peer := range x.receivers {
 			round.Send = append(round.Send, Message{peer, round.Out})
 		}
+		if k%x.Batch == 0 {
+			round.Heads = x.beginBatch(&work)
+		}
 	}
 	round.Shape, round.Level = x.shapeOf(Rail, len(round.Send)+len(round.Recv) > 0)
 	return x.op(work), round
 }
 
-func (x *changes) decode(k int) ([]Op, *Round) {
-	work, bytes := x.parts(k), x.count(k)*x.Source.Size()
-	if work.Ends = true; x.Sends && bytes > 0 {
-		work.Copies = []Copy{{x.inDestination(k, x.Rank), x.inSource(k), bytes}}
-		if x.handsRound() {
-			work.Copies = append(work.Copies, Copy{x.inPlain(k, x.place, work.Own.Held), x.inSource(k), bytes})
+// beginBatch has an op encode this rank's parts of a batch, and returns their heads if those travel first.
+func (x *changes) beginBatch(work *Changes) *Heads {
+	count, own := x.batch(work.Chunk), work.Own
+	for i := range count {
+		work.Encodes = append(work.Encodes, x.part(work.Chunk+i, own.Held))
+	}
+	if !x.hasHeads() {
+		return nil
+	}
+	bytes := count * own.Head.Bytes
+	heads := &Heads{count, Span{own.Message.At, bytes}, Span{x.head(work.Chunk, 0).At, x.Held * bytes}}
+	if count > 1 {
+		heads.Out.At = own.Head.At
+		for _, part := range work.Encodes {
+			work.Copies = append(work.Copies, Copy{Place{InWorkspace, part.Head.At}, Place{InWorkspace, part.Message.At}, part.Head.Bytes})
 		}
 	}
-	if !x.Domains.Nested() {
-		return x.op(work), nil
-	}
-	round := new(Round)
-	if !x.handsRound() || bytes == 0 {
-		return x.op(work), round
-	}
-	round.Shape, round.Level = x.shapeOf(Domain, true)
-	round.In, round.Out = Span{x.plain.at(k), x.Senders * bytes}, Span{x.inPlain(k, x.place, 0).At, x.Held * bytes}
-	for place, peer := range x.local {
-		if len(x.held[place]) > 0 {
-			round.Root = peer
-		}
-		if peer != x.Rank && x.Held > 0 {
-			round.Send = append(round.Send, Message{peer, round.Out})
-		}
-		if peer != x.Rank && len(x.held[place]) > 0 {
-			round.Recv = append(round.Recv, Message{peer, Span{x.inPlain(k, place, 0).At, len(x.held[place]) * bytes}})
-		}
-	}
-	return x.op(work), round
+	return heads
 }
 
-// unpack copies the values that have been handed round to the destination.
-func (x *changes) unpack(k int) ([]Op, *Round) {
-	work, bytes := Changes{Chunk: k}, x.count(k)*x.Source.Size()
-	if !x.handsRound() || bytes == 0 {
-		return nil, nil
+func (x *changes) decode(k int) ([]Op, *Round) {
+	work, size := x.parts(k), x.Source.Size()
+	work.Ends, work.Checks = true, k == x.chunks-1 || x.packs()
+	if first := k - k%x.Batch; x.Sends && x.count(k) > 0 && k == first+x.batch(first)-1 {
+		work.Copies = []Copy{{x.inDestination(first, x.Rank), x.inSource(first), ((k-first)*x.Chunk + x.count(k)) * size}}
 	}
-	for place, senders := range x.held {
-		first := x.inPlain(k, place, 0)
-		for i, sender := range senders {
-			if sender != x.Rank {
-				work.Copies = append(work.Copies, Copy{x.inDestination(k, sender), Place{InWorkspace, first.At + i*bytes}, bytes})
-			}
-		}
+	if !x.Domains.Nested() || x.inPlace {
+		return x.op(work), nil
 	}
-	return x.op(work), nil
+	if x.packs() && work.Own != nil {
+		work.Copies = append(work.Copies, Copy{x.inPlain(k, x.place, work.Own.Held), x.inSource(k), x.count(k) * size})
+	}
+	return x.op(work), x.handRound(k)
 }

@@ -3,6 +3,7 @@ package plan_test
 import (
 	"bytes"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/mxcomm/mxcomm/internal/codec/delta"
@@ -42,6 +43,9 @@ func (x changing) newHolder(t *testing.T, m *machine) (h holder) {
 	size := x.Source.Size()
 	h.cache, h.workspace = bases.NewCache(bases.NewBudget(1<<40)), m.allocate(t, h.plan.Workspace)
 	h.dst, h.src = m.allocate(t, size*h.plan.Recv.Values), m.allocate(t, size*x.values)
+	if last := h.plan.Steps[len(h.plan.Steps)-1].Await; last != nil && last.Shape == plan.InPlace {
+		listInPlace(x.Params, last, len(h.dst))
+	}
 	if x.gpu != nil {
 		var err error
 		if h.device, err = gpubases.Open(x.gpu, x.basesOnGPU); err != nil {
@@ -54,11 +58,37 @@ func (x changing) newHolder(t *testing.T, m *machine) (h holder) {
 	return h
 }
 
+// listInPlace gives such a round the messages that its all-gathers would move.
+func listInPlace(c plan.Params, round *plan.Round, tensorBytes int) {
+	for start := 0; start < tensorBytes; start += round.In.Bytes {
+		for place, peer := range communicator(c, round.Level) {
+			if peer != c.Rank {
+				round.Send = append(round.Send, plan.Message{Peer: peer, Span: plan.Span{At: start + round.Out.At, Bytes: round.Out.Bytes}})
+				round.Recv = append(round.Recv, plan.Message{Peer: peer, Span: plan.Span{At: start + place*round.Out.Bytes, Bytes: round.Out.Bytes}})
+			}
+		}
+	}
+}
+
+// lengthsOf reads a round's lengths, and spoils the messages that a link need not send because their heads hold them.
+func lengthsOf(round *plan.Round, work *plan.Changes, workspace []byte) (l bases.Lengths) {
+	for i, m := range round.Recv {
+		if l.Arrivals = append(l.Arrivals, delta.Length(workspace[m.At:])); l.Arrivals[i] <= work.Arrivals[i].Head.Bytes {
+			scribble(bytesAt(workspace, m.Span))
+		}
+	}
+	if round.Out.Bytes > 0 {
+		l.Own = delta.Length(workspace[round.Out.At:])
+		l.Sent = l.Own
+	}
+	return l
+}
+
 // begin returns a rank that is ready for the next call, and that call's lease.
 func (x changing) begin(t *testing.T, h holder) (*rank, *bases.Lease) {
 	call := bases.Call{Plan: h.plan, DType: x.Source, Key: 1, Allocate: bases.OnHost, Poll: func(own int) ([]int, error) { return []int{own, x.kept}, nil }}
 	if h.device != nil {
-		call.Allocate = func(bytes int) (bases.Block, error) { return h.device.Allocate(h.plan, x.Source.Size(), bytes) }
+		call.Allocate = func(bytes int) (bases.Block, error) { return h.device.Allocate(h.plan.Changes, x.Source, bytes) }
 	}
 	lease, err := h.cache.Lend(call)
 	if err != nil {
@@ -66,21 +96,18 @@ func (x changing) begin(t *testing.T, h holder) (*rank, *bases.Lease) {
 	}
 	memory := kernels.Memory{Dst: kernels.Host(format.View(h.dst, x.Source)), Src: kernels.Host(format.View(h.src, x.Source)), Bases: lease}
 	run := func(op *plan.Op, awaited *plan.Round) error {
+		if lease.Lengths = (bases.Lengths{}); awaited != nil && awaited.Varies {
+			lease.Lengths = lengthsOf(awaited, op.Changes, h.workspace)
+		}
 		if h.device == nil {
 			return memory.OnHost(op, h.workspace)
 		}
-		if lease.Lengths = (bases.Lengths{}); awaited != nil && awaited.Varies {
-			for _, m := range awaited.Recv {
-				lease.Lengths.Arrivals = append(lease.Lengths.Arrivals, delta.Length(h.workspace[m.At:]))
-			}
-			if awaited.Out.Bytes > 0 {
-				lease.Lengths.Own = delta.Length(h.workspace[awaited.Out.At:])
-				lease.Lengths.Sent = lease.Lengths.Own
-			}
-		}
 		return h.device.Run(op, &gpubases.Call{Lease: lease, Areas: [3]uintptr{raw.Address(h.workspace), raw.Address(h.src), raw.Address(h.dst)}})
 	}
-	return &rank{Plan: h.plan, workspace: h.workspace, rounds: roundsOf(h.plan), ahead: x.Link.Ahead, arrived: map[int][][]byte{}, runChanges: run}, lease
+	return &rank{
+		Plan: h.plan, workspace: h.workspace, destination: h.dst, rounds: roundsOf(h.plan), ahead: x.Link.Ahead,
+		arrived: map[int][][]byte{}, heads: map[int][][]byte{}, runChanges: run,
+	}, lease
 }
 
 // check sends a tensor three times: new, with a few changes, and with none.
@@ -124,6 +151,9 @@ func drawChanging(random *rand.Rand, mostRanks int) changing {
 			labels[rank] = rank % domains
 		}
 	}
+	if random.IntN(2) == 0 {
+		slices.Sort(labels)
+	}
 	chunk, collectives := (1+random.IntN(2))*delta.Bound(delta.TileValues, dtype), random.IntN(2) == 0
 	x := changing{
 		Params: plan.Params{
@@ -152,5 +182,53 @@ func TestChangesOnTheStandIn(t *testing.T) {
 		x := drawChanging(random, 4)
 		x.gpu, x.basesOnGPU = gpu, i%3 == 0
 		x.check(t, random)
+	}
+}
+
+// longGather is a gather of 7 chunks on a link like NCCL, among ranks that are numbered host by host.
+func longGather(hosts, ranksOfEach int) changing {
+	labels, chunk := make([]int, hosts*ranksOfEach), delta.Bound(delta.TileValues, format.BFloat16)
+	for rank := range labels {
+		labels[rank] = rank / ranksOfEach
+	}
+	return changing{
+		Params: plan.Params{
+			Ranks: len(labels), Domains: plan.NewDomains(labels), ChangesScratch: gpukernel.DeltaScratchBytes,
+			Source: format.BFloat16, Target: format.BFloat16, Exact: format.Exact(format.BFloat16),
+			Link: plan.Link{MinChunk: chunk, MaxChunk: chunk, Lag: 1, Collectives: true, Inner: true},
+		},
+		values: 6*delta.TileValues + 5, kept: 5 * delta.TileValues, root: plan.Everyone,
+	}
+}
+
+func TestBatchesWaitOnceAndFillTheDestinationInPlace(t *testing.T) {
+	random, x := rand.New(rand.NewPCG(23, 3)), longGather(6, 2)
+	var batches []int
+	rounds := roundsOf(plan.GatherChanges(x.Params, x.values))
+	for _, round := range rounds {
+		if round.Heads != nil {
+			batches = append(batches, round.Heads.Count)
+		}
+	}
+	if !slices.Equal(batches, []int{3, 3, 1}) || len(rounds) != 8 || rounds[7].Shape != plan.InPlace {
+		t.Fatalf("batches of %v in %d rounds, which end with %+v", batches, len(rounds), rounds[len(rounds)-1])
+	}
+	x.check(t, random)
+
+	drivertest.Use(t)
+	x = longGather(4, 1)
+	x.gpu = drivertest.Open(t, gpucodec.Open, "cuda")
+	x.check(t, random)
+}
+
+func TestAGathersWorkspaceIsBounded(t *testing.T) {
+	for _, hosts := range []int{2, 3, 8, 32} {
+		for _, ranksOfEach := range []int{1, 2} {
+			x := longGather(hosts, ranksOfEach)
+			x.Link = plan.Link{RoundBytes: 48 << 20, MinChunk: 512 << 10, MaxChunk: 32 << 20, Lag: 1, Collectives: true, Inner: true}
+			if p := plan.GatherChanges(x.Params, (1<<30)/x.Ranks); p.Workspace > 138<<20 {
+				t.Errorf("%d hosts of %d ranks take %d MiB", hosts, ranksOfEach, p.Workspace>>20)
+			}
+		}
 	}
 }

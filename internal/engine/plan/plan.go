@@ -128,6 +128,9 @@ const (
 	Spread
 	// Broadcast involves all ranks. The Root sends Out, and the others receive it into In.
 	Broadcast
+	// InPlace is a Gather in the destination tensor, and lists no messages. The tensor is cut
+	// into parts as long as In. Each is gathered on its own, and In and Out are those of the first.
+	InPlace
 )
 
 // Level names the communicator that carries a round. In the shapes above, "all
@@ -162,6 +165,8 @@ type Round struct {
 	// Varies is set if the messages' spans are only room. Each message then starts with its
 	// length, as package delta writes it, and no more of it need travel. Out is never a slot of In.
 	Varies bool
+	// Heads travel before a Gather that varies, unless an earlier round's have covered it.
+	Heads *Heads
 	// Root is the sender of a Broadcast.
 	Root int
 }

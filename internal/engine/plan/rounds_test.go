@@ -68,6 +68,9 @@ func checkRounds(t *testing.T, c plan.Params, p *plan.Plan) {
 				count(peer, round.Out.Bytes)
 			}
 			continue
+		case plan.InPlace:
+			bytes += (len(ranks) - 1) * p.Recv.Values / len(ranks) * c.Source.Size()
+			continue
 		case plan.AllToAll:
 			checkFill(t, round.Send, round.Out, ranks)
 			checkFill(t, round.Recv, round.In, ranks)
@@ -117,10 +120,12 @@ func checkCollectivesMatch(t *testing.T, c plan.Params, all []*rank) {
 		for _, round := range r.rounds {
 			switch {
 			case round.Level != level || round.Shape == plan.Pairs:
-			case round.Shape == plan.Gather:
+			case round.Heads != nil:
+				list = append(list, [2]int{round.Heads.Count, round.Heads.Out.Bytes}, [2]int{int(round.Shape), round.Out.Bytes})
+			case round.Shape == plan.Gather || round.Shape == plan.InPlace:
 				list = append(list, [2]int{int(round.Shape), round.Out.Bytes})
 			case round.Shape == plan.Broadcast:
-				list = append(list, [2]int{int(round.Shape), round.In.Bytes*c.Ranks + round.Root})
+				list = append(list, [2]int{int(round.Shape), max(round.In.Bytes, round.Out.Bytes)*c.Ranks + round.Root})
 			default:
 				list = append(list, [2]int{int(round.Shape)})
 			}

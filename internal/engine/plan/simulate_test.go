@@ -24,9 +24,12 @@ type rank struct {
 	ahead     int
 	// runChanges takes the ops of the codec delta, with the round that their step has awaited.
 	runChanges func(*plan.Op, *plan.Round) error
+	// destination is the tensor in which a round of the shape InPlace works.
+	destination []byte
 
 	step, started, opened int
 	arrived               map[int][][]byte // by sender
+	heads                 map[int][][]byte // likewise
 	copies                [][]byte         // of the messages on their way out
 }
 
@@ -42,6 +45,14 @@ func scribble(bytes []byte) {
 func (r *rank) outgoing(round *plan.Round, m plan.Message) []byte {
 	if round.FromSource {
 		return bytesAt(r.src, m.Span)
+	}
+	return r.incoming(round, m)
+}
+
+// incoming returns the bytes of a message that a round receives.
+func (r *rank) incoming(round *plan.Round, m plan.Message) []byte {
+	if round.Shape == plan.InPlace {
+		return bytesAt(r.destination, m.Span)
 	}
 	return bytesAt(r.workspace, m.Span)
 }
@@ -77,7 +88,14 @@ func (r *rank) advance(t *testing.T, me int, all []*rank) (moved bool) {
 func (r *rank) start(me int, round *plan.Round, all []*rank) {
 	for r.started++; r.opened < min(r.started+r.ahead, len(r.rounds)); r.opened++ {
 		for _, m := range r.rounds[r.opened].Recv {
-			scribble(bytesAt(r.workspace, m.Span))
+			scribble(r.incoming(r.rounds[r.opened], m))
+		}
+	}
+	if h := round.Heads; h != nil {
+		own := slices.Clone(bytesAt(r.workspace, h.Out))
+		scribble(bytesAt(r.workspace, h.In))
+		for _, m := range round.Send {
+			all[m.Peer].heads[me] = append(all[m.Peer].heads[me], own)
 		}
 	}
 	if round.Shape == plan.Gather && !round.Varies { // It writes the other ranks' padding too.
@@ -92,10 +110,14 @@ func (r *rank) start(me int, round *plan.Round, all []*rank) {
 
 func (r *rank) finish(t *testing.T, me int, round *plan.Round) {
 	for _, m := range round.Recv {
-		if data := r.arrived[m.Peer][0]; copy(bytesAt(r.workspace, m.Span), data) != m.Bytes || len(data) != m.Bytes {
+		if data := r.arrived[m.Peer][0]; copy(r.incoming(round, m), data) != m.Bytes || len(data) != m.Bytes {
 			t.Fatalf("rank %d expects %d bytes from rank %d, which sent %d", me, m.Bytes, m.Peer, len(data))
 		}
 		r.arrived[m.Peer] = r.arrived[m.Peer][1:]
+		if h := round.Heads; h != nil { // A message's room says which of the ranks has sent it.
+			copy(bytesAt(r.workspace, h.In)[(m.At-round.In.At)/m.Bytes*h.Out.Bytes:], r.heads[m.Peer][0])
+			r.heads[m.Peer] = r.heads[m.Peer][1:]
+		}
 	}
 	for _, m := range round.Send {
 		if !slices.Equal(r.copies[0], r.outgoing(round, m)) {

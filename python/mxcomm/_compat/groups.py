@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -114,11 +114,24 @@ def post(backend: Any, able: Abilities, sends: Messages, receives: Messages) -> 
         works = [backend.recv([data], peer, 0) for peer, data in receives]
         return works + [backend.send([data], peer, 0) for peer, data in sends]
 
-    if not (able.batches and (sends or receives)):
-        return each()
+    return _as_one(backend, each) if able.batches and (sends or receives) else each()
+
+
+def all_gather_each(
+    backend: Any, able: Abilities, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]
+) -> dist.Work | list[dist.Work]:
+    """Starts an all-gather for each output and input: as one, where the backend can do that."""
+
+    def each() -> list[Any]:
+        return [all_gather_of(backend)(dst, src, ALL_GATHER_OPTIONS[False]) for dst, src in pairs]
+
+    return _as_one(backend, each) if able.batches else each()
+
+
+def _as_one(backend: Any, calls: Callable[[], object]) -> dist.Work:
     backend._start_coalescing()
     try:
-        each()
+        calls()
     finally:
         work: dist.Work = backend._end_coalescing()
     return work

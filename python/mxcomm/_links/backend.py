@@ -14,7 +14,18 @@ from .._compat import groups, pytorch
 from .._native import tensors
 from .._native.bases import Lengths
 from .._native.choices import Domains
-from .._native.plan import ALL_TO_ALL, FROM_ROOT, GATHER, SPREAD, WHOLE, Plan, Round, Rounds, messages
+from .._native.plan import (
+    ALL_TO_ALL,
+    FROM_ROOT,
+    GATHER,
+    IN_PLACE,
+    SPREAD,
+    WHOLE,
+    Plan,
+    Round,
+    Rounds,
+    messages,
+)
 from . import varying
 from .agreement import Facts
 from .inner import InnerGroups
@@ -125,17 +136,18 @@ class BackendBinding(Binding, Transfer):
         self._overlaps = driven or (len(plan.steps) > 1 and not plan.steps[1][0])
         self._agreement = facts.digest if check is Check.FIRST else (facts.digest, plan.balance)
         self._every_time = check is Check.ALWAYS or check is Check.ON_HOST
-        self._outgoing = self._incoming = self._src = _NOTHING
+        self._outgoing = self._incoming = self._src = self._dst = _NOTHING
         self._storage: torch.UntypedStorage | None = None
         self._launches: dict[int, Launch] = {}
         self._flying: collections.deque[Any] = collections.deque()
+        self._batch = varying.Batch()
         self._sum: tuple[Any, Tensor] | None = None
 
     def open(self, dst: Tensor, src: Tensor) -> Transfer:
         self.compare()
         if (inner := self._inner) is not None and inner.parent_timeout() != inner.timeout:
             inner.follow_timeout()
-        self._src = src
+        self._src, self._dst = src, dst
         if src.dtype not in tensors.DTYPES:
             # No kernel reads it, so its one round goes from tensor to tensor.
             self._outgoing, self._incoming = as_bytes(src), as_bytes(dst)
@@ -152,7 +164,7 @@ class BackendBinding(Binding, Transfer):
         return self._storage.data_ptr()
 
     def close(self) -> None:
-        self._src, self._sum = _NOTHING, None
+        self._src, self._dst, self._sum = _NOTHING, _NOTHING, None
         if self._storage is not None and not self._flying and self._storage.resizable():
             self._storage.resize_(0)
             return
@@ -189,6 +201,8 @@ class BackendBinding(Binding, Transfer):
         round: Round = self.steps[step][2]  # type: ignore[assignment]
         if round.varies:
             return self._start_varying(round)
+        if round.shape == IN_PLACE:
+            return self._flying.append(self._gather_in_place(round))
         if (launch := self._launches.get(step)) is None:
             launch = self._launches[step] = self._prepare(round)
         self._flying.append(launch(self._src) if round.from_source else launch())
@@ -196,8 +210,13 @@ class BackendBinding(Binding, Transfer):
 
     def _start_varying(self, round: Round) -> None:
         backend, abilities = self._backend(round.level), self._link.abilities
-        work, lengths = varying.start(backend, abilities, self._incoming, round, self._overlaps)
+        work, lengths = varying.start(backend, abilities, self._incoming, round, self._overlaps, self._batch)
         self._flying.append(_Varying(work, lengths, self.tell_lengths))
+
+    def _gather_in_place(self, round: Round) -> Any:
+        parts = as_bytes(self._dst).view(-1, round.incoming.stop)
+        pairs = zip(parts.unbind(), parts[:, round.outgoing].unbind(), strict=True)
+        return groups.all_gather_each(self._backend(round.level), self._link.abilities, pairs)
 
     def start_round(self, round: Round) -> None:
         self._flying.append(self._prepare(round)())

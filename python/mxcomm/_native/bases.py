@@ -17,7 +17,6 @@ from .plan import Plan
 LENGTH_BYTES = 4
 """The size of the length with which a message starts."""
 
-_HEAD_BYTES, _ENTRY_BYTES, _LEAST_TILE_BYTES = 8, 12, 2 * 8192
 _ASSERTS, _LENGTHS, _ARRIVALS = 0, 1, 5  # words of mxcomm_bases_state
 
 
@@ -27,18 +26,13 @@ class Lengths(NamedTuple):
     own: int
     arrivals: Sequence[int]
     stride: int = 0
-    twice: int = 0
-    """The bytes at the start of this rank's message that have travelled a second time."""
+    sent: int = 0
+    """Is 0 if just the message has travelled."""
 
 
 def within(length: int, room: int) -> int:
     """Returns how much of a message travels. The decoder refuses a damaged length, and names the rank."""
     return min(max(length, LENGTH_BYTES), room)
-
-
-def unchanged_length(room: int) -> int:
-    """Returns at least the length of a message with no change, from its room. See docs/formats.md."""
-    return _HEAD_BYTES + _ENTRY_BYTES * -(-room // _LEAST_TILE_BYTES)
 
 
 def length_at(address: int, room: int) -> int:
@@ -90,8 +84,8 @@ class Bases(Handle):
             check(library().mxcomm_bases_lend(self.handle, plan.handle, key, *sample, ask))
 
     def arrived(self, lengths: Lengths) -> None:
-        own, arrivals, stride, twice = lengths
-        words = array.array("q", [stride, own, (stride or own) + twice, len(arrivals), *arrivals])
+        own, arrivals, stride, sent = lengths
+        words = array.array("q", [stride, own, sent or own, len(arrivals), *arrivals])
         self._state[_LENGTHS : _LENGTHS + len(words)] = words
 
     def sent(self) -> Sequence[int]:

@@ -22,7 +22,7 @@ STOCK_NAMES = (
     "broadcast",
 )
 """The call of PyTorch's for which each of those patterns stands."""
-PAIRS, ALL_TO_ALL, GATHER, SPREAD, FROM_ROOT = range(5)
+PAIRS, ALL_TO_ALL, GATHER, SPREAD, FROM_ROOT, IN_PLACE = range(6)
 WHOLE, DOMAIN, RAIL = range(3)
 
 CALL = struct.Struct("3q2Q15qdQ")  # mxcomm_call
@@ -45,7 +45,10 @@ class Rounds(NamedTuple):
 
 
 class Round(NamedTuple):
-    """Bytes to move. The lists hold each rank's count; for PAIRS `messages`, and for FROM_ROOT the root."""
+    """Bytes to move. The lists hold each rank's count; for PAIRS `messages`, and for FROM_ROOT the root.
+
+    For a GATHER that begins a batch they hold the number of its rounds, and the start and end of their heads.
+    """
 
     shape: int
     outgoing: slice

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"errors"
 
+	"github.com/mxcomm/mxcomm/internal/codec/format"
 	"github.com/mxcomm/mxcomm/internal/codec/gpucodec"
 	"github.com/mxcomm/mxcomm/internal/codec/gpukernel"
 	"github.com/mxcomm/mxcomm/internal/engine/bases"
@@ -72,14 +73,14 @@ func (d *Device) zeros(bytes int) (uintptr, error) {
 	return address, nil
 }
 
-// Allocate returns a zeroed block of bases for calls of a plan, and makes sure that those can be staged.
-func (d *Device) Allocate(p *plan.Plan, valueBytes, bytes int) (bases.Block, error) {
+// Allocate returns a zeroed block of bases for calls on such shards, and makes sure that those can be staged.
+func (d *Device) Allocate(shards *plan.Shards, t format.DType, bytes int) (bases.Block, error) {
 	// A free can fail only if the GPU has, which the next call reports.
 	if d.staging == nil {
 		address, err := d.zeros(bytes)
 		return bases.Block{Address: address, Free: func() { _, _ = d.settle(), d.context.Free(address) }}, err
 	}
-	if err := d.staging.reserve(p.Changes, valueBytes); err != nil {
+	if err := d.staging.reserve(shards, t); err != nil {
 		return bases.Block{}, err
 	}
 	memory, err := d.context.AllocHost(bytes)
@@ -94,7 +95,7 @@ type Call struct {
 	// Areas are the addresses of the workspace, the source and the destination.
 	Areas [3]uintptr
 	// Asserts is set if a message that does not decode may end the process's use of the
-	// GPU. If not, the host waits for each decode, and the op returns the error.
+	// GPU. If not, the host waits in each op that Checks, which returns the error.
 	Asserts bool
 }
 
@@ -102,7 +103,9 @@ type Call struct {
 func (d *Device) Run(op *plan.Op, call *Call) error {
 	work := op.Changes
 	if work.Begins {
-		return d.begin(work, call, call.Areas[plan.InWorkspace]+uintptr(op.Scratch.At))
+		if err := d.begin(work, call, call.Areas[plan.InWorkspace]+uintptr(op.Scratch.At)); err != nil {
+			return err
+		}
 	}
 	if work.Ends && (work.Own != nil || len(work.Arrivals) > 0) {
 		if err := d.end(work, call); err != nil {
@@ -126,10 +129,15 @@ func (d *Device) begin(work *plan.Changes, call *Call, scratch uintptr) error {
 			return err
 		}
 	}
-	if err := d.staging.fetch(work, call); err != nil || work.Own == nil {
-		return err
+	err := d.staging.fetch(work, call)
+	for i := 0; i < len(work.Encodes) && err == nil; i++ {
+		part := &work.Encodes[i]
+		message := call.message(part, part.Message)
+		if message.Base, err = d.staging.ownBase(part, call); err == nil {
+			err = d.kernels.EncodeDelta(uintptr(call.Stream), call.Lease.DType, message, scratch)
+		}
 	}
-	return d.kernels.EncodeDelta(uintptr(call.Stream), call.Lease.DType, d.message(work, work.Own, work.Own.Message, call), scratch)
+	return err
 }
 
 func (d *Device) end(work *plan.Changes, call *Call) error {
@@ -139,26 +147,34 @@ func (d *Device) end(work *plan.Changes, call *Call) error {
 	if work.Own != nil {
 		call.Lease.Count(work.Own, call.Lease.Lengths.Sent)
 	}
-	err := d.staging.await(work, call)
-	if err == nil && len(work.Arrivals) > 0 {
-		err = d.decode(work, call)
+	if len(work.Arrivals) > 0 {
+		if err := d.decode(work, call); err != nil {
+			return err
+		}
 	}
-	if err != nil {
+	err := cmp.Or(d.context.Record(call.Stream, d.ended), d.staging.writeBack(work, call, d.ended))
+	if err != nil || !work.Checks || len(work.Arrivals) == 0 {
 		return err
 	}
-	return cmp.Or(d.context.Record(call.Stream, d.ended), d.staging.writeBack(work, call, d.ended))
+	return d.check(call)
 }
 
 func (d *Device) decode(work *plan.Changes, call *Call) error {
-	stream, list := uintptr(call.Stream), make([]gpukernel.DeltaMessage, len(work.Arrivals))
-	for i := range list {
-		list[i] = d.message(work, &work.Arrivals[i], call.Lease.Arrival(work, i), call)
-	}
-	if err := d.kernels.DecodeDelta(stream, call.Lease.DType, list, d.verdict); err != nil {
+	if err := d.staging.awaitArrivals(work, call); err != nil {
 		return err
 	}
+	list := make([]gpukernel.DeltaMessage, len(work.Arrivals))
+	for i := range list {
+		list[i] = call.message(&work.Arrivals[i], call.Lease.Arrival(work, i))
+		list[i].Base = d.staging.arrivalBase(work, i, call)
+	}
+	return d.kernels.DecodeDelta(uintptr(call.Stream), call.Lease.DType, list, d.verdict)
+}
+
+// check fails if any decode so far has refused its message.
+func (d *Device) check(call *Call) error {
 	if call.Asserts {
-		return d.kernels.AssertDelta(stream, d.verdict)
+		return d.kernels.AssertDelta(uintptr(call.Stream), d.verdict)
 	}
 	word := make([]byte, 4)
 	if err := cmp.Or(d.context.Download(call.Stream, word, d.verdict), d.context.Synchronize(call.Stream)); err != nil {
@@ -170,13 +186,11 @@ func (d *Device) decode(work *plan.Changes, call *Call) error {
 	return nil
 }
 
-func (d *Device) message(work *plan.Changes, part *plan.Change, room plan.Span, call *Call) gpukernel.DeltaMessage {
-	base, based := call.Lease.Base(part)
-	if d.staging != nil && based > 0 {
-		base = d.staging.place(work, part, call)
-	}
+// message describes a part to the kernels, but for the address of its base.
+func (c *Call) message(part *plan.Change, room plan.Span) gpukernel.DeltaMessage {
+	_, based := c.Lease.Base(part)
 	return gpukernel.DeltaMessage{
-		Values: call.at(part.Values), Base: base, Bytes: call.at(plan.Place{At: room.At}),
+		Values: c.at(part.Values), Bytes: c.at(plan.Place{At: room.At}),
 		Count: part.Count, Based: based, Room: room.Bytes, Rank: part.Rank,
 	}
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 
 	"github.com/mxcomm/mxcomm/internal/codec/delta"
+	"github.com/mxcomm/mxcomm/internal/codec/format"
+	"github.com/mxcomm/mxcomm/internal/engine/bases"
 	"github.com/mxcomm/mxcomm/internal/engine/plan"
 	"github.com/mxcomm/mxcomm/internal/gpu/driver"
 	"github.com/mxcomm/mxcomm/internal/raw"
@@ -14,26 +16,16 @@ import (
 // back those that have changed. Kernels could reach the host's memory themselves, but would
 // keep the GPU's cores from the model for as long as the bus takes. The copy engines do not.
 //
-// Its methods do nothing on a nil staging, and nothing for a chunk with no base.
+// A nil staging stands for bases that lie on the GPU. Nothing is moved for a chunk with no base.
 type staging struct {
 	context  *driver.Context
 	up, down driver.Stream
-	slots    []*slot
-	// next is the slot for the next call's first chunk, and first that of the current call's.
-	next, first int
-}
-
-type slot struct {
-	address uintptr
-	bytes   int
-	// bases is the Lease.Address whose values were last here.
-	bases uintptr
-	// own and all follow the uploads of this rank's base and of all, and free the write-back.
-	own, all, free driver.Event
+	// The bases of this rank's own shard have a ring of their own, since it is encoded a batch ahead.
+	own, arrivals ring
 }
 
 func newStaging(context *driver.Context) (s *staging, err error) {
-	s = &staging{context: context}
+	s = &staging{context: context, own: ring{context: context}, arrivals: ring{context: context}}
 	if s.up, err = context.NewStream(); err == nil {
 		s.down, err = context.NewStream()
 	}
@@ -51,120 +43,148 @@ func (s *staging) close() error {
 	if s == nil {
 		return nil
 	}
-	c := s.context
-	errs := []error{c.DestroyStream(s.up), c.DestroyStream(s.down)}
-	for _, slot := range s.slots {
-		errs = append(errs, c.Free(slot.address), c.DestroyEvent(slot.own), c.DestroyEvent(slot.all), c.DestroyEvent(slot.free))
+	return errors.Join(s.context.DestroyStream(s.up), s.context.DestroyStream(s.down), s.own.close(), s.arrivals.close())
+}
+
+// ahead is how many chunks beyond its batch a rank uploads its own bases. With
+// no arrivals to fetch, the bus would idle while the host waits for a length.
+func ahead(shards *plan.Shards) int {
+	if shards.Arrivals() == 0 {
+		return 1
 	}
-	return errors.Join(errs...)
+	return 0
 }
 
-func partBytes(shards *plan.Shards, valueBytes int) int {
-	return (shards.Chunk*valueBytes + 255) &^ 255
-}
-
-// reserve makes a slot for each chunk in flight, and one more for a chunk that is being written back.
-func (s *staging) reserve(shards *plan.Shards, valueBytes int) (err error) {
-	for len(s.slots) < shards.Lag+2 {
-		added := new(slot)
-		for _, event := range []*driver.Event{&added.own, &added.all, &added.free} {
-			if *event, err = s.context.NewEvent(); err != nil {
-				return err
-			}
-		}
-		s.slots = append(s.slots, added)
+// layouts have a slot for each chunk in flight, and one more for a chunk that is being written back.
+func layouts(shards *plan.Shards, t format.DType) (own, arrivals layout) {
+	part := bases.Stride(shards.Chunk, t)
+	if shards.Arrivals() < shards.Held {
+		own = layout{shards.Batch + ahead(shards) + shards.Lag + 1, part}
 	}
-	bytes := shards.Held * partBytes(shards, valueBytes)
-	for _, slot := range s.slots {
-		if slot.bytes >= bytes {
-			continue
-		}
-		// The larger comes first, so that the calls that fit the old one can go on if there is no room.
-		address, err := s.context.Alloc(bytes)
-		if err != nil {
-			return err
-		}
-		old := slot.address
-		slot.address, slot.bytes = address, bytes
-		if err := cmp.Or(s.settle(), s.context.Free(old)); err != nil {
-			return err
-		}
+	if shards.Arrivals() > 0 {
+		arrivals = layout{shards.Lag + 2, shards.Arrivals() * part}
 	}
-	return nil
+	return own, arrivals
 }
 
-func (s *staging) serves(work *plan.Changes, call *Call) bool {
-	return s != nil && call.Lease.Shards.Held > 0 && work.Chunk*call.Lease.Shards.Chunk < call.Lease.Kept
+func (s *staging) reserve(shards *plan.Shards, t format.DType) error {
+	own, arrivals := layouts(shards, t)
+	return cmp.Or(s.own.reserve(own, s.settle), s.arrivals.reserve(arrivals, s.settle))
 }
 
-func (s *staging) slot(work *plan.Changes) *slot { return s.slots[(s.first+work.Chunk)%len(s.slots)] }
-
-// place is where a part's base lies on the GPU.
-func (s *staging) place(work *plan.Changes, part *plan.Change, call *Call) uintptr {
-	return s.slot(work).address + uintptr(part.Held*partBytes(call.Lease.Shards, call.Lease.DType.Size()))
+func (s *staging) serves(chunk int, lease *bases.Lease) bool {
+	return s != nil && lease.Shards.Held > 0 && chunk*lease.Shards.Chunk < lease.Kept
 }
 
-func onHost(part *plan.Change, call *Call) []byte {
-	address, count := call.Lease.Base(part)
-	return raw.At(address, count*call.Lease.DType.Size())
+// onHost returns the bases of some parts that are neighbours in host memory.
+func onHost(first, last *plan.Change, lease *bases.Lease) []byte {
+	start, count := lease.Base(first)
+	end, _ := lease.Base(last)
+	return raw.At(start, int(end-start)+count*lease.DType.Size())
 }
 
-// fetch starts the uploads of a chunk's bases, and holds the call's stream back for this rank's
-// own. That one goes first, since the host waits for its message's length.
-func (s *staging) fetch(work *plan.Changes, call *Call) (err error) {
-	if !s.serves(work, call) {
+// fetch starts the uploads for an op that begins a chunk. This rank's own
+// bases go first, since the host waits for the lengths of its messages.
+func (s *staging) fetch(work *plan.Changes, call *Call) error {
+	lease := call.Lease
+	if !s.serves(work.Chunk, lease) {
 		return nil
 	}
-	c := s.context
 	if work.Chunk == 0 {
-		err, s.first = s.reserve(call.Lease.Shards, call.Lease.DType.Size()), s.next
-		// An earlier call may still be writing these bases back.
-		for _, slot := range s.slots {
-			if slot.bases == call.Lease.Address {
-				err = cmp.Or(err, c.StreamWait(s.up, slot.free))
-			}
+		if err := s.reserve(lease.Shards, lease.DType); err != nil {
+			return err
+		}
+		own, arrivals := layouts(lease.Shards, lease.DType)
+		if err := cmp.Or(s.own.begin(own, lease.Address, s.up), s.arrivals.begin(arrivals, lease.Address, s.up)); err != nil {
+			return err
 		}
 	}
-	if err != nil {
+	if err := s.fetchOwn(work, lease); err != nil || len(work.Arrivals) == 0 {
 		return err
 	}
-	slot := s.slot(work)
-	slot.bases, s.next = call.Lease.Address, (s.first+work.Chunk+1)%len(s.slots)
-	upload := func(part *plan.Change) error { return c.Upload(s.up, s.place(work, part, call), onHost(part, call)) }
-	if err = c.StreamWait(s.up, slot.free); work.Own != nil {
-		err = cmp.Or(err, upload(work.Own), c.Record(s.up, slot.own), c.StreamWait(call.Stream, slot.own))
-	}
-	for i := range work.Arrivals {
-		err = cmp.Or(err, upload(&work.Arrivals[i]))
-	}
-	return cmp.Or(err, c.Record(s.up, slot.all))
+	return cmp.Or(
+		s.arrivals.take(lease.Address, s.up),
+		s.eachRun(work, call, func(int) bool { return true }, func(host []byte, gpu uintptr) error { return s.context.Upload(s.up, gpu, host) }),
+		s.context.Record(s.up, s.arrivals.slot(work.Chunk).ready),
+	)
 }
 
-// await holds the call's stream back until all of a chunk's bases are on the GPU.
-func (s *staging) await(work *plan.Changes, call *Call) error {
-	if !s.serves(work, call) {
+func (s *staging) fetchOwn(work *plan.Changes, lease *bases.Lease) (err error) {
+	if len(work.Encodes) == 0 {
 		return nil
 	}
-	return s.context.StreamWait(call.Stream, s.slot(work).all)
+	part, shards := *work.Own, lease.Shards
+	for k := s.own.taken; k < work.Chunk+len(work.Encodes)+ahead(shards) && s.serves(k, lease) && err == nil; k++ {
+		part.Offset, part.Count = k*shards.Chunk, min(shards.Chunk, shards.Values-k*shards.Chunk)
+		err = cmp.Or(
+			s.own.take(lease.Address, s.up),
+			s.context.Upload(s.up, s.own.at(k), onHost(&part, &part, lease)),
+			s.context.Record(s.up, s.own.slot(k).ready),
+		)
+	}
+	return err
+}
+
+// eachRun moves the wanted arrivals' bases, with one copy for each run of neighbours.
+func (s *staging) eachRun(work *plan.Changes, call *Call, wanted func(int) bool, move func(host []byte, gpu uintptr) error) (err error) {
+	parts := work.Arrivals
+	for first, last := 0, 0; first < len(parts) && err == nil; first = last + 1 {
+		if last = first; !wanted(first) {
+			continue
+		}
+		for last+1 < len(parts) && wanted(last+1) && parts[last+1].Held == parts[last].Held+1 {
+			last++
+		}
+		err = move(onHost(&parts[first], &parts[last], call.Lease), s.arrivalBase(work, first, call))
+	}
+	return err
+}
+
+// ownBase returns where the base of one of this rank's parts lies on the GPU, and holds the call's stream back for it.
+func (s *staging) ownBase(part *plan.Change, call *Call) (uintptr, error) {
+	address, based := call.Lease.Base(part)
+	if s == nil || based == 0 {
+		return address, nil
+	}
+	chunk := part.Offset / call.Lease.Shards.Chunk
+	return s.own.at(chunk), s.context.StreamWait(call.Stream, s.own.slot(chunk).ready)
+}
+
+// arrivalBase returns where the base of an op's arrival lies on the GPU.
+func (s *staging) arrivalBase(work *plan.Changes, i int, call *Call) uintptr {
+	address, based := call.Lease.Base(&work.Arrivals[i])
+	if s == nil || based == 0 {
+		return address
+	}
+	return s.arrivals.at(work.Chunk) + uintptr(i*bases.Stride(based, call.Lease.DType))
+}
+
+// awaitArrivals holds the call's stream back until their bases are on the GPU.
+func (s *staging) awaitArrivals(work *plan.Changes, call *Call) error {
+	if !s.serves(work.Chunk, call.Lease) {
+		return nil
+	}
+	return s.context.StreamWait(call.Stream, s.arrivals.slot(work.Chunk).ready)
 }
 
 // writeBack copies the bases that have changed to the host, once their kernels have ended.
 // Nothing waits for that but a later upload.
 func (s *staging) writeBack(work *plan.Changes, call *Call, ended driver.Event) error {
-	if !s.serves(work, call) {
+	lease, k := call.Lease, work.Chunk
+	if !s.serves(k, lease) {
 		return nil
 	}
+	download := func(host []byte, gpu uintptr) error { return s.context.Download(s.down, host, gpu) }
 	err := s.context.StreamWait(s.down, ended)
-	download := func(part *plan.Change, length int) {
-		if length > delta.Unchanged(part.Count) {
-			err = cmp.Or(err, s.context.Download(s.down, onHost(part, call), s.place(work, part, call)))
+	if own := work.Own; own != nil {
+		if lease.Lengths.Own > delta.Unchanged(own.Count) {
+			err = cmp.Or(err, download(onHost(own, own, lease), s.own.at(k)))
 		}
+		err = cmp.Or(err, s.context.Record(s.down, s.own.slot(k).free))
 	}
-	if work.Own != nil {
-		download(work.Own, call.Lease.Lengths.Own)
+	if len(work.Arrivals) > 0 {
+		changed := func(i int) bool { return lease.Lengths.Arrivals[i] > delta.Unchanged(work.Arrivals[i].Count) }
+		err = cmp.Or(err, s.eachRun(work, call, changed, download), s.context.Record(s.down, s.arrivals.slot(k).free))
 	}
-	for i := range work.Arrivals {
-		download(&work.Arrivals[i], call.Lease.Lengths.Arrivals[i])
-	}
-	return cmp.Or(err, s.context.Record(s.down, s.slot(work).free))
+	return err
 }
