@@ -8,6 +8,7 @@ Bytes are the interface counters. The exit status is 1 if the ranks end with dif
 
 import argparse
 import hashlib
+import statistics
 import time
 from pathlib import Path
 
@@ -23,16 +24,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--rate", type=float, default=1e-6, help="of learning")
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--flat", action="store_true", help="broadcast one buffer that holds all tensors")
     args = parser.parse_args()
     dist.init_process_group("gloo")
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, local_files_only=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, local_files_only=True)
-    tokens = torch.tensor(tokenizer(Path(argparse.__file__).read_text()[:30000])["input_ids"])
+    tokens = torch.tensor(tokenizer(Path(argparse.__file__).read_text()[:60000])["input_ids"])
     optimizer, trains = torch.optim.AdamW(model.parameters(), args.rate), dist.get_rank() == 0
     sizes = [parameter.numel() for parameter in model.parameters()]
     weights = (flat := torch.zeros(sum(sizes), dtype=torch.bfloat16)).split(sizes)
+    gains = []
     if trains:
         print("step   gloo: MB      ms   delta: MB      ms   fewer bytes  faster")
 
@@ -57,8 +59,17 @@ def main() -> None:
             assert len({digest for digest, _ in ranks}) == 1
             found += sum(sent for _, sent in ranks) / 1e6, 1e3 * seconds
         if trains:
-            ratios = f"{found[0] / found[2]:14.1f}{found[1] / found[3]:8.1f}"
-            print("{:4}{:11.1f}{:8.0f}{:12.2f}{:8.0f}".format(step, *found) + ratios, flush=True)
+            gains.append((found[0] / found[2], found[1] / found[3]))
+            print(
+                "{:4}{:11.1f}{:8.0f}{:12.2f}{:8.0f}{:14.1f}{:8.1f}".format(step, *found, *gains[-1]),
+                flush=True,
+            )
+    if trains:
+        print(
+            "{:43}{:14.1f}{:8.1f}".format(
+                "median from step 1", *map(statistics.median, zip(*gains[1:], strict=True))
+            )
+        )
     dist.destroy_process_group()
 
 

@@ -118,7 +118,7 @@ def route(collectives, chunk=4096):
         mock.patch.object(group.Group, "share_memory"),
         mock.patch.object(nccl, "is_nccl", lambda group, device: is_nccl(group, device) or collectives),
         mock.patch.object(nccl, "connect", connect if collectives else nccl.connect),
-        mock.patch.object(GlooLink, "rounds", short(GlooLink)),
+        mock.patch.multiple(GlooLink, rounds=short(GlooLink), widening=1),
         mock.patch.object(BackendLink, "rounds", short(BackendLink)),
     ):
         yield

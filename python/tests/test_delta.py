@@ -113,6 +113,8 @@ def check_bytes(hosts, way, device="cpu", count=1 << 18):
             assert 1 < bits_a_value(sent, count) < 2.1
             assert (sent.codec, sent.uncached_bytes, sent.rel_error) == ("delta", 0, None)
         assert 0 < bits_a_value(gather(weights(whole, 1), device), count) < 0.02
+        small = [gather(weights(len(hosts) * 1000, 0), device) for _ in range(2)][1]
+        assert small.uncached_bytes == 2000
         sent = [broadcast(weights(count, step, rate=1e-6), 1, device) for step in range(2)][1]
         if dist.get_rank() == 1:
             assert 80 < sent.stock_between_bytes / sent.between_bytes < 16 / 0.1
@@ -178,6 +180,10 @@ def check_refusals(way, device="cpu"):
             ),
             ("codec is", lambda: mxcomm.all_gather_into_tensor(values, shard, codec=["delta", "mx4"][rank])),
             ("root is 0 on rank 0 and 1 on rank 1", lambda: mxcomm.broadcast(values, rank)),
+            # A tensor that is too small for a base makes no poll.
+            ("disagree", lambda: mxcomm.broadcast(values[: 100 + rank], 0)),
+            ("disagree", lambda: mxcomm.broadcast(values[:100], rank)),
+            ("disagree", lambda: mxcomm.broadcast(values[: 100 if rank else None], 0)),
             ("dtype of values", lambda: mxcomm.broadcast(values.half() if rank else values, 0)),
         ]:
             if device != "cpu" and words == "codec is":  # A known kind's check would fail on the GPU.
@@ -257,6 +263,22 @@ def with_other_bases(way, device="cpu"):
         with pytest.raises(RuntimeError, match="an earlier exchange"):
             mxcomm.broadcast(weights(TILE, 0).to(device), 0)
     return str(error.value)
+
+
+def with_a_key_that_one_rank_knows():
+    for _ in range(3):
+        with_key(1, weights(4 * TILE, 0), "cpu")
+    with pytest.raises(mxcomm.MismatchError):
+        with_key(1 + dist.get_rank(), weights(4 * TILE, 0), "cpu")
+
+
+def test_ranks_that_gather_different_tensors_of_one_size_get_an_error_and_do_not_hang(ranks):
+    ranks(2).run(on_a_new_group, in_route, "gloo", with_a_key_that_one_rank_knows)
+
+
+def in_route(way, function):
+    with ROUTES[way]():
+        function()
 
 
 def with_a_damaged_length(way, length, device="cpu"):

@@ -27,6 +27,8 @@ const (
 	// mostOnTrust bounds the bytes of tensors that are kept before they have come a second time.
 	// A model's first pass looks just like traffic that never repeats.
 	mostOnTrust = 512 << 20
+	// A tensor of fewer bytes than leastForPoll travels whole in less time than it takes to find its base.
+	leastForPoll = 16 << 10
 )
 
 // Cache is one rank's bases for one group. It serves one call at a time.
@@ -78,6 +80,9 @@ type Call struct {
 
 // Lend returns the bases for a call. They are good until the next.
 func (c *Cache) Lend(call Call) (*Lease, error) {
+	if call.Key == 0 && tensorBytes(call) < leastForPoll {
+		return &Lease{Shards: call.Plan.Changes, DType: call.DType}, nil
+	}
 	e, err := c.find(call)
 	if err != nil {
 		return nil, err

@@ -26,8 +26,11 @@ Residual = Callable[[], tuple[Tensor, float]]
 Stock = Callable[[Tensor, Tensor], object]
 """Fills a flat destination from a flat source with PyTorch's own collective."""
 
-Lend = Callable[[Plan, Tensor, int], Bases]
-"""Has the ranks agree on a call of the codec delta, and chooses its bases by a key, or else by the source."""
+Lend = Callable[[Plan, Tensor, int], tuple[Bases, bool]]
+"""Chooses the bases for a call of the codec delta by a key, or else by the source.
+
+The ranks agree on the call before any base changes. The flag says that a link need not compare it again.
+"""
 
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 
@@ -167,10 +170,12 @@ class PreparedCall:
         transfer = bases = None
         try:
             if self._lend is not None:
-                bases = self._lend(plan, src, key)
+                bases, compared = self._lend(plan, src, key)
             transfer = binding.open(dst, src)
             if bases is not None:
                 transfer.tell_lengths = bases.arrived
+                if compared:
+                    transfer.take_as_agreed()
             # The first encode would change the residual of a refused call.
             if stock or residual or (kind.what.overlaps and link.threaded and link.overlaps):
                 transfer.agree()

@@ -84,24 +84,27 @@ class _Lender:
         self._kept, self._messenger, self._declared = kept, messenger, declared
         # These are made once the group has its last link.
         self._agreement, self._ask = functools.cache(agreement), functools.cache(poll)
+        self._settled = self._polled = False
 
-    def __call__(self, plan: Plan, src: Tensor, key: int) -> Bases:
+    def __call__(self, plan: Plan, src: Tensor, key: int) -> tuple[Bases, bool]:
         group, values = self._messenger.group, None
         link = group.link(src.device)
         # A refused call must leave the bases as they were. With no key, a poll comes before any change.
-        if key or not link.threaded:
+        if (key or not link.threaded) and not self._settled:
             self._agreement()()
+            self._settled = self._declared and not link.threaded  # That link compares such a call only once.
         if not key:
             values = src.detach().view(-1)
             values = values[:: len(values) // _SAMPLES | 1].cpu().contiguous() if src.is_cuda else values
         # A framework's gathers run beside its kernels, so the host must not wait for their decodes.
         asserts = self._declared and isinstance(link, BackendLink) and link.asserts
-        bases = self._kept.open(group, src.device)
+        bases, self._polled = self._kept.open(group, src.device), False
         bases.lend(plan, key, values, asserts, self._poll)
-        return bases
+        # Ranks that take their keys in different orders poll at different calls, which only a link can tell.
+        return bases, self._polled and not key
 
     def _poll(self, _: str, own: str) -> str:
-        messenger = self._messenger
+        messenger, self._polled = self._messenger, True
         if messenger.group.link(messenger.device).alone:
             return f"[{own}]"
         return json.dumps(self._ask()(int(own)))

@@ -76,7 +76,9 @@ class Kind:
 
     def use(self, domains: Domains | None, link: Link, inner: bool = False) -> None:
         """Plans later calls for these domains, which the group keeps alive, and for this link."""
-        rest = *link.rounds._replace(inner=inner), self.what.factor, domains.handle if domains else 0
+        most = link.rounds.max_chunk * (link.widening if self.lossless else 1)
+        rounds = link.rounds._replace(inner=inner, max_chunk=most)
+        rest = *rounds, self.what.factor, domains.handle if domains else 0
         self.link, self.requests = link, [plans.CALL.pack(*fields, *rest) for fields in self._fields]
         """What the planner is told of a call in the warm-up, and of one after it."""
         self.find_domains = None

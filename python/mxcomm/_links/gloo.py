@@ -37,6 +37,7 @@ class GlooLink(Link):
     # A peer sends a chunk only once it hears of the receive, and that notice queues behind our own data. So
     # receives are posted well ahead, and few chunks are queued at a time.
     rounds = Rounds(8 << 20, min_chunk=128 << 10, max_chunk=768 << 10, lag=2, ahead=8)
+    widening = 4
     route = "network"
     threaded = True
 
@@ -139,6 +140,10 @@ class _Transfer(Transfer):
             self._exchange_headers([(p, self._link.outboxes[p][:_BALANCE]) for p in self._link.peers])
             self._listen()
 
+    def take_as_agreed(self) -> None:
+        self._link.calls += 1
+        self._tag = _HEADER_TAG + 1 + self._link.calls % 2
+
     def start(self, step: int) -> None:
         binding, backend, index = self._binding, self._backend, len(self._departures)
         sends, source, target = binding.sends[index], self._outgoing.data_ptr(), self._incoming.data_ptr()
@@ -178,8 +183,7 @@ class _Transfer(Transfer):
         link.sent_balances.fill(plan.balance)
         self._finish(posted + [self._post(backend.send, data, peer, _HEADER_TAG) for peer, data in headers])
         link.judge(plan.balance + sum(link.balances.tolist()), self._binding.facts, plan)
-        link.calls += 1
-        self._tag = _HEADER_TAG + 1 + link.calls % 2
+        self.take_as_agreed()
 
     def _listen(self) -> None:
         link = self._link

@@ -51,6 +51,9 @@ class Transfer:
         """Raises MismatchError on every rank if any two disagree. The first round does this otherwise."""
         raise NotImplementedError
 
+    def take_as_agreed(self) -> None:
+        """Says that the ranks have compared this call in the one just before it, so a link need not."""
+
     def compute(self, step: int, memory: bytes) -> int | None:
         """Runs a step's kernels, and returns the library's error, if any."""
         return self._kernels(step, memory)
@@ -79,6 +82,8 @@ class Link(abc.ABC):
     """Moves bytes on one kind of device among the ranks of one process group."""
 
     rounds: Rounds
+    widening = 1
+    """How many times longer a chunk may be under the codec delta, whose messages seldom fill their room."""
     route: str
     """Its name in the statistics."""
     overlaps = True

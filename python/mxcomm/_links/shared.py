@@ -42,7 +42,7 @@ class SharedLink(Link):
         self.overlaps, cell = not self.whole, lanes[0].cell
         self.route = "shared memory" if self.whole else "shared memory and network"
         rounds = Rounds(cell * self.size, cell, cell, lag=lanes[0].lag) if self.whole else gloo.rounds
-        self.rounds = rounds._replace(apart=True)
+        self.rounds, self.widening = rounds._replace(apart=True), 1 if self.whole else gloo.widening
 
     def bind(self, plan: Plan, facts: Facts, check: Check) -> Binding:
         return _Binding(self, plan, facts)
@@ -93,6 +93,10 @@ class _Transfer(Transfer):
             self._do(native.AGREE)
         else:
             self._outer.agree()
+
+    def take_as_agreed(self) -> None:
+        if self._outer is not None:
+            self._outer.take_as_agreed()
 
     def compute(self, step: int, memory: bytes) -> None:
         if self._outer is None:

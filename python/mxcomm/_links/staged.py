@@ -27,6 +27,9 @@ class StagedTransfer(Transfer):
     def agree(self) -> None:
         self._inner.agree()
 
+    def take_as_agreed(self) -> None:
+        self._inner.take_as_agreed()
+
     def start(self, step: int) -> None:
         round = self.steps[step][2]
         assert round is not None
