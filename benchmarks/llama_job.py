@@ -23,7 +23,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 # The width, the inner width, the layers and the vocabulary.
-SIZES = {"4M": (256, 688, 4, 2048), "0.5B": (1280, 3456, 22, 32000), "2.7B": (4096, 11008, 12, 32000)}
+SIZES = {"4M": (256, 688, 4, 2048), "0.5B": (1280, 3456, 22, 32000)}
+SIZES |= {"0.9B": (4096, 11008, 4, 8192), "2.7B": (4096, 11008, 12, 32000)}
 
 
 class Adapted(nn.Module):
@@ -90,7 +91,8 @@ def settled_counts(device: torch.device) -> Tensor:
 def beside_compute(profile: torch.profiler.profile) -> dict[str, float]:
     """Returns the time of the gathers' kernels, and the share of it in which one of the model's ran too."""
     kernels = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    gathers = [e.time_range for e in kernels if "AllGather" in e.name or e.name.startswith("delta_")]
+    word = "delta_" if dist.get_backend() == "fake" else "AllGather"
+    gathers = [e.time_range for e in kernels if word in e.name]
     products = [
         e.time_range for e in kernels if any(word in e.name for word in ("gemm", "nvjet", "flash", "sdpa"))
     ]

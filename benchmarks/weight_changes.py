@@ -1,11 +1,12 @@
 """Measures the codec delta on a GPU: its bits, its rates, and a Llama's FSDP2 step.
 
-    python benchmarks/weight_changes.py [bits] [rates] [nccl] [levels] [compute]
+    python benchmarks/weight_changes.py [bits] [rates] [nccl] [levels] [overlap] [compute]
 
 bits      what one AdamW step of train_gpt.py's model costs, after 1,200 steps on the source of PyTorch
 rates     whole calls on the fake group, beside a pinned copy
 nccl      llama_job.py on ranks that share the GPU, and send their bytes over loopback
 levels    the same on two hosts of two ranks
+overlap   a profile of two such ranks, with layers so wide that the GPU has work queued
 compute   llama_job.py on the fake group, with layers so wide that the GPU's own work bounds the step
 
 The exit status is 1 if a result is wrong.
@@ -182,18 +183,28 @@ def show(name: str, found: dict[str, Any], stock: dict[str, Any]) -> None:
 HEAD = f"{'':28}{'bits':>8}{'reported':>10}{'step ms':>10}{'/ stock':>8}{'more MiB':>10}    loss"
 
 
-def report_nccl(traces: Path) -> None:
+def report_nccl() -> None:
     job, short = ["--size", "0.5B", "--backend", "nccl", "--tokens", "4096"], ["--steps", "2", "6"]
     print(HEAD)
     show("stock", stock := run_job(None, [*job, *short], "ab"), stock)
     show("weights=int8:128", run_job(["--compress", "weights=int8:128"], [*job, *short], "ab"), stock)
-    show("default", run_job([], [*job, "--profile", str(traces / "nccl.json.gz")], "ab"), stock)
+    show("default", run_job([], job, "ab"), stock)
     show("default, LoRA", run_job([], [*job, "--lora"], "ab"), stock)
+
+
+def report_overlap(traces: Path) -> None:
+    """The host bounds a narrower model's step, so the GPU has run out of work when a gather starts."""
+    job = ["--size", "0.9B", "--backend", "nccl", "--tokens", "8192", "--steps", "3", "6"]
+    job += ["--profile", str(traces / "nccl.json.gz")]
+    print(HEAD)
+    show("stock", stock := run_job(None, job, "ab"), stock)
+    show("default", run_job([], job, "ab"), stock)
 
 
 def report_levels() -> None:
     found = run_job([], ["--size", "0.5B", "--backend", "nccl", "--tokens", "1024"], "aabb")
-    print(f"2 ranks a host: {found['reported_bits']:.2f} bits between the hosts, by the report", flush=True)
+    print(f"2 ranks a host: {found['reported_bits']:.2f} bits between the hosts, by the report")
+    print("{:.0f} ms a step, loss {:.2f} to {:.2f}".format(found["step_ms"], *found["losses"]), flush=True)
 
 
 def report_compute(traces: Path) -> None:
@@ -215,8 +226,8 @@ def main() -> None:
         "--traces", type=Path, default=Path(tempfile.gettempdir()), help="a folder for profiles"
     )
     args = parser.parse_args()
-    parts = {"bits": report_bits, "rates": report_rates, "levels": report_levels}
-    parts |= {"nccl": lambda: report_nccl(args.traces), "compute": lambda: report_compute(args.traces)}
+    parts = {"bits": report_bits, "rates": report_rates, "nccl": report_nccl, "levels": report_levels}
+    parts |= {"overlap": lambda: report_overlap(args.traces), "compute": lambda: report_compute(args.traces)}
     if unknown := set(args.parts) - parts.keys():
         parser.error(f"there is no part {unknown.pop()!r}")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)

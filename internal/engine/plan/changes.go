@@ -160,25 +160,6 @@ func (x *changes) reserve() {
 	}
 }
 
-// hasHeads reports whether the messages travel in Gathers, whose lengths the ranks must know first.
-func (x *changes) hasHeads() bool {
-	shape, _ := x.shapeOf(Rail, x.Held > 1 && x.Values > 0)
-	return shape == Gather
-}
-
-// batch is the number of chunks in the batch that starts with chunk k.
-func (x *changes) batch(k int) int { return min(x.Batch, x.chunks-k) }
-
-// headBytes is the size of each head in the batch that starts with chunk k.
-func (x *changes) headBytes(k int) int { return roundUp(format.DeltaUnchanged(x.count(k)), 16) }
-
-// head is where the head of a shard's chunk k lies, once its batch's have been gathered.
-func (x *changes) head(k, held int) Span {
-	first := k - k%x.Batch
-	bytes := x.headBytes(first)
-	return Span{x.heads.at(k/x.Batch) + (held*x.batch(first)+k-first)*bytes, bytes}
-}
-
 // count is the number of each shard's values in chunk k.
 func (x *changes) count(k int) int { return min(x.Chunk, x.Values-k*x.Chunk) }
 
@@ -273,38 +254,16 @@ func (x *changes) encode(k int) ([]Op, *Round) {
 		for _, peer := range x.receivers {
 			round.Send = append(round.Send, Message{peer, round.Out})
 		}
-		if k%x.Batch == 0 {
-			round.Heads = x.beginBatch(&work)
-		}
+		round.Heads = x.beginBatch(&work)
 	}
 	round.Shape, round.Level = x.shapeOf(Rail, len(round.Send)+len(round.Recv) > 0)
 	return x.op(work), round
 }
 
-// beginBatch has an op encode this rank's parts of a batch, and returns their heads if those travel first.
-func (x *changes) beginBatch(work *Changes) *Heads {
-	count, own := x.batch(work.Chunk), work.Own
-	for i := range count {
-		work.Encodes = append(work.Encodes, x.part(work.Chunk+i, own.Held))
-	}
-	if !x.hasHeads() {
-		return nil
-	}
-	bytes := count * own.Head.Bytes
-	heads := &Heads{count, Span{own.Message.At, bytes}, Span{x.head(work.Chunk, 0).At, x.Held * bytes}}
-	if count > 1 {
-		heads.Out.At = own.Head.At
-		for _, part := range work.Encodes {
-			work.Copies = append(work.Copies, Copy{Place{InWorkspace, part.Head.At}, Place{InWorkspace, part.Message.At}, part.Head.Bytes})
-		}
-	}
-	return heads
-}
-
 func (x *changes) decode(k int) ([]Op, *Round) {
 	work, size := x.parts(k), x.Source.Size()
 	work.Ends, work.Checks = true, k == x.chunks-1 || x.packs()
-	if first := k - k%x.Batch; x.Sends && x.count(k) > 0 && k == first+x.batch(first)-1 {
+	if _, first, end := x.batchOf(k); x.Sends && x.count(k) > 0 && k == end-1 {
 		work.Copies = []Copy{{x.inDestination(first, x.Rank), x.inSource(first), ((k-first)*x.Chunk + x.count(k)) * size}}
 	}
 	if !x.Domains.Nested() || x.inPlace {

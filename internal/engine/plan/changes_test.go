@@ -210,7 +210,7 @@ func TestBatchesWaitOnceAndFillTheDestinationInPlace(t *testing.T) {
 			batches = append(batches, round.Heads.Count)
 		}
 	}
-	if !slices.Equal(batches, []int{3, 3, 1}) || len(rounds) != 8 || rounds[7].Shape != plan.InPlace {
+	if !slices.Equal(batches, []int{1, 3, 3}) || len(rounds) != 8 || rounds[7].Shape != plan.InPlace {
 		t.Fatalf("batches of %v in %d rounds, which end with %+v", batches, len(rounds), rounds[len(rounds)-1])
 	}
 	x.check(t, random)
