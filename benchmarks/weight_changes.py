@@ -213,9 +213,10 @@ def report_compute(traces: Path) -> None:
         job = ["--size", "2.7B", "--backend", "fake", "--tokens", "8192", "--steps", "5", "14"]
         job += ["--host-size", str(host_size)]
         show(f"stock, {host_size} a host", stock := run_job(None, job), stock)
-        profile = ["--profile", str(traces / f"compute-{host_size}.json.gz")]
-        for options in [[]] if host_size > 1 else [[], ["--cache-device", "cuda"]]:
-            show(f"  {' '.join(options) or 'default'}", found := run_job(options, [*job, *profile]), stock)
+        for place in ["cpu"] if host_size > 1 else ["cpu", "cuda"]:
+            profile = ["--profile", str(traces / f"compute-{host_size}-{place}.json.gz")]
+            found = run_job(["--cache-device", place], [*job, *profile])
+            show(f"  --cache-device {place}", found, stock)
             assert found["digest"] == stock["digest"], "the losses are not the stock run's"
 
 
