@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import importlib
 import re
 
 from support import ROOT
@@ -55,3 +56,22 @@ def test_only_compat_uses_private_names_of_pytorch():
 
     users = {name[0] for name, tree in MODULES.items() if list(private(tree))}
     assert users == {"_compat"}
+
+
+def test_what_only_a_gpu_runs_still_names_things_that_exist():
+    """CI skips those tests and benchmarks, so it would not notice that a name of the package has moved."""
+    named = set()
+    for path in *(ROOT / "python/tests").rglob("*.py"), *(ROOT / "benchmarks").glob("*.py"):
+        nodes, modules = list(ast.walk(ast.parse(path.read_text()))), {}
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("mxcomm._"):
+                for alias in node.names:
+                    if (*node.module.split(".")[1:], alias.name) in MODULES:
+                        modules[alias.asname or alias.name] = f"{node.module}.{alias.name}"
+                    else:
+                        named.add((path.name, node.module, alias.name))
+        for node in nodes:
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in modules:
+                named.add((path.name, modules[node.value.id], node.attr))
+    assert len(named) > 50
+    assert not [each for each in named if not hasattr(importlib.import_module(each[1]), each[2])]

@@ -16,7 +16,7 @@ import test_ddp
 import test_feedback
 import test_fsdp
 import test_hangs
-from mxcomm._core import control
+from mxcomm._policy import hardware
 from support import Ranks, assert_same, gaussian, need_module, needs_gpu, round_trip, route
 
 
@@ -243,8 +243,8 @@ def check_clique():
         job["devices"][job["ranks"][0]["device"]]["nvlink"] = nvlink
         return json.dumps(job)
 
-    describe = control._describe_once
-    with mock.patch.object(control, "_describe_once", described):
+    describe = hardware.describe_once
+    with mock.patch.object(hardware, "describe_once", described):
         check_reductions("aabb", 1000, "mx4:16", torch.float32, "cuda")
 
 

@@ -2,6 +2,8 @@ package plan_test
 
 import (
 	"bytes"
+	"cmp"
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -40,6 +42,7 @@ func (x changing) newHolder(t *testing.T, m *machine) (h holder) {
 		h.plan = plan.BroadcastChanges(x.Params, x.values, x.root)
 	}
 	checkRounds(t, x.Params, h.plan)
+	checkVerdicts(t, h.plan)
 	size := x.Source.Size()
 	h.cache, h.workspace = bases.NewCache(bases.NewBudget(1<<40)), m.allocate(t, h.plan.Workspace)
 	h.dst, h.src = m.allocate(t, size*h.plan.Recv.Values), m.allocate(t, size*x.values)
@@ -56,6 +59,19 @@ func (x changing) newHolder(t *testing.T, m *machine) (h holder) {
 		t.Cleanup(h.cache.Close)
 	}
 	return h
+}
+
+// checkVerdicts checks that no decoded value is handed round, or left to the caller, before its verdict.
+func checkVerdicts(t *testing.T, p *plan.Plan) {
+	unchecked := false
+	for i, step := range p.Steps {
+		for _, op := range step.Ops {
+			unchecked = (unchecked || op.Changes.Ends && len(op.Changes.Arrivals) > 0) && !op.Changes.Checks
+		}
+		if r := step.Start; unchecked && (i == len(p.Steps)-1 || r != nil && !r.Varies && r.Out.Bytes > 0) {
+			t.Fatalf("values leave step %d unchecked", i)
+		}
+	}
 }
 
 // listInPlace gives such a round the messages that its all-gathers would move.
@@ -219,6 +235,33 @@ func TestBatchesWaitOnceAndFillTheDestinationInPlace(t *testing.T) {
 	x = longGather(4, 1)
 	x.gpu = drivertest.Open(t, gpucodec.Open, "cuda")
 	x.check(t, random)
+}
+
+func TestAGPUReportsAWrongBaseInTheFirstOfManyChunks(t *testing.T) {
+	drivertest.Use(t)
+	x, all := longGather(2, 1), make([]*rank, 2)
+	x.gpu = drivertest.Open(t, gpucodec.Open, "cuda")
+	m, failures := &machine{gpu: x.gpu}, make([]error, 2)
+	defer m.free(t)
+	for x.Rank = range all {
+		h := x.newHolder(t, m)
+		clear(h.src) // It then equals a new base, so the receiver depends on its own.
+		r, lease := x.begin(t, h)
+		if x.Rank == 0 {
+			address, _ := lease.Base(&r.Steps[0].Ops[0].Changes.Arrivals[0])
+			raw.At(address, 1)[0]++
+		}
+		run, failure := r.runChanges, &failures[x.Rank]
+		r.runChanges = func(op *plan.Op, awaited *plan.Round) error {
+			*failure = cmp.Or(*failure, run(op, awaited))
+			return nil
+		}
+		all[x.Rank] = r
+	}
+	runAll(t, x.Params, all)
+	if refused, ok := errors.AsType[*bases.DecodeError](failures[0]); !ok || refused.Rank != 1 || failures[1] != nil {
+		t.Fatalf("the ranks' errors are %v", failures)
+	}
 }
 
 func TestAGathersWorkspaceIsBounded(t *testing.T) {
