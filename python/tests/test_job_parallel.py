@@ -126,4 +126,4 @@ def test_gpus_of_one_domain_stay_exact_unless_the_target_is_named():
     ended = jobs.run(*program, options=["--compress", "weights=int8:128"], env=env)
     assert ended.compressed() == {GATHERED}
     assert "one domain" in ended.row(target="gradients")["reason"]
-    assert ended.report["advice"] == ["--compress gradients=none"]
+    assert ended.report["advice"] == ["--compress weights=none", "--compress gradients=none"]
