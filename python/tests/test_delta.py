@@ -266,19 +266,15 @@ def with_other_bases(way, device="cpu"):
 
 
 def with_a_key_that_one_rank_knows():
-    for _ in range(3):
-        with_key(1, weights(4 * TILE, 0), "cpu")
-    with pytest.raises(mxcomm.MismatchError):
-        with_key(1 + dist.get_rank(), weights(4 * TILE, 0), "cpu")
+    with ROUTES["gloo"]():
+        for _ in range(3):
+            with_key(1, weights(4 * TILE, 0), "cpu")
+        with pytest.raises(mxcomm.MismatchError):
+            with_key(1 + dist.get_rank(), weights(4 * TILE, 0), "cpu")
 
 
 def test_ranks_that_gather_different_tensors_of_one_size_get_an_error_and_do_not_hang(ranks):
-    ranks(2).run(on_a_new_group, in_route, "gloo", with_a_key_that_one_rank_knows)
-
-
-def in_route(way, function):
-    with ROUTES[way]():
-        function()
+    ranks(2).run(on_a_new_group, with_a_key_that_one_rank_knows)
 
 
 def with_a_damaged_length(way, length, device="cpu"):

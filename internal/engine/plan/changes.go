@@ -67,7 +67,7 @@ func newChanges(c Params, values, root int) *changes {
 			x.Remote++
 		}
 	}
-	if x.cut(); x.suitsInPlace(x.chunks) {
+	if x.cut(); x.suitsInPlace() {
 		x.inPlace = true
 		x.cut()
 	}
@@ -145,7 +145,7 @@ func (x *changes) reserve() {
 	if x.Arrivals() > 0 {
 		x.inbox = x.builder.inbox(x.Held*room, 1)
 	}
-	if x.Sends && x.Held > 0 {
+	if x.HoldsOwn() {
 		x.outbox = x.ring(room, x.Batch+x.Lag)
 		if x.ChangesScratch != nil {
 			slot := x.ring(x.ChangesScratch(x.Chunk, x.Source), 1)

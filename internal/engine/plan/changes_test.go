@@ -203,18 +203,10 @@ func TestChangesOnTheStandIn(t *testing.T) {
 
 // longGather is a gather of 7 chunks on a link like NCCL, among ranks that are numbered host by host.
 func longGather(hosts, ranksOfEach int) changing {
-	labels, chunk := make([]int, hosts*ranksOfEach), delta.Bound(delta.TileValues, format.BFloat16)
-	for rank := range labels {
-		labels[rank] = rank / ranksOfEach
-	}
-	return changing{
-		Params: plan.Params{
-			Ranks: len(labels), Domains: plan.NewDomains(labels), ChangesScratch: gpukernel.DeltaScratchBytes,
-			Source: format.BFloat16, Target: format.BFloat16, Exact: format.Exact(format.BFloat16),
-			Link: plan.Link{MinChunk: chunk, MaxChunk: chunk, Lag: 1, Collectives: true, Inner: true},
-		},
-		values: 6*delta.TileValues + 5, kept: 5 * delta.TileValues, root: plan.Everyone,
-	}
+	c := onHostsOf(hosts, ranksOfEach)
+	chunk := delta.Bound(delta.TileValues, c.Source)
+	c.ChangesScratch, c.Link.MinChunk, c.Link.MaxChunk = gpukernel.DeltaScratchBytes, chunk, chunk
+	return changing{Params: c, values: 6*delta.TileValues + 5, kept: 5 * delta.TileValues, root: plan.Everyone}
 }
 
 func TestBatchesWaitOnceAndFillTheDestinationInPlace(t *testing.T) {
@@ -267,9 +259,9 @@ func TestAGPUReportsAWrongBaseInTheFirstOfManyChunks(t *testing.T) {
 func TestAGathersWorkspaceIsBounded(t *testing.T) {
 	for _, hosts := range []int{2, 3, 8, 32} {
 		for _, ranksOfEach := range []int{1, 2} {
-			x := longGather(hosts, ranksOfEach)
-			x.Link = plan.Link{RoundBytes: 48 << 20, MinChunk: 512 << 10, MaxChunk: 32 << 20, Lag: 1, Collectives: true, Inner: true}
-			if p := plan.GatherChanges(x.Params, (1<<30)/x.Ranks); p.Workspace > 138<<20 {
+			c := onHostsOf(hosts, ranksOfEach)
+			c.ChangesScratch = gpukernel.DeltaScratchBytes
+			if p := plan.GatherChanges(c, (1<<30)/c.Ranks); p.Workspace > 138<<20 {
 				t.Errorf("%d hosts of %d ranks take %d MiB", hosts, ranksOfEach, p.Workspace>>20)
 			}
 		}

@@ -16,9 +16,12 @@ type Shards struct {
 	Receivers, Remote int
 }
 
+// HoldsOwn reports whether this rank encodes a shard. In a group of one it does not.
+func (s *Shards) HoldsOwn() bool { return s.Sends && s.Held > 0 }
+
 // Arrivals is the number of shards that this rank decodes.
 func (s *Shards) Arrivals() int {
-	if s.Sends && s.Held > 0 {
+	if s.HoldsOwn() {
 		return s.Held - 1
 	}
 	return s.Held

@@ -4,14 +4,14 @@ package plan
 // domain. That has two forms. A chunk's values are packed side by side in the workspace, which suits any
 // link and any domains. Or the domain gathers in place in the destination, once all chunks are decoded.
 
-// callsPerChunk is how many calls in one batch cost the host as much as a packed chunk does.
+// callsPerChunk estimates how many calls that start as one cost the host as much as a packed chunk does.
 const callsPerChunk = 8
 
-// suitsInPlace reports whether to gather in the destination, in place of so many packed chunks.
+// suitsInPlace reports whether to gather in the destination, in place of packing the chunks as they are cut.
 // That spares a copy of the whole tensor and most of the rounds, but takes a call for each domain.
-func (x *changes) suitsInPlace(packedChunks int) bool {
-	return x.inner && x.Link.Collectives && x.root == Everyone && x.Domains.consecutive() &&
-		packedChunks > 1 && x.Held <= callsPerChunk*packedChunks
+func (x *changes) suitsInPlace() bool {
+	shape, level := x.shapeOf(Domain, true)
+	return shape == Gather && level == Domain && x.Domains.consecutive() && x.chunks > 1 && x.Held <= callsPerChunk*x.chunks
 }
 
 // packs reports whether this rank hands values round through the workspace.

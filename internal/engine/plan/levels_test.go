@@ -13,10 +13,13 @@ import (
 )
 
 // onHosts describes a bfloat16 job on hosts of 8, with the rounds that PyTorch takes on NCCL.
-func onHosts(hosts int) plan.Params {
-	labels := make([]int, 8*hosts)
+func onHosts(hosts int) plan.Params { return onHostsOf(hosts, 8) }
+
+// onHostsOf is onHosts with so many ranks on each. They are numbered host by host.
+func onHostsOf(hosts, ranksOfEach int) plan.Params {
+	labels := make([]int, hosts*ranksOfEach)
 	for rank := range labels {
-		labels[rank] = rank / 8
+		labels[rank] = rank / ranksOfEach
 	}
 	return plan.Params{
 		Ranks: len(labels), Domains: plan.NewDomains(labels), Policy: plan.Fixed(compress.MustParse("mx4:16")), Factor: 1,

@@ -65,7 +65,6 @@ def _gather_heads(
     groups.wait_for(_all_gather(backend, abilities, heads, workspace[a:b], False))
     # All of them go to the host. A kernel that picked out the lengths would wait for the model's to end.
     lengths = heads.cpu().view(torch.int32)[:: head // LENGTH_BYTES].tolist()
-    batch.clear()
     batch.extend((head, lengths[index::rounds]) for index in range(rounds))
 
 

@@ -58,7 +58,7 @@ func ahead(shards *plan.Shards) int {
 // layouts have a slot for each chunk in flight, and one more for a chunk that is being written back.
 func layouts(shards *plan.Shards, t format.DType) (own, arrivals layout) {
 	part := bases.Stride(shards.Chunk, t)
-	if shards.Arrivals() < shards.Held {
+	if shards.HoldsOwn() {
 		own = layout{shards.Batch + ahead(shards) + shards.Lag + 1, part}
 	}
 	if shards.Arrivals() > 0 {
